@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+import perfcal
 from perfcal.formats.folder import publish, read_samples
 from perfcal_runtime import load_model
 
@@ -39,3 +40,92 @@ def test_samples_survive_another_save_into_their_folder(frozen, tmp_path):
     assert set(samples.columns) >= {name for row in rows for name in row if row[name]}
     assert list(samples.time_s) == [float(row["time_s"]) for row in rows]
     assert load_model(folder).file.entries == load_model(frozen).file.entries
+
+
+def read_rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def header_as_in(calibration, header):
+    """A journal resumes only on the hardware that it names."""
+    fingerprint = json.loads((calibration / "model.json").read_text())["fingerprint"]
+    return json.dumps(json.loads(header) | {"fingerprint": fingerprint})
+
+
+def assert_kept(lines, folder):
+    kept = {
+        (*(int(row[dim]) for dim in "mnk"), float(row["raw_s"]))
+        for row in read_rows(folder / "samples.csv")
+    }
+    for record in map(json.loads, lines):
+        shape, seconds = tuple(record["dims"].values()), float(f"{record['raw_s']:.5g}")
+        quickest = min((each[3] for each in kept if each[:3] == shape), default=seconds)
+        warming_up = seconds > 2.9 * quickest  # fitting leaves these out, resumed or not
+        assert (*shape, seconds) in kept or warming_up
+
+
+@pytest.mark.filterwarnings("ignore::perfcal_runtime.ModelWarning")
+def test_an_interrupted_calibration_resumes_with_every_whole_record(frozen, tmp_path, capfd):
+    (journal,) = (frozen / "interrupted").glob("journal-*.jsonl")
+    first, *whole, cut = journal.read_text().split("\n")
+    assert cut and not cut.endswith("}")
+    here = tmp_path / "here"
+    perfcal.calibrate(
+        out=here, kernels="dgemm", workers={"cpu": 1}, max_size=32, budget=1, report=False
+    )
+    folder = tmp_path / "old"
+    folder.mkdir()
+    (folder / journal.name).write_text("\n".join([header_as_in(here, first), *whole, cut]))
+
+    model = perfcal.calibrate(out=folder, resume=True, report=False)
+
+    assert f"Resuming with {len(whole)} samples" in capfd.readouterr().err
+    assert [entry.kernel for entry in model.measured] == ["dgemm"]
+    assert not list(folder.glob("journal-*"))
+    assert_kept(whole, folder)
+
+
+@pytest.mark.filterwarnings("ignore::perfcal_runtime.ModelWarning")
+def test_a_cluster_resumes_without_measuring_a_finished_node_again(frozen, tmp_path, capfd):
+    (journal,) = (frozen / "interrupted_cluster").glob("journal-*.jsonl")
+    first, *samples, finished = journal.read_text().splitlines()
+    here = tmp_path / "here"
+    (node,) = perfcal.calibrate(
+        out=here, cluster="local:1", kernels="dgemm", max_size=32, budget=1, report=False
+    ).nodes
+    place = f"{node.host}/{node.device}/{'+'.join(map(str, node.cpus))}"
+    text = "\n".join([header_as_in(here, first), *samples, finished, ""])
+    folder = tmp_path / "old"
+    folder.mkdir()
+    (folder / journal.name).write_text(text.replace(json.loads(finished)["place"], place))
+
+    model = perfcal.calibrate(out=folder, cluster="local:1", resume=True, report=False)
+
+    assert "Calibrating 0 of 1 nodes" in capfd.readouterr().err
+    assert [each.samples for each in model.nodes] == [len(samples)]
+    assert_kept(samples, folder)
+
+
+def test_traces_are_reported_with_every_task(frozen, tmp_path):
+    real, simulated = frozen / "trace.json", frozen / "simulated_trace.json"
+    page = perfcal.write_report(real, simulated=simulated, out=tmp_path).read_text()
+    events = json.loads(real.read_text())["traceEvents"]
+    tasks = [event["args"] for event in events if event.get("cat") == "task"]
+    kernels = [task["kernel"] for task in tasks if task["device"] != "host"]
+    assert f"{len(kernels)} tasks" in page
+    assert all(kernel in page for kernel in kernels)
+
+
+def test_a_generated_header_still_loads_as_a_model(frozen):
+    model = load_model(frozen / "generated_model.h")
+    for kernel, device, dims, seconds in json.loads(
+        (frozen / "header_predictions.json").read_text()
+    ):
+        assert model.predict(kernel, device=device, **dims) == pytest.approx(seconds, rel=1e-9)
+
+
+@pytest.mark.parametrize("name", ["samples.csv", "unused_samples.csv", "run_samples.csv"])
+def test_every_row_of_a_stored_table_can_be_fitted(frozen, name):
+    fitted = perfcal.fit_tables(frozen / name)
+    assert not fitted.left_out
+    assert sum(each.samples for each in fitted.summaries) == len(read_rows(frozen / name))
