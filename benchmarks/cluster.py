@@ -27,8 +27,8 @@ from harness import alternate
 
 import perfcal
 from perfcal_runtime import Model, ModelWarning, Runtime, devices, kernels, linalg
-from perfcal_runtime.cluster.connection import connect
-from perfcal_runtime.cluster.nodes import plan_fleet, probe_workers
+from perfcal_runtime.executors.dask.connection import connect
+from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 
 REFERENCE = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "", "blas/libblas.so.3")
 Contender = Callable[[], float]

@@ -27,8 +27,8 @@ import scipy.linalg
 from harness import alternate, debian_library, seconds_of
 from threadpoolctl import threadpool_limits
 
-from perfcal.workloads.catalogue import make_workload
-from perfcal.workloads.contract import Inputs, Workload
+from perfcal.workloads.base import Inputs, Workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import ModelWarning, Runtime, devices, linalg
 
 Contender = Callable[[], float]

@@ -20,9 +20,9 @@ import pandas as pd
 from baselines import figures, percentages
 
 import perfcal
-from perfcal.formats.folder import read_samples
-from perfcal.measure.judging import judge
-from perfcal.measure.validation import fresh_samples
+from perfcal.calibration.commands import fresh_samples
+from perfcal.calibration.validation import validate_entry
+from perfcal.samples.table import read_samples
 
 TARGETS = {"gemm": (0.03, 0.10), "trsm": (0.045, 0.15)}
 GRID = (8, 27, 91, 304, 1024)
@@ -72,7 +72,7 @@ def trial(family: str, seconds: float, seed: int, names: list[str], folder: Path
     dims, samples = list(entry.dims), read_samples(folder)
     fresh = unseen(fresh_samples(model, budget=seconds, seed=seed, tiles=False), samples, dims)
     asked, measured = medians(fresh, dims)
-    result = judge(entry, fresh)
+    result = validate_entry(entry, fresh)
     found = {
         "error": (result.median_error, result.p95_error),
         "noise": (result.noise or 0, result.p95_noise or 0),

@@ -20,7 +20,7 @@ from typing import Any
 from harness import debian_library, seconds_of, verdict
 
 import perfcal
-from perfcal.workloads.catalogue import make_workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import RW, Model, ModelWarning, R, Runtime, codelet, load_model, simulate
 
 #: The sizes of each workload, and then its tiles.
@@ -166,7 +166,7 @@ def mirage(bench: Bench) -> None:
         )
     print(verdict("dmdas over plan, mean", statistics.mean(gains), at_least=1.08))
     rate = sum(large.tasks.values()) / seconds_of(lambda: run(size=32 * 960))
-    print(f"  simulated with cards, linalg's own work included: {rate:,.0f} tasks a second")
+    print(f"  simulated with GPUs, linalg's own work included: {rate:,.0f} tasks a second")
 
 
 @codelet(modes=(R, RW), cost=lambda device: 1e-3)

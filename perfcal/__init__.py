@@ -4,19 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from perfcal.calibration import calibrate
-    from perfcal.comparison.comparing import compare
+    from perfcal.calibration.commands import calibrate, validate
+    from perfcal.comparison.run import compare
     from perfcal.formats.export import export_model
     from perfcal.formats.importing import import_model
-    from perfcal.measure.inventory import list_devices
-    from perfcal.measure.validation import validate
+    from perfcal.inventory import list_devices
     from perfcal.prediction import predict
     from perfcal.report.page import write_report
     from perfcal.report.plotting import plot
     from perfcal.table_fitting import fit_tables
-    from perfcal.workloads.running import run
-    from perfcal.workloads.simulating import simulate
-    from perfcal.workloads.tuning import tune
+    from perfcal.workloads.run import run
+    from perfcal.workloads.simulate import simulate
+    from perfcal.workloads.tune import tune
 
 __all__ = [
     "calibrate",
@@ -36,18 +35,18 @@ __all__ = [
 
 # Loaded on first use, so that `perfcal --help` does not wait for NumPy and pandas.
 _HOMES = {
-    "calibrate": "calibration",
-    "compare": "comparison.comparing",
+    "calibrate": "calibration.commands",
+    "compare": "comparison.run",
     "export_model": "formats.export",
     "fit_tables": "table_fitting",
     "import_model": "formats.importing",
-    "list_devices": "measure.inventory",
+    "list_devices": "inventory",
     "plot": "report.plotting",
     "predict": "prediction",
-    "run": "workloads.running",
-    "simulate": "workloads.simulating",
-    "tune": "workloads.tuning",
-    "validate": "measure.validation",
+    "run": "workloads.run",
+    "simulate": "workloads.simulate",
+    "tune": "workloads.tune",
+    "validate": "calibration.commands",
     "write_report": "report.page",
 }
 

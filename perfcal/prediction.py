@@ -11,7 +11,7 @@ from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.schema import Record
 
 if TYPE_CHECKING:
-    from perfcal.formats.table import Source
+    from perfcal.samples.columns import Source
 
 
 class Predicted(Record, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ def predict(
     if shapes is not None:
         if call:
             raise InputError("give either sizes such as m=512 or --shapes, not both")
-        from perfcal.formats.shapes import read_shapes  # one call should not wait for pandas
+        from perfcal.samples.calls import read_shapes
 
         results: dict[int, Predicted] = {}
         for batch in read_shapes(shapes, loaded, kernel=kernel, device=device):

@@ -12,10 +12,10 @@ import pandas as pd
 
 from perfcal.fit.entries import fit_entries
 from perfcal.fit.summary import Summary, summarise
-from perfcal.formats.findings import Remark
 from perfcal.formats.folder import Folder, publish, require_compatible, require_writable
-from perfcal.formats.table import Source
-from perfcal.formats.timings import read_timings
+from perfcal.remarks import Remark
+from perfcal.samples.columns import Source
+from perfcal.samples.tool_output import read_timings
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model

@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 import perfcal
-from perfcal.formats.folder import publish, read_samples
+from perfcal.formats.folder import publish
+from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
 
 VERSIONS = sorted((Path(__file__).parent / "frozen").iterdir())

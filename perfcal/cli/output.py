@@ -1,6 +1,12 @@
-"""Printing results, for programs and for people."""
+"""Printing results as JSON or as tables, apart from what users' kernels print."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+
+import typer
+
+from perfcal.errors import MeasurementError
 
 
 def print_json(value: object) -> None:
@@ -30,3 +36,14 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     if not console.is_terminal:
         console.width = 1000
     console.print(table)
+
+
+@contextmanager
+def measuring(as_json: bool) -> Iterator[None]:
+    """Keep what a user's kernel prints out of the JSON, and exit with 1 if nothing was usable."""
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield
+    except MeasurementError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from error

@@ -1,4 +1,4 @@
-"""The closing table of the commands that fit models."""
+"""The closing tables of the commands that fit models: the entries, and a cluster's nodes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from perfcal.cli.output import print_json, print_table
 from perfcal.units import format_fraction
 
 if TYPE_CHECKING:
+    from perfcal.calibration.run import NodeResult
     from perfcal.fit.summary import Summary
+
 
 _COLUMNS = ("kernel", "device", "shapes", "error", "error p95", "noise", "noise p95", "GFlop/s")
 
@@ -53,3 +55,26 @@ def _row(label: str, each: Summary) -> tuple[object, ...]:
     fractions = each.median_error, each.p95_error, each.noise, each.p95_noise
     rate = "-" if each.gflops is None else f"{each.gflops:.{1 if each.gflops >= 1 else 3}f}"
     return label, each.device, each.shapes, *map(format_fraction, fractions), rate
+
+
+def print_nodes(nodes: Sequence[NodeResult]) -> None:
+    rows = [
+        (
+            each.name,
+            each.host,
+            ",".join(map(str, each.cpus)),
+            each.device,
+            each.samples,
+            _state(each),
+        )
+        for each in nodes
+    ]
+    print()
+    print_table(("node", "host", "CPUs", "class", "samples", "state"), rows)
+    print()
+
+
+def _state(node: NodeResult) -> str:
+    slow = node.lag and f"SLOW: takes {node.lag:.0%} longer than its class"
+    unfinished = node.problem and f"UNFINISHED: {node.problem}"
+    return "; ".join(each for each in (slow, unfinished) if each) or "ok"

@@ -9,12 +9,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from perfcal.comparison import text
-from perfcal.comparison.evidence import gather
+from perfcal.comparison.pairing import Pair
+from perfcal.comparison.ratios import log_ratios
 from perfcal.comparison.records import Change, Comparison
-from perfcal.comparison.sides import Pair
 from perfcal.report import space, style
 from perfcal.report.figures.kernel import Curve, draw_curves
-from perfcal.report.series import kernel_title
+from perfcal.samples.series import kernel_title
 
 Colours = Mapping[str, str]  # by the side's label
 
@@ -82,7 +82,7 @@ def curves_of(pairs: Sequence[Pair], old_label: str, colours: Colours) -> list[C
 def draw_ratio_by_shape(ax: Axes, pairs: Sequence[Pair], title: str, colours: Colours) -> None:
     dims = pairs[0].old.entry.dims
     for pair in pairs:
-        evidence, colour = gather(pair), colours[pair.side.label]
+        evidence, colour = log_ratios(pair), colours[pair.side.label]
         shown = slice(None, None, math.ceil(len(evidence.logs) / _MOST_POINTS))
         sizes, ratios = space.size(dims, evidence.shapes[shown]), math.e ** evidence.logs[shown]
         ax.plot(sizes, ratios, style.marker_of(colour), color=colour, alpha=0.7, ms=4, mew=0)

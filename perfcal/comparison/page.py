@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from perfcal.comparison import figures, text
+from perfcal.comparison.pairing import Pair, Side
 from perfcal.comparison.records import Comparison
-from perfcal.comparison.sides import Pair, Side
 from perfcal.report import style
-from perfcal.report.answer import Answer, Finding, Tone, counted
 from perfcal.report.figures.kernel import Curve, draw_curves
-from perfcal.report.pictures import Drawing, Gallery
-from perfcal.report.rendering import write_page
-from perfcal.report.series import Series
+from perfcal.report.rendering import Drawing, Gallery, write_page
+from perfcal.report.summary import Finding, PageSummary, Tone, counted
+from perfcal.samples.series import Series
 
 _MOST_REGIONS = 3
 
@@ -77,7 +76,7 @@ def _colours(sides: Sequence[Side]) -> dict[str, str]:
     return {side.label: style.COLOURS[at % len(style.COLOURS)] for at, side in enumerate(sides)}
 
 
-def _answer(comparison: Comparison) -> Answer:
+def _answer(comparison: Comparison) -> PageSummary:
     several = len(comparison.sides) > 2
     findings = [
         Finding(
@@ -97,4 +96,4 @@ def _answer(comparison: Comparison) -> Answer:
         count = counted(len(comparison.warnings), "warning")
         findings.append(Finding("", f"The models carry {count}: see the remarks below."))
     tone: Tone = "bad" if comparison.regressions() else "warn" if comparison.warnings else "good"
-    return Answer(tone, text.headline(comparison), findings)
+    return PageSummary(tone, text.headline(comparison), findings)

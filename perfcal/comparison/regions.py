@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal.report.series import Floats, Shapes
+from perfcal.samples.series import Floats, Shapes
 
 Mask = NDArray[np.bool_]
 Bounds = dict[int, tuple[int, int]]  # by the dimension's column

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from perfcal.comparison.evidence import ENOUGH_SHAPES, Evidence, drift, gather
+from perfcal.comparison.pairing import Pair
+from perfcal.comparison.ratios import ENOUGH_SHAPES, LogRatios, drift, log_ratios
 from perfcal.comparison.records import Change, Region
 from perfcal.comparison.regions import Found, Mask, find_regions
-from perfcal.comparison.sides import Pair
-from perfcal.report.series import Series
+from perfcal.samples.series import Series
 
 _FALSE_ALARMS = 0.05
 #: Two runs on a steady machine differ by what neither can see: memory layout, temperature.
@@ -29,7 +29,7 @@ _QUIET_NOISE = 0.03
 _BLIND_CHANGE = 0.10
 
 
-class Estimate(NamedTuple):
+class RatioInterval(NamedTuple):
     ratio: float
     low: float
     high: float
@@ -43,11 +43,11 @@ class Estimate(NamedTuple):
 class _Test:
     """One pair's evidence, with the variance that all its shapes have in common."""
 
-    evidence: Evidence
+    evidence: LogRatios
     shared_variance: float
     drift_known: bool
 
-    def estimate(self, strata: Sequence[Mask], chance: float) -> Estimate:
+    def estimate(self, strata: Sequence[Mask], chance: float) -> RatioInterval:
         """The ratio over these shapes, wrong with at most this chance.
 
         Scatter is taken within each stratum, so that a region that really changed does not
@@ -69,7 +69,7 @@ class _Test:
         if not self.drift_known:
             low = min(low, ratio / (1 + _BLIND_CHANGE))
             high = max(high, ratio / (1 - _BLIND_CHANGE))
-        return Estimate(ratio, low, high)
+        return RatioInterval(ratio, low, high)
 
 
 def assess(old_label: str, pairs: Sequence[Pair]) -> list[Change]:
@@ -77,7 +77,7 @@ def assess(old_label: str, pairs: Sequence[Pair]) -> list[Change]:
 
 
 def _change(old_label: str, pair: Pair, chance: float) -> Change:
-    evidence = gather(pair)
+    evidence = log_ratios(pair)
     drifts = [drift(pair.old), drift(pair.new)]
     between_runs = sum(
         max(seen or 0, _LEAST_DRIFT, _disturbance(pair, series)) ** 2

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perfcal.comparison.records import Change, Comparison, Region
-from perfcal.report.answer import counted
-from perfcal.report.series import kernel_title
 from perfcal.report.space import range_text
+from perfcal.report.summary import counted
+from perfcal.samples.series import kernel_title
 
 _MOST_REGIONS = 12
 _MOST_OPEN_REMARKS = 5
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -64,7 +64,7 @@ def ranked_regions(comparison: Comparison) -> list[tuple[Change, Region]]:
     return sorted(found, key=lambda each: -abs(math.log(each[1].ratio)))
 
 
-def tables(comparison: Comparison) -> list[Table]:
+def tables(comparison: Comparison) -> list[TextTable]:
     """Those that have rows."""
     several = len(comparison.sides) > 2
     lead = ["Kernel", "Device", *["Side"] * several]
@@ -79,17 +79,17 @@ def tables(comparison: Comparison) -> list[Table]:
     regions = ranked_regions(comparison)
     shown = f" ({_MOST_REGIONS} of {len(regions)})" * (len(regions) > _MOST_REGIONS)
     made = [
-        Table(
+        TextTable(
             f"Time relative to {comparison.sides[0]}",
             [*lead, *figures, "Common range"],
             [cells(change, change) for change in comparison.changes],
         ),
-        Table(
+        TextTable(
             f"Regions that changed most{shown}",
             [*lead, *figures, "Shapes"],
             [cells(change, region) for change, region in regions[:_MOST_REGIONS]],
         ),
-        Table(
+        TextTable(
             "What differs",
             ["Topic", "Fact", *comparison.sides],
             [

@@ -9,7 +9,7 @@ import pandas as pd
 
 from perfcal.fit.refit import Refit, refit
 from perfcal_runtime.models import Cost, Model
-from perfcal_runtime.models.classic import GROUPS, MICROSECOND, NEVER_CHOSEN, Group
+from perfcal_runtime.models.classic import GROUPS, MICROSECOND, NEVER_CHOSEN, MacroGroup
 
 #: The calls of a Cholesky factorisation, which the classic formulas and PaStiX's describe.
 CHOLESKY_VARIANTS: Mapping[str, Mapping[str, str]] = {
@@ -24,7 +24,7 @@ CHOLESKY_VARIANTS: Mapping[str, Mapping[str, str]] = {
 class ClassicFit:
     """One group of macros. `refit` is None where its kernel or its device was not measured."""
 
-    group: Group
+    group: MacroGroup
     refit: Refit | None
 
     @property

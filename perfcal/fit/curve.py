@@ -11,9 +11,9 @@ import numpy as np
 
 from perfcal.fit import linear
 from perfcal.fit.candidates import Candidates, candidates
+from perfcal.fit.gp import fit_corrections
 from perfcal.fit.points import Indices, Points
 from perfcal.fit.selection import ENOUGH_SHAPES, select_terms
-from perfcal.fit.smoothing import fit_corrections
 from perfcal_runtime.models.formula import Floats, Formula, Monomial, monomial_values
 from perfcal_runtime.models.schema import Entry
 

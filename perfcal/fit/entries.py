@@ -13,12 +13,12 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from perfcal.fit.curve import Fitter, HeldOut
-from perfcal.fit.doubts import doubts
+from perfcal.fit.diagnostics import doubts
 from perfcal.fit.interval import interval
-from perfcal.fit.layout import Layout, layout_of
+from perfcal.fit.layout import KernelColumns, layout_of
 from perfcal.fit.linear import spread
 from perfcal.fit.points import Indices, Points, joined
-from perfcal.fit.timings import Timings, timings_by_variant
+from perfcal.fit.timings import VariantSamples, timings_by_variant
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Formula, extents
@@ -71,7 +71,11 @@ def _entries(
 
 
 def _entry(
-    layout: Layout, device: str, timings: Timings, variants: Sequence[Timings], quick: bool
+    layout: KernelColumns,
+    device: str,
+    timings: VariantSamples,
+    variants: Sequence[VariantSamples],
+    quick: bool,
 ) -> Entry:
     blank = _blank(layout, device, timings)
     rows = _fitted_rows(timings.points, blank)
@@ -95,7 +99,7 @@ def _entry(
     return msgspec.structs.replace(entry, warnings=tuple(doubts(entry, borrowed=bool(lent))))
 
 
-def _blank(layout: Layout, device: str, timings: Timings) -> Entry:
+def _blank(layout: KernelColumns, device: str, timings: VariantSamples) -> Entry:
     call = _CPU_CALL_SECONDS if device.startswith("cpu") else _GPU_CALL_SECONDS
     bounds = timings.points.range
     if layout.builtin:
@@ -133,7 +137,7 @@ def _fitted_rows(points: Points, blank: Entry) -> Indices:
 
 
 def _borrowed(
-    layout: Layout, timings: Timings, variants: Sequence[Timings], blank: Entry
+    layout: KernelColumns, timings: VariantSamples, variants: Sequence[VariantSamples], blank: Entry
 ) -> list[Points]:
     """Points of other variants that run the same algorithm under the same conditions."""
     room = _BORROW_UP_TO - len(timings.points)
@@ -157,7 +161,7 @@ def _borrowed(
     return lent
 
 
-def _peak_flops(layout: Layout, entry: Entry, points: Points) -> float | None:
+def _peak_flops(layout: KernelColumns, entry: Entry, points: Points) -> float | None:
     codelet = layout.codelet
     if codelet is None or codelet.flops is None or set(codelet.dims) != set(points.dims):
         return None

@@ -6,14 +6,14 @@ import numpy as np
 from scipy.special import stdtrit
 
 from perfcal.fit.curve import HeldOut
-from perfcal.fit.timings import Timings
+from perfcal.fit.timings import VariantSamples
 
 _TAIL = 0.05
 _ENOUGH_FOR_QUANTILES = 40  # shapes: with fewer, a tail holds under two of them
 _UNVALIDATED = (0.5, 2.0)
 
 
-def interval(timings: Timings, held_out: HeldOut | None) -> tuple[float, float]:
+def interval(timings: VariantSamples, held_out: HeldOut | None) -> tuple[float, float]:
     """Bounds from the ratio of single timings to predictions made without their shape.
 
     That ratio holds the model's error, the noise and the drift together, as a fresh timing does.

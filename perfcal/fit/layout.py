@@ -8,28 +8,18 @@ from typing import Any
 
 import pandas as pd
 
+from perfcal.samples.table import FLAGS, METADATA
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Monomial, parse_monomial
-from perfcal_runtime.models.variants import builtin_value
+from perfcal_runtime.models.model import builtin_value
 
 MOST_DIMS = 8
 
-#: Columns that are flags wherever they appear.
-FLAGS = ("transa", "transb", "trans", "side", "uplo", "diag", "beta", IMPLEMENTATION_FLAG)
-
-#: Columns that say how a sample was taken, and so are never dimensions.
-METADATA = frozenset(
-    {"kernel", "device", "time_s", "time_ms", "time_us", "time_ns", "raw_s", "at_s", "drift"}
-    | {"round", "worker", "cache", "threads", "busy", "seed", "alpha", "calls"}
-    | {"run", "rep", "repeat", "repeats", "trial", "iteration", "sample", "id", "index", "line"}
-    | {"flops", "gflops", "timestamp"}
-)
-
 
 @dataclass(frozen=True)
-class Layout:
+class KernelColumns:
     """What the fit knows of one kernel."""
 
     kernel: str
@@ -76,7 +66,7 @@ class Layout:
 
 def layout_of(
     kernel: str, rows: pd.DataFrame, codelet: Codelet | None, dims: Sequence[str] | None
-) -> Layout:
+) -> KernelColumns:
     """The layout of a kernel whose samples are `rows`. `dims` overrides the codelet's."""
     codelet = codelet or kernels.find(kernel)
     known = (*codelet.flags, IMPLEMENTATION_FLAG) if codelet else FLAGS
@@ -90,7 +80,7 @@ def layout_of(
             f"{MOST_DIMS}; leave out the columns that its time does not depend on"
         )
     flags = tuple(flag for flag in known if flag in rows and flag not in dims)
-    return Layout(kernel, codelet, tuple(dims), flags)
+    return KernelColumns(kernel, codelet, tuple(dims), flags)
 
 
 def whole_number_columns(rows: pd.DataFrame) -> list[str]:

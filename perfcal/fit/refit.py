@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from perfcal.fit.linear import fit_terms
-from perfcal.fit.rows import rows_of
+from perfcal.samples.table import rows_of
 from perfcal.units import format_fraction
 from perfcal_runtime.models import Cost
 from perfcal_runtime.models.formula import Floats, parse_monomial

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfcal.fit.layout import Layout
+from perfcal.fit.layout import KernelColumns
 from perfcal.fit.linear import spread
 from perfcal.fit.points import Indices, Points
 from perfcal_runtime.errors import InputError
@@ -21,7 +21,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 1e-15, 1e12
 
 
 @dataclass(frozen=True)
-class Timings:
+class VariantSamples:
     """Everything measured for one kernel, variant and device."""
 
     variant: dict[str, str]
@@ -32,7 +32,9 @@ class Timings:
     noise: Spread | None
 
 
-def timings_by_variant(rows: pd.DataFrame, layout: Layout, device: str) -> Iterator[Timings]:
+def timings_by_variant(
+    rows: pd.DataFrame, layout: KernelColumns, device: str
+) -> Iterator[VariantSamples]:
     """Split the samples of one kernel and device by their flags."""
     spelled = {}
     for flag in layout.flags:
@@ -46,7 +48,9 @@ def timings_by_variant(rows: pd.DataFrame, layout: Layout, device: str) -> Itera
         yield _timings(group, layout, variant, f"{layout.kernel} on {device}")
 
 
-def _timings(rows: pd.DataFrame, layout: Layout, variant: dict[str, str], name: str) -> Timings:
+def _timings(
+    rows: pd.DataFrame, layout: KernelColumns, variant: dict[str, str], name: str
+) -> VariantSamples:
     seconds = _numbers(rows, "time_s", _LEAST_SECONDS, _MOST_SECONDS, name)
     columns = [_numbers(rows, dim, 0, MAX_SIZE, name) for dim in layout.dims]
     by_shape = pd.Series(seconds).groupby(columns or np.zeros(len(rows)), sort=True)
@@ -62,7 +66,7 @@ def _timings(rows: pd.DataFrame, layout: Layout, variant: dict[str, str], name: 
     raw = _optional(rows, "raw_s")
     singles = np.where((raw > _LEAST_SECONDS) & (raw < _MOST_SECONDS), raw, seconds)
     noise = round_noise(seconds, shape_of, _optional(rows, "round"))
-    return Timings(variant, _conditions(rows, name), points, shape_of, singles, noise)
+    return VariantSamples(variant, _conditions(rows, name), points, shape_of, singles, noise)
 
 
 def _optional(rows: pd.DataFrame, column: str) -> Floats:

@@ -10,14 +10,15 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
+from perfcal.files import write_files
+from perfcal.formats.base import ExportFiles
 from perfcal.formats.code.c_header import format_header
 from perfcal.formats.code.python_module import format_module
-from perfcal.formats.files import write_files
-from perfcal.formats.findings import Output
-from perfcal.formats.folder import HEADER, Folder, read_samples, require_writable
+from perfcal.formats.folder import HEADER, Folder, require_writable
 from perfcal.formats.pastix.writing import write_pastix
 from perfcal.formats.starpu.cost_header import format_cost_header
 from perfcal.formats.starpu.writing import write_histories
+from perfcal.samples.table import read_samples
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 
@@ -58,15 +59,15 @@ def export_model(
     loaded = load_model(model) if device is None else _narrowed(load_model(model), device)
     require_writable(out)
     if format == "python":
-        output = Output({"generated_model.py": format_module(loaded)})
+        output = ExportFiles({"generated_model.py": format_module(loaded)})
     elif format == "pastix":
         output = write_pastix(loaded, _samples(loaded))
     else:
-        output = Output({HEADER: format_header(loaded, _samples(loaded))})
+        output = ExportFiles({HEADER: format_header(loaded, _samples(loaded))})
     if format == "starpu":
         histories = write_histories(loaded, host, list(tiles), symbols or "cholesky")
         headers = output.texts | {"perfcal_starpu.h": format_cost_header(loaded)}
-        output = Output(histories.texts | headers, histories.notes)
+        output = ExportFiles(histories.texts | headers, histories.notes)
     files = {Path(out, name): text for name, text in output.texts.items()}
     if not force:
         _require_no_loss(files)

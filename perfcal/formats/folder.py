@@ -9,24 +9,29 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 import pandas as pd
 from filelock import FileLock
 
-from perfcal.fit.rows import rows_of
+from perfcal.files import write_files
 from perfcal.formats.code.c_header import format_header
-from perfcal.formats.files import write_files
-from perfcal.formats.samples import NUMBERS, format_samples, load_samples
+from perfcal.samples.table import (
+    SAMPLES,
+    format_samples,
+    join_tables,
+    read_sample_file,
+    rows_of,
+)
+from perfcal_runtime.devices.fingerprints import hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.changes import hardware_changes, library_changes
+from perfcal_runtime.models.loading import HEADER_NAME, MODEL_NAME
+from perfcal_runtime.models.model import default_flags
 from perfcal_runtime.models.schema import VERSION, Entry, Fingerprint, ModelFile
-from perfcal_runtime.models.variants import default_flags
 
-MODEL, SAMPLES, HEADER = "model.json", "samples.csv", "generated_model.h"
+MODEL, HEADER = MODEL_NAME, HEADER_NAME
 #: Samples that no entry was fitted to, kept apart so that they are never pooled with good ones.
 UNUSED = "unused_samples.csv"
 
@@ -49,13 +54,7 @@ def require_compatible(folder: Folder, fingerprint: Fingerprint) -> None:
     earlier = _read_model(Path(folder))
     if earlier is not None:
         _require_same_hardware(Path(folder), earlier.fingerprint, fingerprint)
-        _read_samples(Path(folder) / SAMPLES, earlier.entries)
-
-
-def read_samples(folder: Folder) -> pd.DataFrame:
-    """The folder's samples, or an empty table. Flags and unknown columns are text."""
-    file = _read_model(Path(folder))
-    return _read_samples(Path(folder) / SAMPLES, file.entries if file else ())
+        read_sample_file(Path(folder) / SAMPLES, earlier.entries)
 
 
 def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Model:
@@ -72,14 +71,14 @@ def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Mo
             merged, rows = file, samples[used]
         else:
             merged = _merge(folder, earlier, file)
-            rows = _read_samples(folder / SAMPLES, earlier.entries)
+            rows = read_sample_file(folder / SAMPLES, earlier.entries)
             keys = set(map(_key, file.entries))
             replaced = [entry for entry in (*earlier.entries, *file.entries) if _key(entry) in keys]
-            rows = _join(rows[~rows_of(rows, replaced)], samples[used])
+            rows = join_tables(rows[~rows_of(rows, replaced)], samples[used])
         model = Model(merged, folder)
-        texts = {folder / SAMPLES: format_samples(_join(rows))}
+        texts = {folder / SAMPLES: format_samples(join_tables(rows))}
         if not used.all():
-            unused = _join(_read_samples(folder / UNUSED, ()), samples[~used])
+            unused = join_tables(read_sample_file(folder / UNUSED, ()), samples[~used])
             texts[folder / UNUSED] = format_samples(unused)
         texts[folder / HEADER] = format_header(model, rows)
         texts[folder / MODEL] = _format_model(merged)
@@ -102,19 +101,6 @@ def _format_model(file: ModelFile) -> str:
 
 def _read_model(folder: Path) -> ModelFile | None:
     return load_model(folder / MODEL).file if (folder / MODEL).exists() else None
-
-
-def _read_samples(path: Path, entries: Iterable[Entry]) -> pd.DataFrame:
-    if not path.exists():
-        return _join()
-    return load_samples(path, {*NUMBERS, *(dim for entry in entries for dim in entry.dims)})
-
-
-def _join(*tables: pd.DataFrame) -> pd.DataFrame:
-    filled = [table for table in tables if len(table)]
-    if not filled:
-        return pd.DataFrame(columns=["kernel", "device", "time_s"])
-    return pd.concat(filled, ignore_index=True)
 
 
 def _keep_foreign_files(folder: Path) -> None:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perfcal.fit.summary import Summary, summarise
-from perfcal.formats.findings import Findings, Remark
+from perfcal.formats.base import ForeignModel
 from perfcal.formats.folder import HEADER, MODEL, Folder, publish, require_writable
 from perfcal.formats.pastix import reading as pastix
 from perfcal.formats.pastix.writing import CPU_FILE, GPU_FILE
 from perfcal.formats.starpu.reading import codelet_files, read_starpu
+from perfcal.remarks import Remark
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.classic import read_classic_header
@@ -68,7 +69,9 @@ def import_model(
     return Imported(model, found.format, summaries, found.left_out, found.suspect)
 
 
-def _read(path: Path, host: str | None, symbols: Mapping[str, str], device: str | None) -> Findings:
+def _read(
+    path: Path, host: str | None, symbols: Mapping[str, str], device: str | None
+) -> ForeignModel:
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path}: no such file or folder; {_EXPECTED}")
     top = "" if path.is_dir() else _beginning(path)
@@ -84,7 +87,7 @@ def _read(path: Path, host: str | None, symbols: Mapping[str, str], device: str 
     if _CLASSIC.search(top):
         if device:
             raise InputError("the classic header names its devices; leave out --device")
-        return Findings(format="classic header", file=read_classic_header(path))
+        return ForeignModel(format="classic header", file=read_classic_header(path))
     if _PERF_HEADER.search(top):
         return pastix.read_perf_header(path, device)
     if pastix.CSV_LINE.search(top):
@@ -102,7 +105,7 @@ def _beginning(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _read_folder(folder: Path, device: str | None) -> Findings:
+def _read_folder(folder: Path, device: str | None) -> ForeignModel:
     """A folder that `export` wrote."""
     if (folder / MODEL).exists():
         raise InputError(f"{folder} is a calibration already; use it as it is")

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from perfcal_runtime.devices.contract import Array
+from perfcal_runtime.devices.base import Array
 
 #: Entries are this small so that, with `_DIAGONAL` on its diagonal, any tile that fits in memory
 #: is positive definite and well conditioned, as a whole and as a triangle with or without it.
@@ -21,8 +21,8 @@ _BAND = 32
 _ALIGNMENT = 128
 
 
-class Memory(Protocol):
-    """The part of `Card` that the host has too."""
+class Allocator(Protocol):
+    """The part of `DeviceMemory` that the host has too."""
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str) -> Array: ...
 
@@ -39,7 +39,7 @@ class HostMemory:
         np.copyto(target, source)
 
 
-def clone(memory: Memory, array: Array) -> Array:
+def clone(memory: Allocator, array: Array) -> Array:
     """A contiguous copy of a host array in `memory`, in the same order."""
     order = "F" if array.ndim > 1 and array.strides[0] < array.strides[-1] else "C"
     made = memory.allocate(array.shape, array.dtype, order)
@@ -50,11 +50,11 @@ def clone(memory: Memory, array: Array) -> Array:
 class Sweeper:
     """Pushes everything else out of the caches."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Allocator) -> None:
         self._memory = memory
         if isinstance(memory, HostMemory):
             self._buffers = [np.ones(min(2 * _last_level_bytes(), 2**27) // 8)]
-        else:  # twice the largest L2 cache of today's cards
+        else:  # twice the largest L2 cache of today's GPUs
             self._buffers = [memory.allocate((2**23,), np.dtype(float), "C") for _ in range(2)]
             memory.copy(self._buffers[0], np.zeros(2**23))
 
@@ -81,7 +81,7 @@ def random_matrix(side: int, dtype: np.dtype[Any], seed: int) -> Array:
 class Noise:
     """A source of random entries of one type, at the speed of a copy."""
 
-    def __init__(self, memory: Memory, dtype: np.dtype[Any], seed: int) -> None:
+    def __init__(self, memory: Allocator, dtype: np.dtype[Any], seed: int) -> None:
         self.memory, self.dtype = memory, dtype
         self._offsets = random.Random(seed)
         self._block = clone(memory, random_matrix(_CHUNK + _PLAY, dtype, seed))
@@ -179,8 +179,8 @@ class Arena:
         self._noise.fill(matrix if written else np.einsum("ii->i", matrix)[:, None])
 
 
-class CardStock:
-    """A stock on a card: packed matrices from its memory pool, as the runtime's tiles are."""
+class GpuStock:
+    """A stock on a GPU: packed matrices from its memory pool, as the runtime's tiles are."""
 
     def __init__(self, noise: Noise, size: int) -> None:
         self.size = size

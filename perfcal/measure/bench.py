@@ -10,15 +10,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from perfcal.measure.arena import HostMemory, Memory
+from perfcal.measure.arena import Allocator, HostMemory
 from perfcal.measure.checking import check_result
 from perfcal.measure.crew import Hand, open_crew
 from perfcal.measure.loop import Done
-from perfcal.measure.operands import Call, Supply
-from perfcal.measure.records import Clock, Job, Plan, Target, Timing
+from perfcal.measure.operands import StagedCall, Supply
+from perfcal.measure.records import Clock, Plan, Target, Timing, TimingJob
 from perfcal_runtime import kernels
-from perfcal_runtime.devices import blas_threads, open_card
-from perfcal_runtime.devices.contract import Card, WorkerSpec
+from perfcal_runtime.devices import blas_threads, open_memory
+from perfcal_runtime.devices.base import DeviceMemory, WorkerSpec
 
 #: Operands are prepared for this many seconds of calls, and then pushed out of the caches.
 _BATCH_SECONDS = 0.1
@@ -91,8 +91,8 @@ class _Station:
         dispatches = [self.hand.backend.time_call(call).dispatch for call in calls]
         return Overheads(statistics.median(dispatches), statistics.median(map(self._wall, calls)))
 
-    def run(self, jobs: Iterable[Job], done: Done) -> None:
-        batch: list[tuple[Job, list[Call], float]] = []
+    def run(self, jobs: Iterable[TimingJob], done: Done) -> None:
+        batch: list[tuple[TimingJob, list[StagedCall], float]] = []
         planned = 0.0
         for job in jobs:
             if planned > _BATCH_SECONDS or not self.supply.cold:
@@ -108,7 +108,9 @@ class _Station:
                 batch.append((job, *staged))
         self._run_batch(batch, done)
 
-    def _stage(self, job: Job, *, first: bool) -> tuple[list[Call], float] | Exception | None:
+    def _stage(
+        self, job: TimingJob, *, first: bool
+    ) -> tuple[list[StagedCall], float] | Exception | None:
         try:
             if first:
                 self.supply.make_room(job)
@@ -120,7 +122,9 @@ class _Station:
             return MemoryError("its operands do not fit in memory")
         return (calls, self._clock() - began) if calls else None
 
-    def _run_batch(self, batch: list[tuple[Job, list[Call], float]], done: Done) -> None:
+    def _run_batch(
+        self, batch: list[tuple[TimingJob, list[StagedCall], float]], done: Done
+    ) -> None:
         if batch:
             self.supply.chill()
         for job, calls, staging in batch:
@@ -133,7 +137,7 @@ class _Station:
         batch.clear()
         self.supply.clear()
 
-    def _time(self, job: Job, calls: list[Call], staging: float) -> Timing:
+    def _time(self, job: TimingJob, calls: list[StagedCall], staging: float) -> Timing:
         before = self._read_reference()
         began = self._clock()
         times, running = [], []
@@ -181,15 +185,15 @@ class LiveBench:
     def __init__(
         self,
         stations: Mapping[str, _Station],
-        cards: Mapping[str, Card],
+        gpus: Mapping[str, DeviceMemory],
         threads: Mapping[str, int],
     ) -> None:
         self._stations = stations
-        self.cards = cards  # by memory
+        self.gpus = gpus  # by memory
         self.threads = threads  # as observed, by device class
 
     def check(self, target: Target) -> str | None:
-        """Cores share their library, so one of them answers for all. Each card has its say."""
+        """Cores share their library, so one of them answers for all. Each GPU has its say."""
         stations = [each for each in self._all() if each.hand.spec.device == target.key.device]
         for station in {each.hand.spec.memory: each for each in stations}.values():
             hand = station.hand
@@ -199,7 +203,7 @@ class LiveBench:
                 return fault
         return None
 
-    def run(self, worker: WorkerSpec, jobs: Iterable[Job], done: Done) -> None:
+    def run(self, worker: WorkerSpec, jobs: Iterable[TimingJob], done: Done) -> None:
         station = self._stations[worker.name]
         for other in self._all():
             if other is not station:
@@ -225,8 +229,8 @@ def open_bench(plan: Plan, *, warm_up: float, clock: Clock) -> Iterator[LiveBenc
     workers = plan.machine.workers
     with ExitStack() as stack:
         threads = stack.enter_context(blas_threads(plan.machine))
-        cards = {each.memory: open_card(each) for each in workers if each.kind != "cpu"}
-        for opened in cards.values():
+        gpus = {each.memory: open_memory(each) for each in workers if each.kind != "cpu"}
+        for opened in gpus.values():
             stack.callback(opened.close)
         stations: dict[str, _Station] = {}
         supplies: dict[tuple[str, int], Supply] = {}
@@ -235,7 +239,7 @@ def open_bench(plan: Plan, *, warm_up: float, clock: Clock) -> Iterator[LiveBenc
         for name, hand in stack.enter_context(open_crew(workers)).items():
             # Only one worker measures at a time, so those beside one memory share its arenas.
             place = hand.spec.memory, hand.spec.numa_node
-            memory: Memory = cards.get(hand.spec.memory) or HostMemory()
+            memory: Allocator = gpus.get(hand.spec.memory) or HostMemory()
             supply = supplies.setdefault(place, Supply(memory, plan.cache, plan.seed))
             stations[name] = hand.run(partial(_Station, hand, supply, clock))
         for warming in [
@@ -245,7 +249,7 @@ def open_bench(plan: Plan, *, warm_up: float, clock: Clock) -> Iterator[LiveBenc
         if len(workers) > 1:
             seconds = _BALLAST_INTERVAL * (len(workers) - 1)
             for station in stations.values():
-                card = cards.get(station.hand.spec.memory)
-                room = card.capacity() // 16 if card else math.inf
+                gpu = gpus.get(station.hand.spec.memory)
+                room = gpu.capacity() // 16 if gpu else math.inf
                 station.hand.run(partial(station.make_ballast, min(seconds, 0.05), room))
-        yield LiveBench(stations, cards, threads)
+        yield LiveBench(stations, gpus, threads)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from perfcal.measure.arena import Memory, clone
+from perfcal.measure.arena import Allocator, clone
 from perfcal.measure.operands import arguments, make_inputs
 from perfcal.measure.records import Target
 from perfcal.measure.shapes import small_shape
 from perfcal_runtime.codelets import Codelet, Mode
-from perfcal_runtime.devices.contract import Array, Backend
+from perfcal_runtime.devices.base import Array, Backend
 
 
-def check_result(target: Target, backend: Backend, memory: Memory) -> str | None:
+def check_result(target: Target, backend: Backend, memory: Allocator) -> str | None:
     """Make one small call on this thread's worker, and say what is wrong with it, if anything."""
     shape = small_shape(target)
     if shape is None:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from perfcal_runtime.devices import open_backend
-from perfcal_runtime.devices.contract import Backend, WorkerSpec
+from perfcal_runtime.devices.base import Backend, WorkerSpec
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from perfcal.measure.records import Target
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Shape
-from perfcal_runtime.kernels.qr_shapes import along
+from perfcal_runtime.kernels.qr import along
 
 
 class Layout(NamedTuple):

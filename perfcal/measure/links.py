@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from perfcal.measure.records import Clock
-from perfcal_runtime.devices.contract import Array, Card
+from perfcal_runtime.devices.base import Array, DeviceMemory
 from perfcal_runtime.models.schema import HOST, Link
 
 _SIZES = tuple(2**power for power in (8, 12, 16, 19, 21, 23, 25))  # bytes
@@ -21,27 +21,27 @@ _FEWEST_SIZES, _FEWEST_COPIES, _MOST_COPIES = 4, 3, 15
 Points = tuple[tuple[int, float], ...]
 
 
-def measure_links(cards: Mapping[str, Card], *, seconds: float, clock: Clock) -> list[Link]:
-    """Time copies as the runtime makes them, for about `seconds` in all. `cards` is by memory."""
-    if not cards:
+def measure_links(gpus: Mapping[str, DeviceMemory], *, seconds: float, clock: Clock) -> list[Link]:
+    """Time copies as the runtime makes them, for about `seconds` in all. `GPUs` is by memory."""
+    if not gpus:
         return []
-    each = seconds / (len(cards) * (len(cards) + 3))
+    each = seconds / (len(gpus) * (len(gpus) + 3))
     host = np.ones(_SIZES[-1] // _ITEM.itemsize)
-    buffers = {name: card.allocate(host.shape, _ITEM, "C") for name, card in cards.items()}
+    buffers = {name: gpu.allocate(host.shape, _ITEM, "C") for name, gpu in gpus.items()}
     buffers[HOST] = host
     links = []
 
-    def add(card: Card, source: str, target: str, *, pinned: bool) -> None:
-        points = _time_copies(card.copy, buffers[target], buffers[source], each, clock)
+    def add(gpu: DeviceMemory, source: str, target: str, *, pinned: bool) -> None:
+        points = _time_copies(gpu.copy, buffers[target], buffers[source], each, clock)
         links.append(fit_link(source, target, pinned, points))
 
-    for (name, card), pinned in itertools.product(cards.items(), (True, False)):
-        with card.pinned(host) if pinned else nullcontext():
-            card.copy(buffers[name], host)
-            add(card, HOST, name, pinned=pinned)
-            add(card, name, HOST, pinned=pinned)
-    for source, target in itertools.permutations(cards, 2):
-        add(cards[target], source, target, pinned=True)
+    for (name, gpu), pinned in itertools.product(gpus.items(), (True, False)):
+        with gpu.pinned(host) if pinned else nullcontext():
+            gpu.copy(buffers[name], host)
+            add(gpu, HOST, name, pinned=pinned)
+            add(gpu, name, HOST, pinned=pinned)
+    for source, target in itertools.permutations(gpus, 2):
+        add(gpus[target], source, target, pinned=True)
     return links
 
 

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from perfcal.measure.records import Clock, Job, Key, Plan, Sample, Target, Timing
+from perfcal.measure.records import Clock, Key, Plan, Sample, Target, Timing, TimingJob
 from perfcal.measure.study import Review, Study
 from perfcal_runtime.codelets import Shape
-from perfcal_runtime.devices.contract import WorkerSpec
+from perfcal_runtime.devices.base import WorkerSpec
 
 #: The rounds to aim at, over all targets. Each target gets no fewer and no more than these.
 _ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 100, 12, 32
@@ -29,7 +29,7 @@ _REVIEW_PART = 0.08
 #: Long budgets lengthen samples instead of making more than about this many.
 _MOST_SAMPLES = 25_000
 
-Done = Callable[[Job, Timing | Exception], None]
+Done = Callable[[TimingJob, Timing | Exception], None]
 Reviewer = Callable[[Target, Mapping[Shape, Sequence[float]]], Review | None]
 
 
@@ -39,7 +39,7 @@ class Bench(Protocol):
     def check(self, target: Target) -> str | None:
         """Why the target's results cannot be trusted, or None."""
 
-    def run(self, worker: WorkerSpec, jobs: Iterable[Job], done: Done) -> None:
+    def run(self, worker: WorkerSpec, jobs: Iterable[TimingJob], done: Done) -> None:
         """Time the jobs on this worker, and hand each answer, or what was raised, to `done`."""
 
 
@@ -110,7 +110,7 @@ class _Loop:
     def probe(self) -> None:
         """Find out roughly what shapes cost, which also pays for first calls."""
 
-        def done(job: Job, answer: Timing | Exception) -> None:
+        def done(job: TimingJob, answer: Timing | Exception) -> None:
             if isinstance(answer, Timing):
                 study = self._studies[job.target.key]
                 study.record(job.shape, answer.kernel - answer.stolen, answer.cost, probe=True)
@@ -137,9 +137,9 @@ class _Loop:
             if review and number >= 1 and (grow or self._plan.target_error is not None):
                 self._review(review, _REVIEW_PART * (self._clock() - start))
 
-    def _turns(self, jobs: list[Job]) -> Iterator[tuple[WorkerSpec, list[Job]]]:
+    def _turns(self, jobs: list[TimingJob]) -> Iterator[tuple[WorkerSpec, list[TimingJob]]]:
         self._rng.shuffle(jobs)
-        turns: dict[str, list[list[Job]]] = defaultdict(lambda: [[]])
+        turns: dict[str, list[list[TimingJob]]] = defaultdict(lambda: [[]])
         filled: dict[str, float] = defaultdict(float)
         for job in jobs:
             device = job.target.key.device
@@ -152,12 +152,12 @@ class _Loop:
         self._rng.shuffle(mixed)
         return ((next(self._rota[device]), turn) for device, turn in mixed)
 
-    def _take_turn(self, worker: WorkerSpec, jobs: list[Job], end: float) -> int:
+    def _take_turn(self, worker: WorkerSpec, jobs: list[TimingJob], end: float) -> int:
         """Time the jobs that fit before `end`, and count them."""
         started = 0
         pending = 0.0  # the bench prepares jobs ahead of running them
 
-        def in_time() -> Iterator[Job]:
+        def in_time() -> Iterator[TimingJob]:
             nonlocal started, pending
             for job in jobs:
                 owed = self._owed.get(job.target.key, 0)
@@ -168,7 +168,7 @@ class _Loop:
                     pending += job.cost
                     yield job
 
-        def done(job: Job, answer: Timing | Exception) -> None:
+        def done(job: TimingJob, answer: Timing | Exception) -> None:
             nonlocal pending
             pending -= job.cost
             self._take(worker, job, answer)
@@ -177,7 +177,7 @@ class _Loop:
             self._bench.run(worker, in_time(), done)
         return started
 
-    def _take(self, worker: WorkerSpec, job: Job, answer: Timing | Exception) -> None:
+    def _take(self, worker: WorkerSpec, job: TimingJob, answer: Timing | Exception) -> None:
         study = self._studies[job.target.key]
         if isinstance(answer, Exception):
             study.reject(job.shape, answer)

@@ -15,18 +15,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfcal.measure.arena import Arena, CardStock, HostMemory, Memory, Noise, Stock, Sweeper, clone
+from perfcal.measure.arena import (
+    Allocator,
+    Arena,
+    GpuStock,
+    HostMemory,
+    Noise,
+    Stock,
+    Sweeper,
+    clone,
+)
 from perfcal.measure.layouts import Layout, layout_of, uses_stock
-from perfcal.measure.records import Cache, Job, Key, Target
+from perfcal.measure.records import Cache, Key, Target, TimingJob
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Mode, Shape, call_args
-from perfcal_runtime.devices.contract import Array
+from perfcal_runtime.devices.base import Array
 
 #: Limits on the inputs that are kept, and on the copies of them that one batch holds.
 KEPT_BYTES, BATCH_BYTES = 2**29, 2**27
 
 
-class Call(NamedTuple):
+class StagedCall(NamedTuple):
     """A call on operands of its own."""
 
     run: Callable[[], object]
@@ -53,7 +62,7 @@ def make_inputs(target: Target, shape: Shape, seed: int) -> list[Array]:
 class Supply:
     """The operands of the workers beside one memory, for one batch of jobs at a time."""
 
-    def __init__(self, memory: Memory, cache: Cache, seed: int) -> None:
+    def __init__(self, memory: Allocator, cache: Cache, seed: int) -> None:
         self.memory, self.cold, self._seed = memory, cache == "cold", seed
         self._noises: dict[np.dtype[Any], Noise] = {}
         self._stocks: dict[np.dtype[Any], Stock] = {}
@@ -69,7 +78,7 @@ class Supply:
             self._noises[dtype] = Noise(self.memory, dtype, self._seed)
         return self._noises[dtype]
 
-    def make_room(self, job: Job) -> None:
+    def make_room(self, job: TimingJob) -> None:
         """Between batches: have a stock that is large enough for the job, and no larger."""
         if not uses_stock(job.target):
             return
@@ -81,9 +90,9 @@ class Supply:
             if isinstance(self.memory, HostMemory):
                 self._stocks[noise.dtype] = Arena(noise, size, strided=self.cold)
             else:
-                self._stocks[noise.dtype] = CardStock(noise, size)
+                self._stocks[noise.dtype] = GpuStock(noise, size)
 
-    def stage(self, job: Job, *, first: bool) -> list[Call]:
+    def stage(self, job: TimingJob, *, first: bool) -> list[StagedCall]:
         """Calls for the job, or none if it must wait for the next batch.
 
         Cold calls each get their own operands. The `first` job of a batch makes do with fewer.
@@ -128,7 +137,9 @@ class Supply:
         for stock in self._stocks.values():
             stock.clear()
 
-    def _copies(self, job: Job, args: dict[str, Any], wanted: int, first: bool) -> list[Call]:
+    def _copies(
+        self, job: TimingJob, args: dict[str, Any], wanted: int, first: bool
+    ) -> list[StagedCall]:
         originals = self._originals(job)
         size = max(_bytes(originals), 1)
         count = min(wanted, (BATCH_BYTES - self._batch_bytes) // size)
@@ -138,7 +149,7 @@ class Supply:
         self._batch_bytes += count * size
         return [self._on_copies(job.target, args, originals) for _ in range(count)]
 
-    def _originals(self, job: Job) -> list[Array]:
+    def _originals(self, job: TimingJob) -> list[Array]:
         key = job.target.key, job.shape
         if key not in self._inputs:
             self._inputs[key] = make_inputs(job.target, job.shape, self._seed)
@@ -148,7 +159,9 @@ class Supply:
         self._inputs.move_to_end(key)
         return self._inputs[key]
 
-    def _on_copies(self, target: Target, args: dict[str, Any], originals: list[Array]) -> Call:
+    def _on_copies(
+        self, target: Target, args: dict[str, Any], originals: list[Array]
+    ) -> StagedCall:
         operands = [clone(self.memory, array) for array in originals]
 
         def renew() -> None:
@@ -156,7 +169,7 @@ class Supply:
                 if mode.reads and mode.writes:
                     self.memory.copy(operand, array)
 
-        return Call(partial(target.function, *operands, **args), renew, lambda: None)
+        return StagedCall(partial(target.function, *operands, **args), renew, lambda: None)
 
 
 def _bytes(arrays: Sequence[Array]) -> int:
@@ -170,7 +183,7 @@ def _on_matrices(
     matrices: list[Array],
     stock: Stock,
     noise: Noise,
-) -> Call:
+) -> StagedCall:
     written = [each for each, mode in zip(matrices, modes, strict=False) if mode.writes]
 
     def renew() -> None:
@@ -188,4 +201,4 @@ def _on_matrices(
 
     if layout.dominant:
         stock.dominate(matrices[0])
-    return Call(run, renew, release)
+    return StagedCall(run, renew, release)

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Function, Shape
-from perfcal_runtime.devices.contract import Machine, WorkerSpec
-from perfcal_runtime.devices.identity import fingerprint
+from perfcal_runtime.devices.base import Machine, WorkerSpec
+from perfcal_runtime.devices.fingerprints import fingerprint
 from perfcal_runtime.models.schema import Conditions, Count, Entry, Fingerprint, NonNegative
 
 Clock = Callable[[], float]
@@ -111,7 +111,7 @@ class Plan:
         )
 
 
-class Job(NamedTuple):
+class TimingJob(NamedTuple):
     """A request for one sample: `warm_ups` calls that do not count, then `calls` that do."""
 
     target: Target

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from perfcal_runtime import RW, R, Runtime, W, codelet
 from perfcal_runtime.devices import Machine
-from perfcal_runtime.learning.history import History
-from perfcal_runtime.linalg.graph import Graph
+from perfcal_runtime.linalg.graph import TaskGraph
+from perfcal_runtime.perfmodel.history import History
 from perfcal_runtime.policies import make_policy
-from perfcal_runtime.setting import on_threads
+from perfcal_runtime.session import on_threads
 
 _REPEATS = 3
 _TASKS = 400
@@ -68,7 +68,7 @@ def _seconds_to_submit(runtime: Runtime) -> float:
     gate, *tiles = (runtime.register(shape=(1, 1)) for _ in range(16))
     runtime.acquire(gate)
     start = time.perf_counter()
-    graph = Graph(runtime)
+    graph = TaskGraph(runtime)
     for step in range(_TASKS):
         graph.add(_nothing, gate, tiles[step % 3], tiles[3 + step % 12], args={"alpha": 1.0})
     graph.submit()

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfcal.measure.records import Job, Plan, Target
+from perfcal.measure.records import Plan, Target, TimingJob
 from perfcal.measure.shapes import Design, square
 from perfcal_runtime.codelets import Shape
 
@@ -84,9 +84,9 @@ class Study:
         self._share, self._span = share, span
         self._design = Design(target, plan.seed, tiles=plan.tiles)
         self._barred = {shape for key, shape in plan.avoid if key == target.key}
-        # A card's libraries choose and load their code when they first meet a shape.
-        on_card = plan.workers(target.key.device)[0].kind != "cpu"
-        self._short = math.inf if on_card else _SHORT_CALL[plan.cache]
+        # A GPU's libraries choose and load their code when they first meet a shape.
+        on_gpu = plan.workers(target.key.device)[0].kind != "cpu"
+        self._short = math.inf if on_gpu else _SHORT_CALL[plan.cache]
         self._points: dict[Shape, _Point] = {}
         self._probes: dict[Shape, _Point] = {}
         self._worst: list[Shape] = []
@@ -125,7 +125,7 @@ class Study:
         if target_error is not None and repeated >= 2 * FEWEST_SHAPES:
             self.finished |= review.error <= target_error
 
-    def probes(self) -> Iterator[Job]:
+    def probes(self) -> Iterator[TimingJob]:
         """Ever larger squares, each to be recorded before the next, until they grow costly."""
         size = 16
         while size <= max(2 * self.target.largest, 16):
@@ -133,11 +133,11 @@ class Study:
             size *= 2 if len(self.target.bounds) > 1 or self.target.largest < 2**14 else 4
             if shape is None or shape in self._probes:
                 continue
-            yield Job(self.target, shape, 1, 1, 0.0)
+            yield TimingJob(self.target, shape, 1, 1, 0.0)
             if shape not in self._probes or self._probes[shape].cost > self._limit() / 5:
                 return
 
-    def next_round(self, allowance: float, *, grow: bool) -> list[Job]:
+    def next_round(self, allowance: float, *, grow: bool) -> list[TimingJob]:
         self._refresh()
         self._credit = min(self._credit, 0) + allowance
         known = sorted(self.timings(), key=lambda shape: -self._points[shape].urgency())
@@ -163,14 +163,14 @@ class Study:
     def _affordable(self, shape: Shape) -> bool:
         return self._cost(self.target.work(shape)) <= max(self._limit(), 3 * self._cost.least)
 
-    def _new_jobs(self, seconds: float) -> list[Job]:
+    def _new_jobs(self, seconds: float) -> list[TimingJob]:
         # Until there are enough shapes for every term, they are worth more than repeats.
         part = _DESIGN_PART if len(self._points) >= 3 * FEWEST_SHAPES else 2.5 * _DESIGN_PART
         spare = self._share * part - sum(point.cost for point in self._points.values())
         seconds = min(seconds, spare)
         most = min(_SHAPES_PER_DIMENSION * len(self.target.bounds), _MOST_SHAPES)
         room = min(most - len(self._points), _NEW_PER_ROUND)
-        jobs: dict[Shape, Job] = {}
+        jobs: dict[Shape, TimingJob] = {}
         for attempt in range(4 * _NEW_PER_ROUND):
             enough = len(self._points) + len(jobs) >= FEWEST_SHAPES
             if len(jobs) >= room or (enough and seconds <= 0):
@@ -183,11 +183,11 @@ class Study:
             seconds -= jobs[shape].cost
         return list(jobs.values())
 
-    def _job(self, shape: Shape) -> Job:
+    def _job(self, shape: Shape) -> TimingJob:
         point, work = self._points.get(shape), self.target.work(shape)
         seconds = min(point.times) if point else self._seconds(work)
         calls = min(max(int(self._span / (seconds + _CALL_OVERHEAD)), 1), _MOST_CALLS)
         warm_ups = int(seconds < self._short)
         least = (warm_ups + calls) * (seconds + _CALL_OVERHEAD)
         cost = point.cost if point else max(self._cost(work), least)
-        return Job(self.target, shape, warm_ups, calls, cost)
+        return TimingJob(self.target, shape, warm_ups, calls, cost)

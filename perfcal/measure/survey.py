@@ -21,7 +21,7 @@ MEASURING_PART = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
+class MachineFacts:
     """What a survey learnt besides its samples. Mappings are by device class."""
 
     outcome: Outcome
@@ -45,7 +45,7 @@ def survey(
     reserve: Callable[[], float] = float,
     at_least: float = 0.0,
     links: bool = True,
-) -> Findings:
+) -> MachineFacts:
     """Start the plan's workers, run `loop.measure` on them, and stop them, all in `seconds`.
 
     `sink` is called on the workers' threads, one at a time, and should be quick.
@@ -53,14 +53,14 @@ def survey(
     end = clock() + seconds
     runtime = measure_runtime_costs(plan.machine) if links else RuntimeCosts()
     devices = {worker.device: worker for worker in plan.machine.workers}
-    on_cards = {device: worker for device, worker in devices.items() if worker.kind != "cpu"}
+    on_gpus = {device: worker for device, worker in devices.items() if worker.kind != "cpu"}
     with open_bench(
         plan, warm_up=_WARM_UP_PART * max(seconds, at_least, 0.1), clock=clock
     ) as bench:
         overheads = {device: bench.overheads(worker) for device, worker in devices.items()}
-        room = {device: bench.cards[each.memory].capacity() for device, each in on_cards.items()}
-        cards = bench.cards if links else {}
-        found = measure_links(cards, seconds=_LINK_PART * max(seconds, at_least), clock=clock)
+        room = {device: bench.gpus[each.memory].capacity() for device, each in on_gpus.items()}
+        gpus = bench.gpus if links else {}
+        found = measure_links(gpus, seconds=_LINK_PART * max(seconds, at_least), clock=clock)
         outcome = measure(
             plan,
             bench,
@@ -73,11 +73,11 @@ def survey(
             reserve=reserve,
             at_least=at_least,
         )
-        return Findings(
+        return MachineFacts(
             outcome=outcome,
             conditions={device: plan.conditions(device, bench.threads) for device in devices},
             dispatch_seconds={device: overheads[device].dispatch for device in devices},
-            launch_seconds={device: overheads[device].launch for device in on_cards},
+            launch_seconds={device: overheads[device].launch for device in on_gpus},
             memory_bytes=room,
             links=tuple(found),
             runtime=runtime,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfcal.formats.folder import require_writable
-from perfcal.report.calibration import write_calibration_page
-from perfcal.report.pictures import check_formats
-from perfcal.report.run import write_run_page
+from perfcal.report.calibration_page import write_calibration_page
+from perfcal.report.rendering import check_formats
+from perfcal.report.run_page import write_run_page
 from perfcal.report.trace import is_trace, read_trace
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model

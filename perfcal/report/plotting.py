@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 
 from perfcal.formats.folder import require_writable
 from perfcal.report import style
-from perfcal.report.drawings import OF_KERNEL, OF_MACHINE
-from perfcal.report.pictures import FILE_DPI, FORMATS, Drawing, house_style
-from perfcal.report.series import Series, by_kernel, load_series, name_of
+from perfcal.report.figures.drawings import OF_KERNEL, OF_MACHINE
+from perfcal.report.rendering import FILE_DPI, FORMATS, Drawing, house_style
+from perfcal.samples.series import Series, by_kernel, load_series, name_of
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.variants import Variants
+from perfcal_runtime.models.model import Variants
 
 _SAMPLES = "the samples that the model was fitted to"
 _NEEDS = {

@@ -1,15 +1,145 @@
-"""Fills a page's template and puts the page in place."""
+"""Rendering figures as embedded pictures and as files, and pages from their templates."""
 
 from __future__ import annotations
 
+import base64
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import jinja2
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
 
-from perfcal.formats.files import write_files
+from perfcal.files import write_files
 from perfcal.report import space, style
 from perfcal.units import format_bytes, format_fraction
+from perfcal_runtime.errors import InputError
+
+FILE_DPI = 300
+_DPI, _LEAST_DPI = 192, 96
+#: Up to this many pictures are sharp on a dense screen; more share the same number of bytes.
+_SHARP_PICTURES = 130
+
+FORMATS = ("png", "svg", "pdf")
+#: Inches. Three of these fill a row of a page, and one fills a telephone or a paper's column.
+PANEL = (3.9, 3.1)
+BANNER = (11.5, 2.4)
+_STYLE = {
+    "font.size": 9,
+    "xtick.labelsize": 8,
+    "ytick.labelsize": 8,
+    "text.color": style.INK,
+    "axes.labelcolor": style.INK,
+    "axes.edgecolor": style.MUTED,
+    "xtick.color": style.MUTED,
+    "ytick.color": style.MUTED,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.fonttype": "none",
+}
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A figure that has not been drawn yet."""
+
+    name: str
+    caption: str
+    draw: Callable[[Axes], object]
+    size: tuple[float, float] = PANEL
+
+    def figure(self) -> Figure:
+        figure = Figure(figsize=self.size)
+        FigureCanvasAgg(figure)
+        self.draw(figure.add_subplot())
+        if figure.get_layout_engine() is None:
+            figure.tight_layout(pad=0.6)
+        return figure
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A drawing as a page shows it."""
+
+    caption: str
+    uri: str
+    width: int
+    height: int
+    files: dict[str, str]  # each format's address, relative to the page
+    wide: bool  # whether it takes a whole row
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Our look, whatever the user's matplotlibrc says."""
+    with matplotlib.style.context(["default", _STYLE]):
+        yield
+
+
+def check_formats(formats: Sequence[str]) -> list[str]:
+    names = [formats] if isinstance(formats, str) else formats
+    chosen = list(dict.fromkeys(name.lower() for name in names))
+    for name in chosen:
+        if name not in FORMATS:
+            raise InputError(f"figures cannot be written as {name!r}; use {', '.join(FORMATS)}")
+    return chosen
+
+
+class Gallery:
+    """Draws the pictures of one page, and writes each to `figures/` in the chosen formats."""
+
+    def __init__(self, out: Path, formats: Sequence[str], count: int = 1) -> None:
+        self._out = out
+        self._formats = formats
+        self._taken: set[str] = set()
+        # A picture's bytes grow about as its width does.
+        self._dpi = max(_LEAST_DPI, min(_DPI, math.floor(_DPI * _SHARP_PICTURES / max(count, 1))))
+
+    def __call__(self, drawing: Drawing) -> Picture:
+        stem = self._stem(drawing.name)
+        files = {suffix: f"figures/{stem}.{suffix}" for suffix in self._formats}
+        with house_style():
+            figure = drawing.figure()
+            for address in files.values():
+                (self._out / "figures").mkdir(parents=True, exist_ok=True)
+                figure.savefig(self._out / address, dpi=FILE_DPI)
+            uri = self._embed(figure)
+        width, height = (round(96 * inches) for inches in figure.get_size_inches())
+        return Picture(drawing.caption, uri, width, height, files, wide=drawing.size != PANEL)
+
+    def _stem(self, name: str) -> str:
+        """A file name that a user's kernel name cannot lead out of the folder."""
+        stem = base = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:80]
+        copy = 1
+        while stem in self._taken:
+            copy += 1
+            stem = f"{base}-{copy}"
+        self._taken.add(stem)
+        return stem
+
+    def _embed(self, figure: Figure) -> str:
+        """A palette PNG, whose size, unlike an SVG's, does not grow with the number of points."""
+        figure.set_dpi(self._dpi)
+        canvas = FigureCanvasAgg(figure)
+        pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
+        image = Image.frombytes("RGBA", size, pixels).convert("RGB")
+        image = image.quantize(128, Image.Quantize.FASTOCTREE)
+        # The background is averaged with its neighbours, and would show against the page.
+        palette = np.reshape(image.getpalette() or [], (-1, 3))
+        palette[np.asarray(image)[0, 0]] = 255
+        image.putpalette(palette.ravel().tolist())
+        packed = io.BytesIO()
+        image.save(packed, "PNG")
+        return "data:image/png;base64," + base64.b64encode(packed.getvalue()).decode()
 
 
 def write_page(template: str, out: Path, **values: object) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal.report.series import SETTINGS, Box, Floats, Series, Shapes
+from perfcal.samples.series import SETTINGS, Box, Floats, Series, Shapes
 
 
 def size_dims(dims: Sequence[str]) -> list[str]:

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from perfcal.report import space
-from perfcal.report.series import Floats
-from perfcal.report.trace import Indices, Spans, Trace
+from perfcal.report.trace import Indices, ParsedTrace, Spans
+from perfcal.samples.series import Floats
 from perfcal_runtime.errors import InputError
 
 
@@ -38,7 +38,7 @@ class KernelUse:
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskRow:
     name: str
     kernel: str
     worker: str
@@ -48,7 +48,7 @@ class Task:
     predicted: float | None
 
 
-def loads(trace: Trace) -> list[Load]:
+def loads(trace: ParsedTrace) -> list[Load]:
     found = []
     for lane, worker in enumerate(trace.workers):
         own = trace.tasks.lane == lane
@@ -62,13 +62,13 @@ def loads(trace: Trace) -> list[Load]:
 
 
 def _covered(start: Floats, end: Floats) -> float:
-    """The length of the union, since a card's tasks may overlap."""
+    """The length of the union, since a GPU's tasks may overlap."""
     order = np.argsort(start)
     reached = np.r_[-np.inf, np.maximum.accumulate(end[order])][:-1]
     return float(np.maximum(end[order] - np.maximum(start[order], reached), 0).sum())
 
 
-def critical_path(trace: Trace) -> Indices:
+def critical_path(trace: ParsedTrace) -> Indices:
     """The chain of dependent tasks with the greatest total time, which no schedule could beat."""
     events, seconds = trace.tasks.events, trace.tasks.seconds.tolist()
     rows = {event.args.id: row for row, event in enumerate(events)}
@@ -97,7 +97,7 @@ def predictions(tasks: Spans) -> Floats:
     return np.array([(event.args.predicted_us or np.nan) / 1e6 for event in tasks.events])
 
 
-def kernel_uses(trace: Trace, rows: Indices | slice = slice(None)) -> list[KernelUse]:
+def kernel_uses(trace: ParsedTrace, rows: Indices | slice = slice(None)) -> list[KernelUse]:
     """Totals of these tasks for each kernel and device class, the greatest first."""
     seconds, predicted = trace.tasks.seconds, predictions(trace.tasks)
     devices = np.array([*(worker.device for worker in trace.workers), "host"], object)
@@ -130,17 +130,17 @@ def kernel_uses(trace: Trace, rows: Indices | slice = slice(None)) -> list[Kerne
     ]
 
 
-def worst_predicted(trace: Trace, count: int) -> list[Task]:
+def worst_predicted(trace: ParsedTrace, count: int) -> list[TaskRow]:
     """By the seconds that the prediction was off, which is what upsets a schedule."""
     miss = np.nan_to_num(np.abs(predictions(trace.tasks) - trace.tasks.seconds))
     rows = np.argsort(-miss, kind="stable")[:count]
     return [task_at(trace, row) for row in rows if miss[row] > 0.01 * trace.tasks.seconds[row]]
 
 
-def task_at(trace: Trace, row: int) -> Task:
+def task_at(trace: ParsedTrace, row: int) -> TaskRow:
     event = trace.tasks.events[row]
     dims, predicted = event.args.dims, event.args.predicted_us
-    return Task(
+    return TaskRow(
         name=event.name,
         kernel=trace.kernels[trace.kernel[row]],
         worker=trace.workers[event.tid].name if event.tid < len(trace.workers) else "host",

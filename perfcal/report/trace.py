@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal.formats.files import read_text
-from perfcal.report.series import Floats
+from perfcal.files import read_text
+from perfcal.samples.series import Floats
 from perfcal_runtime.errors import InputError
 
 VERSION = 1
@@ -40,7 +40,7 @@ class Arguments(msgspec.Struct, gc=False):
     target: str = ""
 
 
-class Event(msgspec.Struct, gc=False):
+class ParsedEvent(msgspec.Struct, gc=False):
     ph: str
     name: str = ""
     cat: str = ""
@@ -55,31 +55,31 @@ class Event(msgspec.Struct, gc=False):
         return self.failed or self.args.failed
 
 
-class Worker(msgspec.Struct):
+class TracedWorker(msgspec.Struct):
     name: str
     device: str
 
 
-class _Header(msgspec.Struct):
+class _TraceHeader(msgspec.Struct):
     producer: str = ""
     version: int = VERSION
     simulated: bool = False
     policy: str | None = None
-    workers: tuple[Worker, ...] = ()
+    workers: tuple[TracedWorker, ...] = ()
 
 
 class _Outline(msgspec.Struct, rename="camel"):
     """The events stay unparsed until the header says that they are ours."""
 
     trace_events: msgspec.Raw
-    other_data: _Header = msgspec.field(default_factory=_Header)
+    other_data: _TraceHeader = msgspec.field(default_factory=_TraceHeader)
 
 
 @dataclass(frozen=True)
 class Spans:
     """Events that take time, each in a lane."""
 
-    events: list[Event]
+    events: list[ParsedEvent]
     lane: Indices
     start: Floats
     end: Floats
@@ -90,11 +90,11 @@ class Spans:
 
 
 @dataclass(frozen=True)
-class Trace:
+class ParsedTrace:
     name: str
     simulated: bool
     policy: str | None
-    workers: tuple[Worker, ...]
+    workers: tuple[TracedWorker, ...]
     tasks: Spans  # a lane is a worker's index, or one past the last for the runtime's own tasks
     kernels: list[str]  # the greatest total time first
     kernel: Indices  # of each task
@@ -112,7 +112,7 @@ def is_trace(path: Path) -> bool:
         return b'"traceEvents"' in stream.read(1 << 20)
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: Path) -> ParsedTrace:
     header, events = _decode(path)
     tasks = [each for each in events if each.ph == "X" and each.cat == "task"]
     transfers = [each for each in events if each.ph == "X" and each.cat == "transfer"]
@@ -135,7 +135,7 @@ def read_trace(path: Path) -> Trace:
     spans = _spans(tasks, np.array([each.tid for each in tasks]), origin)
     copies = _spans(transfers, link, origin)
     kernels, kernel = _kernels(spans)
-    return Trace(
+    return ParsedTrace(
         name=path.stem,
         simulated=header.simulated,
         policy=header.policy,
@@ -150,13 +150,13 @@ def read_trace(path: Path) -> Trace:
     )
 
 
-def _decode(path: Path) -> tuple[_Header, list[Event]]:
+def _decode(path: Path) -> tuple[_TraceHeader, list[ParsedEvent]]:
     text = read_text(path, MAX_BYTES)
     try:
         outline = msgspec.json.decode(text, type=_Outline)
         header = outline.other_data
         ours = (header.producer, header.version) == ("perfcal", VERSION)
-        events = msgspec.json.decode(outline.trace_events, type=list[Event]) if ours else []
+        events = msgspec.json.decode(outline.trace_events, type=list[ParsedEvent]) if ours else []
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InputError(f"{path} is not a readable trace ({error}); {_NEXT_STEP}") from error
     if header.producer != "perfcal":
@@ -169,7 +169,7 @@ def _decode(path: Path) -> tuple[_Header, list[Event]]:
     return header, events
 
 
-def _spans(events: list[Event], lane: Indices, origin: float) -> Spans:
+def _spans(events: list[ParsedEvent], lane: Indices, origin: float) -> Spans:
     start = (np.array([each.ts for each in events], float) - origin) / 1e6
     return Spans(events, lane, start, start + np.array([each.dur for each in events]) / 1e6)
 

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal.workloads.contract import Inputs, Problem, Workload, whole_number
+from perfcal.workloads.base import Inputs, Problem, Workload, whole_number
 from perfcal_runtime import InputError, Runtime, devices, linalg
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.kernels.operands import relative_error, uniform
-from perfcal_runtime.kernels.qr_shapes import geqrt_flops
-from perfcal_runtime.learning.history import History
-from perfcal_runtime.linalg.limits import require_few_tasks
-from perfcal_runtime.linalg.positive_definite import cholesky_tasks
-from perfcal_runtime.linalg.products import Product, product_steps, product_tasks, product_tile
-from perfcal_runtime.linalg.reflectors import qr_tasks
+from perfcal_runtime.kernels.qr import geqrt_flops
+from perfcal_runtime.linalg.arguments import require_few_tasks
+from perfcal_runtime.linalg.dense.gemm import Product, product_steps, product_tasks, product_tile
+from perfcal_runtime.linalg.dense.potrf import cholesky_tasks
+from perfcal_runtime.linalg.dense.qr_tasks import count_qr_tasks
+from perfcal_runtime.perfmodel.history import History
 from perfcal_runtime.policies import make_policy
-from perfcal_runtime.setting import on_threads
+from perfcal_runtime.session import on_threads
 
 #: Rows or columns. BLAS counts them in 32 bits, and NumPy the bytes of a matrix in 64.
 MAX_SIZE = 500_000_000
@@ -145,4 +145,4 @@ class Qr(Dense):
         return super().nbytes * 3 // 2  # with R
 
     def require_tile(self, tile: int) -> None:
-        require_few_tasks(qr_tasks(self.shape, tile), tile)
+        require_few_tasks(count_qr_tasks(self.shape, tile), tile)

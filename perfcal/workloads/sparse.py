@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from perfcal.workloads.contract import Inputs, Problem, Workload
+from perfcal.workloads.base import Inputs, Problem, Workload
 from perfcal_runtime import InputError, Runtime
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.kernels.operands import uniform
 from perfcal_runtime.linalg.sparse.analysis import analyse, default_tile
-from perfcal_runtime.linalg.sparse.elimination import Elimination, eliminate
 from perfcal_runtime.linalg.sparse.factor import SparseFactor, backward_errors
-from perfcal_runtime.linalg.sparse.files import read_matrix
+from perfcal_runtime.linalg.sparse.io import read_matrix
 from perfcal_runtime.linalg.sparse.matrices import Source, Symmetric, as_symmetric
+from perfcal_runtime.linalg.sparse.ordering import Ordering, find_ordering
 
 
 class SparseCholesky(Workload):
@@ -91,14 +91,14 @@ class SparseCholesky(Workload):
         return default_tile(runtime) if tile is None else tile
 
     @functools.cached_property
-    def _ordered(self) -> tuple[Symmetric, Elimination, float]:
+    def _ordered(self) -> tuple[Symmetric, Ordering, float]:
         return self._order()
 
-    def _order(self) -> tuple[Symmetric, Elimination, float]:
+    def _order(self) -> tuple[Symmetric, Ordering, float]:
         start = time.perf_counter()
         with _as_bad_input():
             problem = as_symmetric(self._matrix, self.method, self._source)
-        return problem, eliminate(problem.matrix), time.perf_counter() - start
+        return problem, find_ordering(problem.matrix), time.perf_counter() - start
 
 
 class SparseLdlt(SparseCholesky):

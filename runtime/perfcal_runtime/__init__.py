@@ -2,13 +2,13 @@
 
 from perfcal_runtime import linalg
 from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R, W, codelet
-from perfcal_runtime.data.handles import Handle
+from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.interfaces import Policy
+from perfcal_runtime.core.task import Task
 from perfcal_runtime.errors import InputError, ModelWarning, TaskError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.policies.contract import Policy
 from perfcal_runtime.runtime import Runtime
-from perfcal_runtime.scheduling.tasks import Task
-from perfcal_runtime.simulation.running import simulate
+from perfcal_runtime.simulation.run import simulate
 
 __all__ = [
     "RW",

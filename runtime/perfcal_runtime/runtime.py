@@ -15,23 +15,20 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from perfcal_runtime import kernels
-from perfcal_runtime.cluster.connection import Cluster
-from perfcal_runtime.cluster.setting import on_cluster
 from perfcal_runtime.codelets import RW, Codelet, Mode
-from perfcal_runtime.data.handles import Handle
-from perfcal_runtime.data.partition import Filter
-from perfcal_runtime.data.registry import Registry
+from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.interfaces import Policy
+from perfcal_runtime.core.registry import Filter, Registry
+from perfcal_runtime.core.scheduler import Scheduler
+from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.learning.catalogue import Catalogue
-from perfcal_runtime.learning.discovery import warn_of_gaps
-from perfcal_runtime.learning.history import write_samples
+from perfcal_runtime.executors.dask.connection import Cluster
 from perfcal_runtime.models import Model
+from perfcal_runtime.perfmodel.discovery import warn_of_gaps
+from perfcal_runtime.perfmodel.history import write_samples
+from perfcal_runtime.perfmodel.predictor import Predictor
 from perfcal_runtime.policies import make_policy
-from perfcal_runtime.policies.contract import Policy
-from perfcal_runtime.scheduling.scheduler import Scheduler
-from perfcal_runtime.scheduling.tasks import NO_ARGS, Task
-from perfcal_runtime.setting import Setting, this_machine
-from perfcal_runtime.statistics import Statistics, gather
+from perfcal_runtime.session import Setting, Statistics, gather_statistics, on_cluster, this_machine
 from perfcal_runtime.trace import Trace
 
 #: Unfinished tasks past which `submit` waits.
@@ -87,7 +84,7 @@ class Runtime:
         self._closed = False
         self._ended: float | None = None  # when closing began
         try:
-            self._catalogue = Catalogue(setting.platform, setting.history)
+            self._catalogue = Predictor(setting.platform, setting.history)
             self._scheduler = Scheduler(setting.platform, policy, setting.executor)
             self._data = Registry(self._scheduler)
             self._executor.open(self._scheduler)
@@ -229,7 +226,7 @@ class Runtime:
         """Counts per kernel and device, bytes per link, and idle time, so far."""
         with self._lock:
             now = self._executor.now() if self._ended is None else self._ended
-            return gather(self._scheduler, self._catalogue, now - self._began)
+            return gather_statistics(self._scheduler, self._catalogue, now - self._began)
 
     def save_samples(self, path: str | os.PathLike[str]) -> None:
         """Write the latest durations of each shape as a table for `perfcal fit`."""

@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from perfcal_runtime.data.memory import Transfer
+from perfcal_runtime.core.handles import Transfer
+from perfcal_runtime.core.scheduler import Scheduler
+from perfcal_runtime.core.task import Task
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.schema import HOST
 from perfcal_runtime.policies import policy_name
-from perfcal_runtime.scheduling.scheduler import Scheduler
-from perfcal_runtime.scheduling.tasks import Task
 
 VERSION = 1
 _WORKERS, _LINKS = 0, 1

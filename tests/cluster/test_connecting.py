@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfcal_runtime import InputError, Runtime
-from perfcal_runtime.cluster import connection
-from perfcal_runtime.cluster.members import members
+from perfcal_runtime.executors.dask import connection
+from perfcal_runtime.executors.dask.members import members
 
 SCRIPT = """
 import os, sys, numpy as np, psutil

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from perfcal_runtime import InputError, Model, simulate
-from perfcal_runtime.cluster.nodes import plan_fleet
-from perfcal_runtime.cluster.probing import Library, Probe
-from perfcal_runtime.devices.topology import Core, Topology
+from perfcal_runtime.devices.cpu.topology import Core, Topology
+from perfcal_runtime.executors.dask.nodes import NodeLibrary, Probe, plan_fleet
 from perfcal_runtime.models.schema import Device, Fingerprint, Link
 from support.made_up import entry, model_file
 from support.programs import work
@@ -23,7 +22,7 @@ def worker(host, cpus, *, threads=64, name="", hardware=EPYC, gemm=1.0, quota=No
         topology=Topology(cores, quota or len(cores)),
         fingerprint=Fingerprint(hardware={"cpu": hardware}, libraries={"cpu": "openblas"}),
         gemm_seconds=gemm,
-        libraries={each: Library("libblas.so", "ref", frozenset()) for each in blas},
+        libraries={each: NodeLibrary("libblas.so", "ref", frozenset()) for each in blas},
     )
 
 

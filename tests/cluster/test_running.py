@@ -14,7 +14,7 @@ import scipy.sparse
 from distributed import Client
 
 from perfcal_runtime import RW, InputError, R, Runtime, TaskError, codelet, kernels, linalg
-from perfcal_runtime.cluster import executor
+from perfcal_runtime.executors.dask import executor
 from support.blas_libraries import debian_blas
 from support.clusters import wait_until
 from support.programs import call, copy, fail, fill, swap, xpay

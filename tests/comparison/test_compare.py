@@ -4,7 +4,7 @@ import pytest
 
 import perfcal
 from perfcal.comparison import page
-from perfcal.report.pictures import Gallery, house_style
+from perfcal.report.rendering import Gallery, house_style
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.schema import Conditions

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from perfcal.comparison.pairing import Side, match
 from perfcal.comparison.regions import find_regions
-from perfcal.comparison.sides import Side, match
 from perfcal.comparison.significance import assess
-from perfcal.report.series import Series
+from perfcal.samples.series import Series
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.schema import Exact, Spread
 from support.made_up import entry, model_file, samples

@@ -18,15 +18,14 @@ from perfcal_runtime.devices import (
     Machine,
     blas_threads,
     can_run,
-    cpu,
     current_backend,
     fingerprint,
-    foreign,
     open_backend,
     plan_workers,
-    topology,
 )
-from perfcal_runtime.devices.library import load_library
+from perfcal_runtime.devices.cpu import backend as cpu_backend
+from perfcal_runtime.devices.cpu import fortran, topology
+from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.errors import InputError
 from support.blas_libraries import debian_blas
 
@@ -134,8 +133,8 @@ print(c[0, 0])
 def test_timing_separates_the_kernel_from_pythons_cost(worker, monkeypatch, null, kernel):
     # The readings: the call starts; before and after the null call; after the kernel; the end.
     clock = itertools.chain([0, 1 - null, 1, 2, 3], itertools.count()).__next__
-    monkeypatch.setattr(cpu, "perf_counter", clock)
-    monkeypatch.setattr(foreign, "perf_counter", clock)
+    monkeypatch.setattr(cpu_backend, "perf_counter", clock)
+    monkeypatch.setattr(fortran, "perf_counter", clock)
     with open_backend(worker) as backend:
         times = backend.time_call(lambda: kernels.get("dpotrf")(np.eye(1)))
         assert times == pytest.approx((kernel, 3 - kernel), abs=1e-9)

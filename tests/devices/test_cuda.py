@@ -11,13 +11,8 @@ import pytest
 from numpy.linalg import LinAlgError
 
 from perfcal_runtime import kernels
-from perfcal_runtime.devices import (
-    cupy_adapter,
-    fingerprint,
-    open_backend,
-    open_card,
-    plan_workers,
-)
+from perfcal_runtime.devices import fingerprint, open_backend, open_memory, plan_workers
+from perfcal_runtime.devices.cuda import cupy_adapter
 from support.gpu_double import fake_gpus
 
 F8 = np.dtype(float)
@@ -28,18 +23,18 @@ GEMM, POTRF = kernels.get("dgemm"), kernels.get("dpotrf")
 def worker():
     (spec,) = plan_workers({"cuda": 1}).workers
     with open_backend(spec) as backend:
-        yield backend, open_card(spec)
+        yield backend, open_memory(spec)
 
 
-def upload(card, array, order="F"):
-    there = card.allocate(array.shape, array.dtype, order)
-    card.copy(there, array)
+def upload(one_gpu, array, order="F"):
+    there = one_gpu.allocate(array.shape, array.dtype, order)
+    one_gpu.copy(there, array)
     return there
 
 
-def download(card, array):
+def download(one_gpu, array):
     here = np.empty(array.shape, array.dtype)
-    card.copy(here, array)
+    one_gpu.copy(here, array)
     return here
 
 
@@ -48,13 +43,13 @@ VIEWS = [np.s_[:4, :3], np.s_[1:9:2, 2:5], np.s_[3::-1, :3], np.s_[:4, ::3]]
 
 def test_strided_tiles_are_copied_in_either_order_and_nothing_else_changes(gpu):
     values = np.arange(81.0).reshape(9, 9)
-    with worker() as (_, card):
-        for host_order, card_order, near, far in itertools.product("CF", "CF", VIEWS, VIEWS):
-            there = upload(card, np.zeros((9, 9)), card_order)
-            card.copy(there[far], values.copy(host_order)[near])
+    with worker() as (_, one_gpu):
+        for host_order, gpu_order, near, far in itertools.product("CF", "CF", VIEWS, VIEWS):
+            there = upload(one_gpu, np.zeros((9, 9)), gpu_order)
+            one_gpu.copy(there[far], values.copy(host_order)[near])
             back = np.zeros((9, 9), order=host_order)
-            card.copy(back[near], there[far])
-            for found, view in ((back, near), (download(card, there), far)):
+            one_gpu.copy(back[near], there[far])
+            for found, view in ((back, near), (download(one_gpu, there), far)):
                 expected = np.zeros((9, 9))
                 expected[view] = values[near]
                 assert np.array_equal(found, expected)
@@ -63,21 +58,21 @@ def test_strided_tiles_are_copied_in_either_order_and_nothing_else_changes(gpu):
 @pytest.mark.parametrize("shape", [(), (0, 3), (5,), (1, 4), (2, 3, 4)])
 def test_arrays_of_any_shape_make_the_round_trip(gpu, shape):
     values = np.random.default_rng(0).random(shape)
-    with worker() as (_, card):
-        assert np.array_equal(download(card, upload(card, np.asarray(values))), values)
+    with worker() as (_, one_gpu):
+        assert np.array_equal(download(one_gpu, upload(one_gpu, np.asarray(values))), values)
 
 
 def test_a_tile_takes_one_copy_and_no_spare_memory():
-    with fake_gpus() as gpus, worker() as (_, card):
+    with fake_gpus() as gpus, worker() as (_, one_gpu):
         gpus.peak_bytes = 0
-        upload(card, np.zeros((50, 50), order="F")[5:25, 5:15])
+        upload(one_gpu, np.zeros((50, 50), order="F")[5:25, 5:15])
         assert (gpus.calls["memcpy"], gpus.peak_bytes) == (1, 20 * 10 * 8)
 
 
-def test_cards_copy_to_each_other():
+def test_gpus_copy_to_each_other():
     values = np.arange(12.0).reshape(3, 4)
     with fake_gpus(2) as gpus:
-        first, second = map(open_card, plan_workers({"cuda": 2}).workers)
+        first, second = map(open_memory, plan_workers({"cuda": 2}).workers)
         for order in "FC":
             there = second.allocate(values.shape, F8, order)
             second.copy(there, upload(first, values))
@@ -88,31 +83,31 @@ def test_cards_copy_to_each_other():
 def test_overlapping_arrays_are_pinned_where_possible_and_still_copied(gpu):
     matrix = np.asfortranarray(np.random.default_rng(0).random((600, 600)))
     top, bottom = matrix[:300], matrix[300:]
-    with worker() as (_, card):
-        with card.pinned(top), card.pinned(bottom):
-            with card.pinned(top[:, 1:]):
-                assert np.array_equal(download(card, upload(card, top)), top)
+    with worker() as (_, one_gpu):
+        with one_gpu.pinned(top), one_gpu.pinned(bottom):
+            with one_gpu.pinned(top[:, 1:]):
+                assert np.array_equal(download(one_gpu, upload(one_gpu, top)), top)
             assert gpu is None or gpu.pinned() == matrix.nbytes - 300 * 8
-            assert np.array_equal(download(card, upload(card, bottom)), bottom)
+            assert np.array_equal(download(one_gpu, upload(one_gpu, bottom)), bottom)
         assert gpu is None or gpu.pinned() == 0
 
 
 def test_launches_overlap_and_each_reports_its_own_failure_to_any_thread(gpu):
-    with worker() as (backend, card), ThreadPoolExecutor(1) as other:
-        tiles = [upload(card, np.diag([4.0, last])) for last in (9, -1, 16)]
+    with worker() as (backend, one_gpu), ThreadPoolExecutor(1) as other:
+        tiles = [upload(one_gpu, np.diag([4.0, last])) for last in (9, -1, 16)]
         waits = [backend.launch(lambda tile=tile: POTRF(tile, offset=10)) for tile in tiles]
         assert other.submit(waits[2]).result() > 0
         with pytest.raises(LinAlgError, match="index 11"):
             waits[1]()
         assert waits[0]() > 0
-        assert list(download(card, tiles[2]).diagonal()) == [2, 4]
+        assert list(download(one_gpu, tiles[2]).diagonal()) == [2, 4]
 
 
 def test_a_launch_holds_its_operands_until_it_has_ended():
     with fake_gpus() as gpus:
-        with worker() as (backend, card):
+        with worker() as (backend, one_gpu):
             for _ in range(2):
-                tile = upload(card, np.eye(3))
+                tile = upload(one_gpu, np.eye(3))
                 alive = weakref.ref(tile)
                 wait = backend.launch(lambda tile=tile: POTRF(tile))
             del tile
@@ -129,17 +124,17 @@ def test_a_users_function_runs_on_the_workers_stream(gpu):
         x.T.fill(1)
         raise KeyError
 
-    with worker() as (backend, card):
-        x, y = (upload(card, np.full((2, 2), 3.0)) for _ in range(2))
+    with worker() as (backend, one_gpu):
+        x, y = (upload(one_gpu, np.full((2, 2), 3.0)) for _ in range(2))
         with pytest.raises(KeyError):
             backend.launch(lambda: update(x, y))
-        assert download(card, y).tolist() == [[7, 7], [9, 9]]
-        assert download(card, x).tolist() == [[1, 1], [1, 1]]
+        assert download(one_gpu, y).tolist() == [[7, 7], [9, 9]]
+        assert download(one_gpu, x).tolist() == [[1, 1], [1, 1]]
 
 
 def test_timing_waits_for_the_work_and_not_just_the_launch():
-    with fake_gpus() as gpus, worker() as (backend, card):
-        a, c = (upload(card, np.eye(2)) for _ in range(2))
+    with fake_gpus() as gpus, worker() as (backend, one_gpu):
+        a, c = (upload(one_gpu, np.eye(2)) for _ in range(2))
         gpus.kernel_seconds = 1000.0
         backend.launch(lambda: GEMM(a, a, c))  # earlier work does not count
         time = backend.time_call(lambda: GEMM(a, a, c))
@@ -152,14 +147,14 @@ def test_a_kernel_refuses_a_host_array(gpu):
         backend.launch(lambda: POTRF(np.eye(2)))
 
 
-def test_capacity_leaves_room_for_workspaces_and_a_full_card_raises_memory_error():
-    with fake_gpus(memory_bytes=8000), worker() as (_, card):
-        assert card.capacity() == 7200
+def test_capacity_leaves_room_for_workspaces_and_a_full_gpu_raises_memory_error():
+    with fake_gpus(memory_bytes=8000), worker() as (_, one_gpu):
+        assert one_gpu.capacity() == 7200
         with pytest.raises(MemoryError):
-            card.allocate((1001,), F8, "F")
+            one_gpu.allocate((1001,), F8, "F")
 
 
-def test_the_fingerprint_names_the_card_and_its_libraries(gpu, monkeypatch):
+def test_the_fingerprint_names_the_gpu_and_its_libraries(gpu, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     machine = plan_workers({"cuda": 1})
     found = fingerprint(machine)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from perfcal_runtime.devices import cuda, cupy_adapter
+from perfcal_runtime.devices.cuda import backend, cupy_adapter
 from support.gpu_double import Runtime, fake_gpus
 from support.gpu_double_core import Misuse
 from support.gpu_double_libraries import CONSTANTS, Libraries
@@ -119,7 +119,7 @@ def test_the_double_takes_the_arguments_that_the_real_wheel_takes():
     for letter in "sdcz":
         for family in ("gemm", "geam", "trsm", "syrk"):
             found = parameters(getattr(modules["_cublas"], letter + family))
-            assert "".join(map(signature_letter, found[1:])) == cuda._CUBLAS[family]
+            assert "".join(map(signature_letter, found[1:])) == backend._CUBLAS[family]
         for family in ("potrf", "getrf"):
             found = parameters(getattr(modules["_cusolver"], letter + family))
             mine = list(inspect.signature(getattr(Libraries, f"_{family}")).parameters)

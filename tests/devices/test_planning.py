@@ -3,7 +3,8 @@
 import joblib
 import pytest
 
-from perfcal_runtime.devices import plan_workers, topology
+from perfcal_runtime.devices import plan_workers
+from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.errors import InputError
 from support.blas_libraries import debian_blas
 from support.gpu_double import fake_gpus
@@ -11,7 +12,7 @@ from support.gpu_double import fake_gpus
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """`host(cpus, ...)` makes this a machine of that many CPUs, with no card."""
+    """`host(cpus, ...)` makes this a machine of that many CPUs, with no GPU."""
 
     def write(path, text):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
@@ -99,17 +100,17 @@ def test_cpu_workers_stop_at_64(host):
         (2, [("cpu", (0,)), ("cpu", (1,)), ("cuda", ()), ("cuda", ())]),
     ],
 )
-def test_each_card_keeps_a_core_where_cores_allow(host, cpus, expected):
+def test_each_gpu_keeps_a_core_where_cores_allow(host, cpus, expected):
     host(cpus)
     with fake_gpus(2):
         assert seats(plan_workers()) == expected
 
 
-def test_card_models_are_classes_and_the_fastest_keeps_the_plain_name(host):
+def test_gpu_models_are_classes_and_the_fastest_keeps_the_plain_name(host):
     host(8)
     with fake_gpus(names=["Tesla T4", "NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-40GB"]):
         workers = plan_workers({"cuda": 2, "cuda-t4": 1}).workers
-        assert [(w.device, w.memory, w.card) for w in workers] == [
+        assert [(w.device, w.memory, w.one_gpu) for w in workers] == [
             ("cuda", "cuda1", 1),
             ("cuda", "cuda2", 2),
             ("cuda-t4", "cuda0", 0),
@@ -118,11 +119,11 @@ def test_card_models_are_classes_and_the_fastest_keeps_the_plain_name(host):
             plan_workers({"cuda": 3})
 
 
-def test_without_a_card_the_default_says_why_and_asking_for_one_fails(host):
+def test_without_a_gpu_the_default_says_why_and_asking_for_one_fails(host):
     host(1)
     assert "CUDA_VISIBLE_DEVICES" in plan_workers().no_gpu_reason
     assert plan_workers({"cpu": 1, "cuda": 0}).no_gpu_reason is None
-    with pytest.raises(InputError, match=r"cuda was asked for, but .* no card"):
+    with pytest.raises(InputError, match=r"cuda was asked for, but .* no GPU"):
         plan_workers({"cuda": 1})
 
 

@@ -8,7 +8,8 @@ import msgspec
 import pandas as pd
 import pytest
 
-from perfcal.formats.folder import publish, read_samples, require_compatible, require_writable
+from perfcal.formats.folder import publish, require_compatible, require_writable
+from perfcal.samples.table import read_samples
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import load_model
 from perfcal_runtime.models.schema import Conditions, Fingerprint
@@ -85,7 +86,7 @@ def test_other_hardware_is_refused_and_nothing_is_lost(tmp_path):
     with pytest.raises(InputError, match="other hardware"):
         calibration(tmp_path, [entry("dtrsm")], fingerprint=other)
     assert contents(tmp_path) == before
-    require_compatible(tmp_path, Fingerprint(hardware={"cpu": "A core", "cuda": "A card"}))
+    require_compatible(tmp_path, Fingerprint(hardware={"cpu": "A core", "cuda": "A GPU"}))
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_coefficients_serve_the_other_side_with_m_and_n_swapped(tmp_path):
         (MODEL_CSV.replace("My GPU", "Xeon (node gpu01, CPU only)"), "cpu"),
         (MODEL_CSV.replace("My GPU", "Tesla K40"), "cuda"),
     ],
-    ids=["log on a GPU node", "log of a GPU", "model on a GPU node", "model of a card"],
+    ids=["log on a GPU node", "log of a GPU", "model on a GPU node", "model of a GPU"],
 )
 def test_the_device_is_the_one_that_the_file_names(text, device, tmp_path):
     assert {each.device for each in imported(text, tmp_path).model.file.entries} == {device}

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from perfcal import export_model, import_model
 from perfcal.formats.starpu.codelet_file import DamagedFile, read_codelet_file
 from perfcal.formats.starpu.footprint import Buffer, absorb, footprint
-from perfcal.formats.starpu.recovery import Recovery
+from perfcal.formats.starpu.shape_recovery import ShapeRecovery
 from perfcal.formats.starpu.symbols import KNOWN
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
@@ -72,8 +72,8 @@ def test_a_shape_is_recovered_from_size_and_footprint(name, flags, dims):
     size = itemsize * sum(each.nx * each.ny for each in buffers)
     hashed = footprint(buffers, itemsize)
     assert name != "dtpmqrt" or hashed == 0x6D2B5F8A
-    assert Recovery().call(symbol, size, hashed).dims == dims
-    assert Recovery().call(symbol, size, hashed ^ 1) is None
+    assert ShapeRecovery().call(symbol, size, hashed).dims == dims
+    assert ShapeRecovery().call(symbol, size, hashed ^ 1) is None
 
 
 def test_a_folder_gives_exact_times_workers_and_links(tmp_path, cli):

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfcal import fit_tables, predict
-from perfcal.formats import cells
-from perfcal.formats.folder import read_samples
-from perfcal.formats.timings import read_timings
+from perfcal.samples import csv_dialect
+from perfcal.samples.table import read_samples
+from perfcal.samples.tool_output import read_timings
 from perfcal_runtime.codelets import RW, codelet
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
@@ -102,7 +102,7 @@ def test_an_ambiguous_table_is_refused_with_the_cause(text, message, tmp_path):
 
 def test_a_table_past_the_limit_is_refused(tmp_path):
     with saved(CLEAN, tmp_path).open("r+") as stream:
-        stream.truncate(cells.MAX_BYTES + 1)
+        stream.truncate(csv_dialect.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 250 MB"):
         read_timings(tmp_path / "table.csv")
 

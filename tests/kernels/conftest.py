@@ -7,7 +7,7 @@ from support.kernel_bench import bench_on
 
 @pytest.fixture(params=["scipy", *FILES, "double", pytest.param("real", marks=pytest.mark.gpu)])
 def bench(request):
-    """A worker of each sort: SciPy's BLAS, each of Debian's, the GPU double and a real card."""
+    """A worker of each sort: SciPy's BLAS, each of Debian's, the GPU double and a real GPU."""
     name = request.param
     if name in ("double", "real"):
         with some_gpu(name), bench_on({"cuda": 1}) as made:

@@ -21,11 +21,11 @@ def rt():
     ]
 )
 def anywhere(request):
-    """CPU workers, a card beside a core, or a card alone."""
-    card, _, core = request.param.partition("+")
-    if card == "cpu":
+    """CPU workers, a GPU beside a core, or a GPU alone."""
+    one_gpu, _, core = request.param.partition("+")
+    if one_gpu == "cpu":
         yield request.getfixturevalue("rt")
         return
     workers = {"cuda": 1} | ({"cpu": 1} if core else {})
-    with some_gpu(card), Runtime(workers=workers, policy="eager") as runtime:
+    with some_gpu(one_gpu), Runtime(workers=workers, policy="eager") as runtime:
         yield runtime

@@ -112,7 +112,7 @@ def test_a_call_sees_what_earlier_tasks_write_to_its_array(rt):
     assert np.array_equal(linalg.cholesky(rt, a, tile=2), 2 * np.eye(5))
 
 
-def test_a_matrix_larger_than_the_card_and_nothing_left_on_it():
+def test_a_matrix_larger_than_the_gpu_and_nothing_left_on_it():
     a = definite(float, 192)
     with fake_gpus(memory_bytes=160_000) as gpus, Runtime(workers={"cuda": 1}) as rt:
         assert_factor_of(linalg.cholesky(rt, a, tile=48), a)

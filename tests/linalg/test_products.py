@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from perfcal_runtime import InputError, linalg, simulate
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from support.matrices import (
     DTYPES,
     LAYOUTS,

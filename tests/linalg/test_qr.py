@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 
 from perfcal_runtime import InputError, Runtime, linalg, simulate
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from support.matrices import (
     DTYPES,
     LAYOUTS,

@@ -6,7 +6,7 @@ import pytest
 
 import perfcal
 from perfcal.workloads import dense
-from perfcal.workloads.catalogue import make_workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import ModelWarning, linalg, simulate
 from support import made_up
 from support.matrices import made_up_model
@@ -43,7 +43,7 @@ def test_json_has_the_prediction_and_the_trace_has_the_same_tasks(cli):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_run_on_a_card(gpu, name):
+def test_a_run_on_a_gpu(gpu, name):
     done = perfcal.run(name, size=60, tile=20, workers={"cuda": 1})
     assert done.passed and done.tasks["cuda"] and done.bytes_moved
 

@@ -9,9 +9,9 @@ import pytest
 import scipy.linalg
 
 from perfcal_runtime import RW, InputError, Runtime, codelet, linalg, simulate
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.linalg import TiledMatrix, elementwise
-from perfcal_runtime.policies.greedy import Eager
+from perfcal_runtime.policies.eager import Eager
 from support.matrices import assert_close, definite, made_up_model, random
 
 

@@ -14,11 +14,11 @@ from perfcal.measure.bench import open_bench
 from perfcal.measure.layouts import layout_of, uses_stock
 from perfcal.measure.links import measure_links
 from perfcal.measure.operands import Supply, make_inputs
-from perfcal.measure.records import Job, Timing
+from perfcal.measure.records import Timing, TimingJob
 from perfcal.measure.shapes import nearest_valid, small_shape, square
 from perfcal_runtime import RW, R, codelet
-from perfcal_runtime.devices.contract import CallTime
-from perfcal_runtime.devices.cpu import CpuBackend
+from perfcal_runtime.devices.base import CallTime
+from perfcal_runtime.devices.cpu.backend import CpuBackend
 from support.fake_bench import make_plan
 
 
@@ -77,7 +77,7 @@ def test_every_kernel_passes_its_check_and_runs_at_the_largest_size(cache):
     answers = []
     with bench_of(plan) as bench:
         assert [bench.check(target) for target in plan.targets] == [None] * len(plan.targets)
-        jobs = [Job(target, square(target, 40), 1, 2, 0.0) for target in plan.targets]
+        jobs = [TimingJob(target, square(target, 40), 1, 2, 0.0) for target in plan.targets]
         bench.run(plan.machine.workers[0], jobs, lambda job, answer: answers.append(answer))
     assert len(answers) == len(jobs)
     assert all(isinstance(answer, Timing) and answer.kernel > 0 for answer in answers)
@@ -93,7 +93,7 @@ def test_operands_stay_random_finite_and_normal_when_repeated_in_place(kernel, c
         seen.extend(each.copy() for each in operands if each.ndim == 2)
         target.function(*operands, **args)
 
-    job = Job(dataclasses.replace(target, function=spy), small_shape(target), 1, 200, 0.0)
+    job = TimingJob(dataclasses.replace(target, function=spy), small_shape(target), 1, 200, 0.0)
     supply = Supply(HostMemory(), cache, 0)
     supply.make_room(job)
     for _ in range(2):
@@ -123,7 +123,7 @@ def test_a_users_kernel_meets_its_own_inputs_at_every_call():
     for cache in ("cold", "warm"):
         plan = make_plan([halve], max_size=64, cache=cache)
         with bench_of(plan) as bench:
-            jobs = [Job(plan.targets[0], (64,), 1, 4, 0.0)] * 2
+            jobs = [TimingJob(plan.targets[0], (64,), 1, 4, 0.0)] * 2
             bench.run(plan.machine.workers[0], jobs, lambda job, answer: None)
     assert firsts == [1] * 20
 
@@ -157,7 +157,7 @@ def test_the_other_workers_are_busy_during_a_turn_and_all_threads_end():
 
     def jobs():
         while min(carried.values()) < 2:
-            yield Job(plan.targets[0], (8, 8, 8), 0, 1, 0.05)
+            yield TimingJob(plan.targets[0], (8, 8, 8), 0, 1, 0.05)
 
     def count(name, ballast):
         def counted():
@@ -184,7 +184,7 @@ def test_time_off_the_core_is_told_apart_for_built_in_kernels_only(monkeypatch):
     own = codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [np.ones(n)])(lambda x: x.sort())
     plan, answers = make_plan(["dgemm", own], max_size=64), []
     with bench_of(plan) as bench:
-        jobs = [Job(target, square(target, 64), 0, 1, 0.0) for target in plan.targets]
+        jobs = [TimingJob(target, square(target, 64), 0, 1, 0.0) for target in plan.targets]
         bench.run(plan.machine.workers[0], jobs, lambda job, answer: answers.append(answer))
     assert answers[0].kernel - answers[0].stolen == pytest.approx(1e-9, rel=1e-3)
     assert answers[1].stolen == 0
@@ -203,28 +203,28 @@ def test_a_disturbed_reading_of_the_reference_does_not_serve_for_long(monkeypatc
     plan = make_plan(max_size=16)
     with open_bench(plan, warm_up=0, clock=lambda: now[0]) as bench:
         monkeypatch.setattr(CpuBackend, "time_call", time_call)
-        jobs = [Job(plan.targets[0], (8, 8, 8), 0, 1, 0.0)] * 10
+        jobs = [TimingJob(plan.targets[0], (8, 8, 8), 0, 1, 0.0)] * 10
         bench.run(plan.machine.workers[0], jobs, lambda _, t: references.append(t.reference))
     assert references[0] > 1e-3
     assert references[1:] == [5e-5] * 9
 
 
-class OnCard(np.ndarray):
+class OnGpu(np.ndarray):
     pass
 
 
-class TimedCard(HostMemory):
-    """Copies take 10 us, and run at 20 GB/s from pinned memory, 5 from pageable, 100 on cards."""
+class TimedGpu(HostMemory):
+    """Copies take 10 us, and run at 20 GB/s from pinned memory, 5 from pageable, 100 on GPUs."""
 
     now, is_pinned = 0.0, False
 
     def allocate(self, shape, dtype, order):
-        return np.empty(shape, dtype).view(OnCard)
+        return np.empty(shape, dtype).view(OnGpu)
 
     def copy(self, target, source):
-        on_cards = type(target) is type(source)
-        rate = 100e9 if on_cards else 20e9 if self.is_pinned else 5e9
-        TimedCard.now += 10e-6 + source.nbytes / rate
+        on_gpus = type(target) is type(source)
+        rate = 100e9 if on_gpus else 20e9 if self.is_pinned else 5e9
+        TimedGpu.now += 10e-6 + source.nbytes / rate
 
     @contextmanager
     def pinned(self, array):
@@ -234,14 +234,14 @@ class TimedCard(HostMemory):
 
 
 def test_links_are_measured_for_each_ordered_pair():
-    cards = {"cuda0": TimedCard(), "cuda1": TimedCard()}
-    links = measure_links(cards, seconds=1, clock=lambda: TimedCard.now)
+    gpus = {"cuda0": TimedGpu(), "cuda1": TimedGpu()}
+    links = measure_links(gpus, seconds=1, clock=lambda: TimedGpu.now)
     rates = {(each.source, each.target, each.pinned): round(each.bandwidth / 1e9) for each in links}
     assert rates == {
         **{
             (*pair, pinned): 20 if pinned else 5
-            for card in cards
-            for pair in (("host", card), (card, "host"))
+            for one_gpu in gpus
+            for pair in (("host", one_gpu), (one_gpu, "host"))
             for pinned in (True, False)
         },
         ("cuda0", "cuda1", True): 100,
@@ -251,7 +251,7 @@ def test_links_are_measured_for_each_ordered_pair():
     assert all(len(each.points) >= 4 for each in links)
 
 
-def test_the_links_of_eight_cards_keep_to_a_short_time():
-    start, cards = TimedCard.now, {f"cuda{i}": TimedCard() for i in range(8)}
-    assert len(measure_links(cards, seconds=0.4, clock=lambda: TimedCard.now)) == 88
-    assert TimedCard.now - start < 0.46
+def test_the_links_of_eight_gpus_keep_to_a_short_time():
+    start, gpus = TimedGpu.now, {f"cuda{i}": TimedGpu() for i in range(8)}
+    assert len(measure_links(gpus, seconds=0.4, clock=lambda: TimedGpu.now)) == 88
+    assert TimedGpu.now - start < 0.46

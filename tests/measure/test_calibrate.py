@@ -10,11 +10,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfcal import calibrate, validate
-from perfcal.measure import records, room
-from perfcal.measure.campaign import report_folder
-from perfcal.measure.journal import Journal
-from perfcal.measure.validation import fresh_samples
-from perfcal.report.pictures import Gallery, Picture
+from perfcal.calibration.checkpoint import Journal
+from perfcal.calibration.commands import fresh_samples
+from perfcal.calibration.run import report_folder
+from perfcal.measure import plan, records
+from perfcal.report.rendering import Gallery, Picture
 from perfcal_runtime import load_model
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.schema import Fingerprint
@@ -130,7 +130,7 @@ def test_bad_input_is_refused_before_measuring(bench, cli, flags, words):
 
 
 def test_the_default_size_shrinks_to_the_memory(bench, monkeypatch):
-    monkeypatch.setattr(room, "host_bytes", lambda: 2**25)
+    monkeypatch.setattr(plan, "host_bytes", lambda: 2**25)
     assert calibrate(**QUICK).file.entries[0].range["n"] == (8, 512)
 
 

@@ -12,7 +12,7 @@ import pytest
 from perfcal import calibrate, list_devices, validate
 from perfcal.measure import quality
 from perfcal_runtime import load_model
-from perfcal_runtime.devices.cuda import CudaBackend
+from perfcal_runtime.devices.cuda.backend import CudaBackend
 from support.gpu_double import fake_gpus
 
 SMALL = {"budget": 0.5, "max_size": 48, "report": False, "quiet": True}
@@ -48,10 +48,10 @@ def test_devices_are_listed_and_a_missing_gpu_is_explained(cli):
     assert result.err.startswith("No GPU: ")
     assert len(result.err.splitlines()) == 1
     with fake_gpus(2):
-        card = list_devices()[-1]
-    assert (card.device, card.workers, card.memories) == ("cuda", 2, ("cuda0", "cuda1"))
-    assert "gemm" in card.kernels
-    assert "geqrt" not in card.kernels
+        one_gpu = list_devices()[-1]
+    assert (one_gpu.device, one_gpu.workers, one_gpu.memories) == ("cuda", 2, ("cuda0", "cuda1"))
+    assert "gemm" in one_gpu.kernels
+    assert "geqrt" not in one_gpu.kernels
 
 
 def test_a_users_kernel_gets_the_same_files_and_is_never_loaded_by_its_model(cli):
@@ -84,7 +84,7 @@ def test_a_library_without_lapack_lacks_those_kernels():
         assert len(validate(model, budget=0.2, kernels="gemm", quiet=True)) == 1
 
 
-def test_a_card_is_timed_to_the_end_of_its_work_and_without_its_first_calls(monkeypatch):
+def test_a_gpu_is_timed_to_the_end_of_its_work_and_without_its_first_calls(monkeypatch):
     time_call, calls = CudaBackend.time_call, []
 
     def slow_at_first(backend, call):
@@ -107,7 +107,7 @@ def test_a_card_is_timed_to_the_end_of_its_work_and_without_its_first_calls(monk
     assert len(model.file.links) == 10
 
 
-def test_every_kernel_of_a_card_can_be_calibrated():
+def test_every_kernel_of_a_gpu_can_be_calibrated():
     with fake_gpus():
         model = calibrate(
             kernels="gemm,trsm,trmm,syrk,potrf,getrf,gemqrt,tpmqrt",

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from perfcal.measure.selection import choose
+from perfcal.measure.kernel_spec import choose
 from perfcal_runtime import RW, codelet
 from perfcal_runtime.errors import InputError
 

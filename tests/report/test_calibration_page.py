@@ -5,8 +5,11 @@ import re
 import pytest
 
 import perfcal
-from perfcal.report import contest, drawings, pictures, style, verdicts
-from perfcal.report.series import load_series
+from perfcal.fit import diagnostics
+from perfcal.report import rendering, style
+from perfcal.report.crossover import crossovers
+from perfcal.report.figures import drawings
+from perfcal.samples.series import load_series
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.schema import Exact, Spread
@@ -20,8 +23,8 @@ HOSTILE = r"<script>alert(1)</script>$\frac{$ ../../x"
 def page(tmp_path_factory):
     """The report on a CPU and a GPU, with a note and a warning."""
     root = tmp_path_factory.mktemp("report")
-    card = entry("dgemm", "cuda", slope=1e-12, fixed=1e-4, warnings=("card 1 is slow",))
-    folder = calibration(root / "mybox", [entry(), card], notes=("node 3 is slow",))
+    one_gpu = entry("dgemm", "cuda", slope=1e-12, fixed=1e-4, warnings=("GPU 1 is slow",))
+    folder = calibration(root / "mybox", [entry(), one_gpu], notes=("node 3 is slow",))
     return perfcal.write_report(folder, out=root / "out")
 
 
@@ -30,7 +33,7 @@ def test_the_answer_comes_first(page):
     for fact in (
         "1 of 2 models needs a look",
         "node 3 is slow",
-        "dgemm NT on cuda: card 1 is slow",
+        "dgemm NT on cuda: GPU 1 is slow",
         "OpenBLAS 0.3.21",
         "2,000 GFlop/s",
         "from m=n=k=124",
@@ -71,7 +74,7 @@ def test_forty_kernels_of_pictures_fit_in_five_megabytes(page, tmp_path):
     group = load_series(load_model(page.parents[1] / "mybox"))
     colours = style.device_colours([])
     one = [each for make in drawings.OF_KERNEL.values() for each in make(group, colours)]
-    gallery = pictures.Gallery(tmp_path, (), 40 * len(one))
+    gallery = rendering.Gallery(tmp_path, (), 40 * len(one))
     assert 40 * sum(len(gallery(each).uri) for each in one) < 4.5e6
 
 
@@ -154,7 +157,7 @@ def test_bad_requests_are_refused_before_anything_is_written(tmp_path, cli):
 )
 def test_a_verdict_weighs_error_against_noise(error, noise, warnings, word):
     error, noise = (each and Spread(median=each[0], p95=each[1]) for each in (error, noise))
-    assert verdicts.judge(entry(error=error, noise=noise, warnings=warnings)).word == word
+    assert diagnostics.judge(entry(error=error, noise=noise, warnings=warnings)).word == word
 
 
 def test_a_noisy_model_is_called_so_once(tmp_path):
@@ -163,11 +166,11 @@ def test_a_noisy_model_is_called_so_once(tmp_path):
     page = perfcal.write_report(Model(model_file([noisy])), out=tmp_path).read_text()
     summary = page.partition("<h2")[0]
     assert "noisy: measure for longer" in summary
-    assert verdicts.NOISY.advice not in summary
+    assert diagnostics.NOISY.advice not in summary
 
 
-def crossover(cpu, card, **fields):
-    [found] = contest.crossovers(load_series(Model(model_file([cpu, card], **fields))))
+def crossover(cpu, one_gpu, **fields):
+    [found] = crossovers(load_series(Model(model_file([cpu, one_gpu], **fields))))
     return found
 
 

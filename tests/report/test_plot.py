@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import perfcal
 from perfcal.report import style
-from perfcal.report.drawings import OF_KERNEL, OF_MACHINE
+from perfcal.report.figures.drawings import OF_KERNEL, OF_MACHINE
 from perfcal_runtime import kernels
 from perfcal_runtime.models import Model
 from support.made_up import GEMM, LINKS, calibration, entry, model_file, samples
@@ -100,8 +100,8 @@ def test_every_built_in_kernel_can_be_priced_with_transfers(family):
 
 def test_dimensions_that_were_measured_at_one_value_are_held_there():
     box = {"m": (1600, 1600), "n": (1, 1600), "k": (1600, 1600)}
-    card = entry(device="cuda", slope=1e-12, fixed=1e-2, range=box)
-    ax = perfcal.plot(Model(model_file([entry(range=box), card])), "winners")
+    one_gpu = entry(device="cuda", slope=1e-12, fixed=1e-2, range=box)
+    ax = perfcal.plot(Model(model_file([entry(range=box), one_gpu])), "winners")
     assert ax.get_xlabel() == "n, at m 1600, k 1600"
     assert ax.lines[1].get_ydata()[0] == pytest.approx(1e-2 + 1600**2 * 1e-12)
     assert label_faults(ax.figure) == []

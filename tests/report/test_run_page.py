@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import perfcal
-from perfcal.report import run, timeline
+from perfcal.report import run_page, timeline
 from perfcal.report.figures import gantt
-from perfcal.report.pictures import house_style
+from perfcal.report.rendering import house_style
 from perfcal.report.trace import read_trace
 from perfcal_runtime.errors import InputError
 from support.made_up_traces import diamond, document, task, write_trace
@@ -62,7 +62,9 @@ def test_the_page_shows_a_run_beside_its_simulation(tmp_path, cli):
 
 def test_a_crowded_chart_does_not_grow_with_its_tasks(tmp_path):
     events = [task(n, n % 2, 10 * n, 15, after=[n - 2]) for n in range(20_000)]
-    whole, close_up = run._charts([run.Run.of(read_trace(write_trace(tmp_path / "t", events)))])
+    whole, close_up = run_page._charts(
+        [run_page.TracedRun.of(read_trace(write_trace(tmp_path / "t", events)))]
+    )
     with house_style():
         figure = whole.figure()
         assert label_faults(figure) == []
@@ -81,7 +83,7 @@ def test_the_labels_of_many_workers_and_kernels_do_not_overlap(tmp_path):
     events = [task(n, n, n, 50, kernel=f"a kernel with a long name {n % 12}") for n in range(128)]
     trace = read_trace(write_trace(tmp_path / "t.json", events, workers=workers))
     with house_style():
-        assert label_faults(run._charts([run.Run.of(trace)])[0].figure()) == []
+        assert label_faults(run_page._charts([run_page.TracedRun.of(trace)])[0].figure()) == []
 
 
 def test_a_trace_saved_again_by_an_editor_reads_the_same(tmp_path, trace):
@@ -139,14 +141,14 @@ def test_a_damaged_trace_is_read_or_refused(tmp_path, data):
         text[:start] + patch + text[start + data.draw(st.integers(0, 4)) :]
     )
     with contextlib.suppress(InputError):
-        found = run.Run.of(read_trace(tmp_path / "t.json"))
+        found = run_page.TracedRun.of(read_trace(tmp_path / "t.json"))
         assert 0 <= found.idle <= 1
         assert timeline.kernel_uses(found.trace)
 
 
 def test_the_trace_of_a_real_run_is_read(cli):
     ran = cli("run", "cholesky", "--size", 192, "--tile", 64, "--trace", "t.json", "--json").json
-    found = run.Run.of(read_trace(Path("t.json")))
+    found = run_page.TracedRun.of(read_trace(Path("t.json")))
     assert found.tasks == sum(ran["tasks"].values())
     counts = {each.kernel: each.tasks for each in timeline.kernel_uses(found.trace)}
     assert (counts["dpotrf"], counts["dtrsm"], counts["dgemm"]) == (3, 3, 1)

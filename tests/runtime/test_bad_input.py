@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from perfcal_runtime import RW, InputError, R, Runtime, TaskError, codelet
-from perfcal_runtime.learning import catalogue
-from perfcal_runtime.scheduling.failures import KEPT, Failure
+from perfcal_runtime.core.task import KEPT, Failure
+from perfcal_runtime.perfmodel import predictor
 from support.gpu_double import fake_gpus
 from support.programs import call, copy, fail, fill, virtual_runtime, work, work_model, xpay
 
@@ -120,7 +120,7 @@ ARRAYS = {
 
 
 @pytest.mark.parametrize("make", ARRAYS.values(), ids=ARRAYS)
-def test_odd_arrays_travel_between_cards(make):
+def test_odd_arrays_travel_between_gpus(make):
     x, y = make(), make()
     x.flags.writeable = False
     with fake_gpus(2), Runtime(workers={"cpu": 1, "cuda": 2}) as rt:
@@ -154,7 +154,7 @@ def test_a_simulated_program_may_poll(policy):
 
 
 def test_a_codelet_for_each_task_takes_bounded_memory(rt, monkeypatch):
-    monkeypatch.setattr(catalogue, "MAX_SHAPES", 8)
+    monkeypatch.setattr(predictor, "MAX_SHAPES", 8)
     handle = rt.register(shape=1)
     for _ in range(50):
         rt.submit(codelet(modes=(RW,), name="once")(lambda x: None), handle)

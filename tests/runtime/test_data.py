@@ -102,7 +102,7 @@ def test_later_tasks_wait_for_a_release_and_waiting_for_them_is_refused(rt):
     assert not seen.flags.writeable
 
 
-def test_data_stays_on_the_card_until_it_is_written_back(gpu):
+def test_data_stays_on_the_gpu_until_it_is_written_back(gpu):
     x = np.ones(100)
     with Runtime(workers={"cuda": 1}) as rt:
         handle, temporary = rt.register(x), rt.register(shape=100)
@@ -116,7 +116,7 @@ def test_data_stays_on_the_card_until_it_is_written_back(gpu):
         assert (x == 4).all()
 
 
-def test_a_problem_larger_than_the_card_runs_and_leaves_nothing_behind():
+def test_a_problem_larger_than_the_gpu_runs_and_leaves_nothing_behind():
     matrix = np.ones((256, 256), order="F")
     with fake_gpus(1, memory_bytes=matrix.nbytes // 4) as gpus:
         with Runtime(workers={"cuda": 1}) as rt:
@@ -131,7 +131,7 @@ def test_a_problem_larger_than_the_card_runs_and_leaves_nothing_behind():
     assert (matrix == 4).all()
 
 
-def test_a_task_too_large_for_the_card_goes_to_a_core():
+def test_a_task_too_large_for_the_gpu_goes_to_a_core():
     @codelet(modes=(RW,), devices=("cpu", "cuda"), cost=lambda device: 1 if device == "cpu" else 0)
     def double(x):
         x *= 2

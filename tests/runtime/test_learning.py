@@ -23,8 +23,8 @@ from perfcal_runtime import (
     linalg,
     load_model,
 )
-from perfcal_runtime.learning.discovery import warn_of_gaps
-from perfcal_runtime.learning.history import history_path
+from perfcal_runtime.perfmodel.discovery import warn_of_gaps
+from perfcal_runtime.perfmodel.history import history_path
 from perfcal_runtime.trace import Trace
 from support.made_up import calibration, entry, model_file
 from support.programs import virtual_runtime, work, work_model
@@ -76,7 +76,7 @@ def test_transfers_overlap_with_kernels():
 
 
 @pytest.mark.parametrize("slow_calls", [0, 12])
-def test_a_card_that_was_timed_while_warming_up_is_probed_and_recovers(slow_calls):
+def test_a_gpu_that_was_timed_while_warming_up_is_probed_and_recovers(slow_calls):
     calls = []
 
     def really(task, worker):

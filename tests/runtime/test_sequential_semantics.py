@@ -93,7 +93,7 @@ def test_on_cores(policy, failure_rate):
 
 @pytest.mark.parametrize("failure_rate", [0, 0.02])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_on_two_cards_that_hold_half_of_the_data(policy, failure_rate):
+def test_on_two_gpus_that_hold_half_of_the_data(policy, failure_rate):
     for seed in range(4):
         with fake_gpus(2, memory_bytes=4 * TILE_BYTES) as gpus:
             workers = {"cpu": 1, "cuda": 2}
@@ -103,5 +103,5 @@ def test_on_two_cards_that_hold_half_of_the_data(policy, failure_rate):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_on_a_card(gpu, policy):
+def test_on_a_gpu(gpu, policy):
     assert check_random_program(7, policy=policy, workers={"cpu": 1, "cuda": 1}).bytes_moved

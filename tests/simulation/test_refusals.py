@@ -3,9 +3,9 @@ import gc
 import pytest
 
 import perfcal
-from perfcal.workloads import tuning
+from perfcal.workloads import tune
 from perfcal_runtime import InputError, Model, simulate
-from perfcal_runtime.simulation import running, tiles
+from perfcal_runtime.simulation import autotune, run
 from support.made_up import entry, model_file
 from support.programs import work_model
 
@@ -16,10 +16,12 @@ def test_bad_seeds_and_runs_are_refused(options):
         simulate(lambda rt: None, work_model(cpu=1.0), noise=True, **options)
 
 
-@pytest.mark.parametrize(("command", "module"), [("simulate", tiles), ("tune", tuning)])
+@pytest.mark.parametrize(("command", "module"), [("simulate", autotune), ("tune", tune)])
 def test_a_missing_kernel_ends_the_search_for_a_tile(command, module, monkeypatch):
     tried = []
-    monkeypatch.setattr(module, "rehearse", lambda *a: tried.append(a) or running.rehearse(*a))
+    monkeypatch.setattr(
+        module, "simulate_once", lambda *a: tried.append(a) or run.simulate_once(*a)
+    )
     with pytest.raises(InputError, match="the model has no"):
         getattr(perfcal, command)("cholesky", size=4000, model=Model(model_file([entry("dgemm")])))
     assert len(tried) == 1

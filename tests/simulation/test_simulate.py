@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 import perfcal
-from perfcal.workloads import tuning
+from perfcal.workloads import tune
 from perfcal_runtime import InputError, Model, Runtime, linalg, simulate
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.policies import make_policy
-from perfcal_runtime.policies.plan import Plan
-from perfcal_runtime.simulation import tiles
-from perfcal_runtime.simulation.running import rehearse
+from perfcal_runtime.policies.plan import PlanPolicy
+from perfcal_runtime.simulation import autotune
+from perfcal_runtime.simulation.run import simulate_once
 from support.made_up import calibration, entry, model_file
 from support.programs import virtual_runtime, work, work_model, xpay
 
-#: Seconds for each unit of the leading term, on a core and on a card.
+#: Seconds for each unit of the leading term, on a core and on a GPU.
 SLOPES = {"dgemm": (1e-10, 4e-12), "dtrsm": (5e-11, 8e-12), "dsyrk": (5e-11, 3e-12)}
 
 
@@ -73,7 +73,7 @@ def test_transfers_on_one_link_wait_for_each_other():
     assert (one, two) == pytest.approx((0.4, 0.2), rel=0.01)
 
 
-def test_a_second_card_that_was_never_measured_helps_and_no_matrix_is_allocated():
+def test_a_second_gpu_that_was_never_measured_helps_and_no_matrix_is_allocated():
     simulate(cholesky(2), HYBRID)
     tracemalloc.start()
     one, two = (simulate(cholesky(8, 4000), HYBRID, workers={"cpu": 8, "cuda": n}) for n in (1, 2))
@@ -119,7 +119,9 @@ def test_a_plan_is_dropped_when_a_device_proves_slow():
     def really(task, worker):
         return 1.0 if worker.device == "cpu" else 30.0
 
-    rt = virtual_runtime(work_model(cpu=1.0, cpu_b=1.0), {"cpu": 1, "cpu-b": 1}, really, Plan())
+    rt = virtual_runtime(
+        work_model(cpu=1.0, cpu_b=1.0), {"cpu": 1, "cpu-b": 1}, really, PlanPolicy()
+    )
     chains(40, 1)(rt)
     rt.wait()
     assert rt.statistics().tasks["cpu-b"] <= 2  # the plan gave it 20
@@ -177,8 +179,8 @@ def test_the_automatic_tile_follows_the_model_and_is_cached():
             linalg.cholesky(rt, stand_in((8192, 8192), float), tile=tile)
 
         rt = virtual_runtime(model, {"cpu": 4})
-        tile = tiles.choose_tile(rt, "cholesky", 8192, program)
-        assert tiles.choose_tile(rt, "cholesky", 8192, program) == tile
+        tile = autotune.choose_tile(rt, "cholesky", 8192, program)
+        assert autotune.choose_tile(rt, "cholesky", 8192, program) == tile
         assert len(tried) == len(set(tried))
         return tile
 
@@ -202,12 +204,12 @@ def test_a_model_of_nodes_does_not_charge_dasks_cost_to_this_process():
     assert simulate(chains(1, 2), model).seconds >= 12
     with Runtime(model, workers={"cpu": 1}) as rt:
         platform = rt._scheduler.platform
-        assert rehearse(chains(1, 2), platform, make_policy(None)).seconds == pytest.approx(2)
+        assert simulate_once(chains(1, 2), platform, make_policy(None)).seconds == pytest.approx(2)
 
 
 def test_a_huge_problem_gets_a_tile_within_the_limit_on_tasks(monkeypatch):
     options = {"size": 1_000_000, "model": Model(model_file(entries())), "workers": {"cpu": 4}}
     assert sum(perfcal.simulate("cholesky", **options).tasks.values()) < 100_000
-    monkeypatch.setattr(tuning, "MOST_TASKS", 100)
+    monkeypatch.setattr(tune, "MOST_TASKS", 100)
     trials = perfcal.tune("cholesky", policy="dmdas", **options).trials
     assert sum(trial.tasks > 100 for trial in trials) == 1

@@ -5,8 +5,8 @@ import signal
 import time
 from contextlib import contextmanager
 
-from perfcal_runtime.cluster.loopback import loopback_cluster, start_worker
-from perfcal_runtime.cluster.members import members
+from perfcal_runtime.executors.dask.local_cluster import loopback_cluster, start_worker
+from perfcal_runtime.executors.dask.members import members
 
 NAMES = ("00", "01")
 

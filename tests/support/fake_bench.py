@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
+from perfcal.calibration import budget
 from perfcal.fit.entries import fit_entries
-from perfcal.measure import fitting, survey
+from perfcal.measure import survey
 from perfcal.measure.bench import Overheads
+from perfcal.measure.kernel_spec import choose
+from perfcal.measure.plan import make_targets
 from perfcal.measure.records import Plan, Timing
 from perfcal.measure.runtime_costs import RuntimeCosts
-from perfcal.measure.selection import choose
-from perfcal.measure.targets import make_targets
 from perfcal_runtime.devices import Machine, WorkerSpec
 
 
@@ -32,7 +33,7 @@ class FakeBench:
         self.stolen = lambda seconds: 0.0
         self.now = 1000.0
         self.calls = Counter()  # by worker and key
-        self.cards, self.threads = {}, {}
+        self.gpus, self.threads = {}, {}
         self._rng = random.Random(0)
 
     def clock(self):
@@ -77,7 +78,7 @@ class FakeBench:
             self.now += len(entries) * (0.05 if quick else 0.1)
             return entries
 
-        monkeypatch.setattr(fitting, "fit_entries", fit)
+        monkeypatch.setattr(budget, "fit_entries", fit)
         monkeypatch.setattr(survey, "open_bench", open_bench)
         monkeypatch.setattr(survey, "measure_runtime_costs", lambda machine: RuntimeCosts())
         monkeypatch.setattr(time, "perf_counter", self.clock)

@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from perfcal_runtime.devices import cupy_adapter
+from perfcal_runtime.devices.cuda import cupy_adapter
 from support import gpu_double_array as arrays
 from support.gpu_double_core import (
     DEVICE,
@@ -31,7 +31,7 @@ from support.gpu_double_core import (
 )
 from support.gpu_double_libraries import Libraries
 
-#: Bus width and multiprocessors, by a word of the card's name.
+#: Bus width and multiprocessors, by a word of the GPU's name.
 MODELS = {"T4": (256, 40), "V100": (4096, 80), "A100": (5120, 108), "H100": (5120, 132)}
 
 
@@ -46,7 +46,7 @@ class Runtime:
         self._streams = weakref.WeakValueDictionary({s.ptr: s for s in gpus.null_streams})
 
     def _new_stream(self, non_blocking=False):
-        stream = Stream(self._gpus, self._gpus.current.card)
+        stream = Stream(self._gpus, self._gpus.current.device_id)
         self._streams[stream.ptr] = stream
         return stream
 
@@ -65,13 +65,13 @@ class Runtime:
 
     def memGetInfo(self):
         gpus = self._gpus
-        return gpus.memory_bytes - gpus.allocated(gpus.current.card), gpus.memory_bytes
+        return gpus.memory_bytes - gpus.allocated(gpus.current.device_id), gpus.memory_bytes
 
     def deviceCanAccessPeer(self, device, peerDevice):
         return int(device != peerDevice)
 
     def deviceEnablePeerAccess(self, peerDevice):
-        pair = self._gpus.current.card, peerDevice
+        pair = self._gpus.current.device_id, peerDevice
         if pair in self._gpus.peers:
             raise CUDARuntimeError(704)
         self._gpus.peers.add(pair)
@@ -125,7 +125,7 @@ def build_modules(gpus):
     runtime, libraries = Runtime(gpus), Libraries(gpus)
     pool = SimpleNamespace(
         free_bytes=lambda: 0,
-        used_bytes=lambda: gpus.allocated(gpus.current.card),
+        used_bytes=lambda: gpus.allocated(gpus.current.device_id),
         get_limit=lambda: 0,
         free_all_blocks=lambda: None,
     )
@@ -159,7 +159,7 @@ def build_modules(gpus):
 
 @contextmanager
 def fake_gpus(count=1, memory_bytes=1 << 30, names=None):
-    """Give this process `count` cards, or one for each of `names`. Yields their `Gpus`."""
+    """Give this process `count` GPUs, or one for each of `names`. Yields their `Gpus`."""
     gpus = Gpus(list(names or ["Double GPU"] * count), memory_bytes)
     modules, symbols = build_modules(gpus)
     with pytest.MonkeyPatch.context() as patch:
@@ -186,6 +186,6 @@ def some_gpu(which):
 
 @pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
-    """Runs a test twice, so that `plan_workers({"cuda": 1})` finds the double, then a real card."""
+    """Runs a test twice, so that `plan_workers({"cuda": 1})` finds the double, then a real GPU."""
     with some_gpu(request.param) as gpus:
         yield gpus

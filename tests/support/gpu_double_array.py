@@ -33,11 +33,11 @@ class DeviceArray(NDArrayOperatorsMixin):
     def data(self):
         offset = self._view.ctypes.data - self._memory.bytes.ctypes.data
         address = self._memory.address + offset if self._memory.bytes.size else 0
-        return SimpleNamespace(ptr=address, device_id=self._memory.card)
+        return SimpleNamespace(ptr=address, device_id=self._memory.device_id)
 
     @property
     def device(self):
-        return Device(self._memory.gpus, self._memory.card)
+        return Device(self._memory.gpus, self._memory.device_id)
 
     @property
     def flags(self):
@@ -129,8 +129,8 @@ class DeviceArray(NDArrayOperatorsMixin):
         for each in (self, *inputs):
             if isinstance(each, np.ndarray) and each.ndim:
                 raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-            if isinstance(each, DeviceArray) and each._memory.card != gpus.current.card:
-                gpus.refuse("an array of another card was used in a kernel")
+            if isinstance(each, DeviceArray) and each._memory.device_id != gpus.current.device_id:
+                gpus.refuse("an array of another GPU was used in a kernel")
         target = self._view
         sources = [each._view if isinstance(each, DeviceArray) else each for each in inputs]
         reads = [each._view for each in inputs if isinstance(each, DeviceArray)]

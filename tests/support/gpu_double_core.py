@@ -39,14 +39,14 @@ class Memory:
 
     def __init__(self, gpus, size):
         self.gpus, self.number = gpus, None
-        self.card, self.stream = gpus.current.card, gpus.current.stream()
+        self.device_id, self.stream = gpus.current.device_id, gpus.current.stream()
         with gpus.lock:
-            if gpus.allocated(self.card) + size > gpus.memory_bytes:
+            if gpus.allocated(self.device_id) + size > gpus.memory_bytes:
                 raise OutOfMemoryError(f"out of memory allocating {size} bytes")
             self.number = next(gpus.numbers)
             self.bytes = np.full(size, 0xFF, np.uint8)  # NaN in every floating-point type
-            gpus.blocks[self.number] = (self.card, self.bytes)
-            gpus.peak_bytes = max(gpus.peak_bytes, gpus.allocated(self.card))
+            gpus.blocks[self.number] = (self.device_id, self.bytes)
+            gpus.peak_bytes = max(gpus.peak_bytes, gpus.allocated(self.device_id))
         self.address = DEVICE + self.number * BLOCK_SPAN
 
     def __del__(self):
@@ -69,19 +69,19 @@ class Work:
 
 
 class Current(threading.local):
-    """A thread's current card, and its current stream on each."""
+    """A thread's current GPU, and its current stream on each."""
 
     def __init__(self, gpus):
         self.gpus = gpus
-        self.card = 0
+        self.device_id = 0
         self.streams = [[stream] for stream in gpus.null_streams]
 
     def stream(self):
-        return self.streams[self.card][-1]
+        return self.streams[self.device_id][-1]
 
 
 class Gpus:
-    """The state of all pretend cards. Tests read `allocated()`, `pinned()`, `calls`, `faults`."""
+    """The state of all pretend GPUs. Tests read `allocated()`, `pinned()`, `calls`, `faults`."""
 
     def __init__(self, names, memory_bytes):
         self.names, self.memory_bytes = names, memory_bytes
@@ -95,13 +95,13 @@ class Gpus:
         self.calls = Counter()  # by the name of the cuBLAS, cuSOLVER or copy function
         self.peak_bytes = 0
         self.kernel_seconds = None  # what events report for each kernel; None is the time it took
-        self.null_streams = [Stream(self, card) for card in range(len(names))]
+        self.null_streams = [Stream(self, device_id) for device_id in range(len(names))]
         self.current = Current(self)
 
-    def allocated(self, card=None):
-        """Bytes in use on one card or on all."""
+    def allocated(self, device_id=None):
+        """Bytes in use on one GPU or on all."""
         blocks = self.blocks.copy().values()
-        return sum(block.nbytes for where, block in blocks if card in (None, where))
+        return sum(block.nbytes for where, block in blocks if device_id in (None, where))
 
     def pinned(self):
         """Bytes of host memory that are pinned in place."""
@@ -113,23 +113,23 @@ class Gpus:
         raise Misuse(message)
 
     def matrix(self, address, rows, columns, ld, dtype):
-        """The column-major matrix that a library would find on the current card."""
+        """The column-major matrix that a library would find on the current GPU."""
         if ld < max(rows, 1) or min(rows, columns) < 0:
             self.refuse(f"illegal sizes: {rows} x {columns} with ld {ld}")
         if not rows * columns:
             return np.empty((rows, columns), dtype)
         size = np.dtype(dtype).itemsize
-        return self.view(address, (rows, columns), (size, ld * size), dtype, self.current.card)
+        return self.view(address, (rows, columns), (size, ld * size), dtype, self.current.device_id)
 
-    def view(self, address, shape, strides, dtype, card=None):
+    def view(self, address, shape, strides, dtype, device_id=None):
         if type(address) is not int or address < DEVICE:
             self.refuse(f"a host pointer was given where a device pointer is needed: {address!r}")
         number, offset = divmod(address - DEVICE, BLOCK_SPAN)
         if number not in self.blocks:
             self.refuse("a freed buffer was used")
         where, block = self.blocks[number]
-        if card not in (None, where):
-            self.refuse(f"memory of card {where} was used on card {card}")
+        if device_id not in (None, where):
+            self.refuse(f"memory of GPU {where} was used on GPU {device_id}")
         try:
             return np.ndarray(shape, dtype, block, offset, strides)
         except (ValueError, TypeError):
@@ -152,19 +152,19 @@ def _overlap(some, others):
 
 
 class Stream:
-    def __init__(self, gpus, card):
-        self.gpus, self.card = gpus, card
+    def __init__(self, gpus, device_id):
+        self.gpus, self.device_id = gpus, device_id
         self.ptr = id(self)
         self.queue = deque()
         self.clock = 0.0
 
     def __enter__(self):
         self._require_current()
-        self.gpus.current.streams[self.card].append(self)
+        self.gpus.current.streams[self.device_id].append(self)
         return self
 
     def __exit__(self, *_):
-        self.gpus.current.streams[self.card].pop()
+        self.gpus.current.streams[self.device_id].pop()
 
     def enqueue(self, run, reads=(), writes=(), seconds=None):
         self._require_current()
@@ -191,8 +191,8 @@ class Stream:
                 self.gpus.busy.discard(self)
 
     def _require_current(self):
-        if self.gpus.current.card != self.card:
-            self.gpus.refuse(f"a stream of card {self.card} was used with another card current")
+        if self.gpus.current.device_id != self.device_id:
+            self.gpus.refuse(f"a stream of GPU {self.device_id} was used with another GPU current")
 
 
 class Event:
@@ -204,14 +204,14 @@ class Event:
 
 
 class Device:
-    def __init__(self, gpus, card):
-        self.gpus, self.id = gpus, card
+    def __init__(self, gpus, device_id):
+        self.gpus, self.id = gpus, device_id
 
     def __enter__(self):
         if not 0 <= self.id < len(self.gpus.names):
             raise CUDARuntimeError(101)
-        self.before, self.gpus.current.card = self.gpus.current.card, self.id
+        self.before, self.gpus.current.device_id = self.gpus.current.device_id, self.id
         return self
 
     def __exit__(self, *_):
-        self.gpus.current.card = self.before
+        self.gpus.current.device_id = self.before

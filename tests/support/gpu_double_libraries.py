@@ -47,11 +47,11 @@ def _scaled(beta, c):
 class Libraries:
     def __init__(self, gpus):
         self.gpus = gpus
-        self.handles = {}  # by (library, thread, card)
+        self.handles = {}  # by (library, thread, GPU)
         self.bound = {}  # each handle's stream
 
     def handle(self, library):
-        key = library, threading.get_ident(), self.gpus.current.card
+        key = library, threading.get_ident(), self.gpus.current.device_id
         with self.gpus.lock:
             return self.handles.setdefault(key, 1000 + len(self.handles))
 
@@ -86,14 +86,14 @@ class Libraries:
     def call(self, library, name, handle, *arguments):
         gpus = self.gpus
         if handle != self.handle(library):
-            gpus.refuse(f"{name} got the handle of another library, thread or card")
+            gpus.refuse(f"{name} got the handle of another library, thread or GPU")
         if any(type(each) is not int for each in arguments):
             gpus.refuse(f"{name} takes only integers and addresses, not {arguments}")
         if name.endswith("_bufferSize"):
             return WORKSPACE
         gpus.calls[name] += 1
         run, reads, writes = getattr(self, f"_{name[1:]}")(DTYPES[name[0]], *arguments)
-        stream = self.bound.get(handle, gpus.null_streams[gpus.current.card])
+        stream = self.bound.get(handle, gpus.null_streams[gpus.current.device_id])
         stream.enqueue(run, reads, writes, gpus.kernel_seconds)
         return 0
 

@@ -13,7 +13,7 @@ GUARD = -77
 class Bench:
     def __init__(self, spec, backend):
         self.spec, self.backend = spec, backend
-        self.card = devices.open_card(spec) if spec.kind == "cuda" else None
+        self.one_gpu = devices.open_memory(spec) if spec.kind == "cuda" else None
 
     def run(self, kernel, operands, *, order="F", **args):
         """The operands after the call. Fails if it wrote outside them, or to one that it reads."""
@@ -37,17 +37,17 @@ class Bench:
         return results
 
     def _place(self, array, order):
-        if self.card is None:
+        if self.one_gpu is None:
             return array.copy(order)
-        placed = self.card.allocate(array.shape, array.dtype, order)
-        self.card.copy(placed, array)
+        placed = self.one_gpu.allocate(array.shape, array.dtype, order)
+        self.one_gpu.copy(placed, array)
         return placed
 
     def _fetch(self, array):
-        if self.card is None:
+        if self.one_gpu is None:
             return array
         host = np.empty(array.shape, array.dtype)
-        self.card.copy(host, array)
+        self.one_gpu.copy(host, array)
         return host
 
 

@@ -78,7 +78,7 @@ def samples(entry, *, seed=0, shape_seed=0, noise=0.03, rounds=6, levels=None, f
 
 def model_file(entries, *, libraries=None, **fields):
     devices = [
-        Device(name=name, kind="cuda", workers=1, memories=("cuda0",), hardware="A card")
+        Device(name=name, kind="cuda", workers=1, memories=("cuda0",), hardware="A GPU")
         if name.startswith("cuda")
         else Device(name=name, kind="cpu", workers=2, hardware="A core")
         for name in dict.fromkeys(each.device for each in entries)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from perfcal.cli import options
-from perfcal.cli.measuring import measuring
+from perfcal.cli.output import measuring
 
 EXAMPLE = """\
 perfcal calibrate --out calibrations/mybox
@@ -54,7 +54,7 @@ def command(
 
     By default: gemm, trsm, syrk and potrf, on the CPU and on every GPU.
     """
-    from perfcal.calibration import calibrate
+    from perfcal.calibration.commands import calibrate
     from perfcal.cli.summary import print_summaries
 
     with measuring(as_json):
@@ -80,7 +80,7 @@ def command(
     print_summaries(summarise(model.measured), as_json)
     if not as_json:
         if model.nodes:
-            from perfcal.cli.nodes import print_nodes
+            from perfcal.cli.summary import print_nodes
 
             print_nodes(model.nodes)
         print(f"Models: {out}" + (f"\nReport: {model.report}" if model.report else ""))

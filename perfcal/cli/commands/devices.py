@@ -14,7 +14,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """List the device classes and workers that perfcal would use on this machine."""
-    from perfcal.measure.inventory import list_devices
+    from perfcal.inventory import list_devices
 
     classes = list_devices(
         workers=options.parse_workers(workers),

@@ -32,7 +32,7 @@ def command(
 
     Exits with 1 if the residual is too large.
     """
-    from perfcal.workloads.running import run
+    from perfcal.workloads.run import run
 
     done = run(
         workload,

@@ -33,7 +33,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Predict a run from a calibration alone, beside the time that no schedule can beat."""
-    from perfcal.workloads.simulating import simulate
+    from perfcal.workloads.simulate import simulate
 
     done = simulate(
         workload,

@@ -32,7 +32,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Find the best tile size and policy by simulation, and show the curve."""
-    from perfcal.workloads.tuning import tune
+    from perfcal.workloads.tune import tune
 
     best = tune(
         workload,

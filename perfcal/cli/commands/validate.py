@@ -3,8 +3,7 @@ import sys
 import typer
 
 from perfcal.cli import options
-from perfcal.cli.measuring import measuring
-from perfcal.cli.output import print_json, print_table
+from perfcal.cli.output import measuring, print_json, print_table
 from perfcal.units import format_fraction
 
 EXAMPLE = "perfcal validate calibrations/mybox --budget 10 --fail-above 0.1"
@@ -32,7 +31,7 @@ def command(
     Tells a machine that is uniformly slower now from a model of the wrong shape. --fail-above
     applies to each median error.
     """
-    from perfcal.measure.validation import validate
+    from perfcal.calibration.commands import validate
 
     with measuring(as_json):
         results = validate(

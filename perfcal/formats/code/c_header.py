@@ -31,16 +31,16 @@ def format_header(model: Model, samples: pd.DataFrame) -> str:
     functions = lay_out(model, C)
     fits = fit_classic(model, samples)
     names = Names()
-    cards = [device for device in model.file.devices if device.kind == "cuda"]
+    gpus = [device for device in model.file.devices if device.kind == "cuda"]
     return render(
         "generated_model.h",
         comment=c_comment,
         hardware=[f"{d.name}: {d.hardware}" for d in model.file.devices if d.hardware],
-        has_gpu=int(any(e.device == card.name for card in cards for e in model.file.entries)),
+        has_gpu=int(any(e.device == gpu.name for gpu in gpus for e in model.file.entries)),
         launches={
-            names.claim("launch_seconds", card.name.lower()).upper(): card.launch_seconds
-            for card in cards
-            if card.launch_seconds
+            names.claim("launch_seconds", gpu.name.lower()).upper(): gpu.launch_seconds
+            for gpu in gpus
+            if gpu.launch_seconds
         },
         groups=[_macros(fit, functions) for fit in fits],
         functions=functions,

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
+from perfcal_runtime.models.model import builtin_flags
 from perfcal_runtime.models.schema import Entry
-from perfcal_runtime.models.variants import builtin_flags
 
 
 def word(text: str) -> str:

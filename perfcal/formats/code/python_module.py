@@ -13,9 +13,8 @@ from perfcal.formats.code.functions import Function, Syntax, lay_out, render
 from perfcal.formats.code.names import wrapped
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.cost import STAND_IN_WIDENING, WIDENING_POWER, Cost
+from perfcal_runtime.models.model import STAND_IN_WIDENING, WIDENING_POWER, Cost, builtin_flags
 from perfcal_runtime.models.schema import Entry
-from perfcal_runtime.models.variants import builtin_flags
 
 _MAX_CHOICES = 1024  # combinations of flags; past that, only measured ones are listed
 
@@ -36,7 +35,7 @@ PYTHON = Syntax(
 )
 
 
-class _Kernel(NamedTuple):
+class _VariantTable(NamedTuple):
     """Which function serves each variant, decided here so that the module needs no search."""
 
     key: tuple[str, str]
@@ -67,7 +66,7 @@ def _spread(entry: Entry) -> object:
     return tuple(entry.range[dim] for dim in entry.dims), entry.interval, recorded
 
 
-def _kernel(model: Model, key: tuple[str, str], functions: Sequence[Function]) -> _Kernel:
+def _kernel(model: Model, key: tuple[str, str], functions: Sequence[Function]) -> _VariantTable:
     own = [f for f in functions if f.entry and (f.entry.kernel, f.entry.device) == key]
     entries = [each.entry for each in own if each.entry]
     main = model.find(*key, {})
@@ -81,7 +80,7 @@ def _kernel(model: Model, key: tuple[str, str], functions: Sequence[Function]) -
         assert cost is not None
         name = next(each.name for each in own if each.entry is cost.entry)
         choices.append((values, name, call_dims(cost), cost.stands_in))
-    return _Kernel(key, defaults, choices)
+    return _VariantTable(key, defaults, choices)
 
 
 def _variants(

@@ -22,7 +22,7 @@ PRECISIONS = "sdcz"  # PaStiX numbers them in this order
 NOT_MEASURED = "NOT MEASURED"
 
 
-class Formula(NamedTuple):
+class PastixFormula(NamedTuple):
     """The terms that PaStiX has coefficients for, in its order."""
 
     family: str
@@ -34,20 +34,20 @@ _CUBIC = ("n^3", "n^2", "n", "1")
 _BILINEAR = ("m*n", "m", "n", "1")
 
 #: By the prefix of their macros. The dims are in the order of the macro's arguments i, j, k.
-HEADER_FORMULAS: Mapping[str, Formula] = {
-    "GEMM": Formula("gemm", ("m", "n", "k"), ("m*n*k", "m*n", "n*k", "m", "n", "1")),
+HEADER_FORMULAS: Mapping[str, PastixFormula] = {
+    "GEMM": PastixFormula("gemm", ("m", "n", "k"), ("m*n*k", "m*n", "n*k", "m", "n", "1")),
     # The triangle's order comes first here, and last in the classic header and the CSV.
-    "TRSM": Formula("trsm", ("n", "m"), ("m*n^2", "n", "1")),
-    "POTRF": Formula("potrf", ("n",), _CUBIC),
-    "PPF": Formula("sytrf", ("n",), _CUBIC),
-    "GEAM": Formula("geadd", ("m", "n"), _BILINEAR),
-    "GEMV": Formula("gemv", ("m", "n"), _BILINEAR),
-    "TRSV": Formula("trsv", ("n",), ("n^2", "n", "1")),
-    **{name.upper(): Formula(name, ("n",), ("n", "1")) for name in ("scal", "copy", "axpy")},
+    "TRSM": PastixFormula("trsm", ("n", "m"), ("m*n^2", "n", "1")),
+    "POTRF": PastixFormula("potrf", ("n",), _CUBIC),
+    "PPF": PastixFormula("sytrf", ("n",), _CUBIC),
+    "GEAM": PastixFormula("geadd", ("m", "n"), _BILINEAR),
+    "GEMV": PastixFormula("gemv", ("m", "n"), _BILINEAR),
+    "TRSV": PastixFormula("trsv", ("n",), ("n^2", "n", "1")),
+    **{name.upper(): PastixFormula(name, ("n",), ("n", "1")) for name in ("scal", "copy", "axpy")},
 }
 
-_TRSM = Formula("trsm", ("m", "n"), ("1", "n", "m", "n^2", "m*n", "m*n^2"))
-_GEMM = Formula("gemm", ("m", "n", "k"), ("1", "k", "n", "m", "m*n", "n*k", "m*k", "m*n*k"))
+_TRSM = PastixFormula("trsm", ("m", "n"), ("1", "n", "m", "n^2", "m*n", "m*n^2"))
+_GEMM = PastixFormula("gemm", ("m", "n", "k"), ("1", "k", "n", "m", "m*n", "n*k", "m*k", "m*n*k"))
 _FACTORISATIONS = ("getrf", "hetrf", "potrf", "pxtrf", "sytrf")
 _TRSM_KERNELS = ("trsmcblk1d", "trsmcblk2d", "trsmcblklr", "trsmblok2d", "trsmbloklr")
 _GEMM_KERNELS = tuple(
@@ -56,8 +56,8 @@ _GEMM_KERNELS = tuple(
 )
 
 #: By the kernel's name in a model CSV.
-CSV_FORMULAS: Mapping[str, Formula] = {
-    **{name: Formula(name, ("n",), _CUBIC[::-1]) for name in _FACTORISATIONS},
+CSV_FORMULAS: Mapping[str, PastixFormula] = {
+    **{name: PastixFormula(name, ("n",), _CUBIC[::-1]) for name in _FACTORISATIONS},
     **dict.fromkeys(_TRSM_KERNELS, _TRSM),
     **dict.fromkeys(_GEMM_KERNELS, _GEMM),
 }
@@ -101,13 +101,13 @@ class Refitter:
         self._model = model
         self._samples = samples
         self._kind = kind
-        self._made: dict[tuple[Formula, str], Coefficients] = {}
+        self._made: dict[tuple[PastixFormula, str], Coefficients] = {}
 
     def usual_precision(self) -> str | None:
         """That of the device's gemm, double if possible."""
         return next((letter for letter in "dszc" if self._cost(letter, "gemm")), None)
 
-    def coefficients(self, formula: Formula, letter: str) -> Coefficients:
+    def coefficients(self, formula: PastixFormula, letter: str) -> Coefficients:
         if (formula, letter) not in self._made:
             made = self._measured(formula, letter) or self._stand_in(formula, letter)
             self._made[formula, letter] = made
@@ -118,7 +118,7 @@ class Refitter:
         dims = builtin.dims if builtin else ("n",)
         return first_cost(self._model, [letter + family], self._kind, dims)
 
-    def _measured(self, formula: Formula, letter: str) -> Coefficients | None:
+    def _measured(self, formula: PastixFormula, letter: str) -> Coefficients | None:
         cost = self._cost(letter, formula.family)
         if cost is None:
             return None
@@ -131,7 +131,7 @@ class Refitter:
         remark = f"{entry.kernel} on {entry.device}, {made.describe()}"
         return Coefficients(made.coefficients, remark, entry.kernel)
 
-    def _stand_in(self, formula: Formula, letter: str) -> Coefficients:
+    def _stand_in(self, formula: PastixFormula, letter: str) -> Coefficients:
         """The nearest relative that was measured, scaled as PaStiX itself would scale it."""
         families = [formula.family, *(["potrf"] if formula.family in _FACTORISATIONS else [])]
         for family in families:
@@ -158,7 +158,7 @@ def _ratio(letter: str, other: str) -> float:
     return (PRECISIONS.index(letter) + 1) / (PRECISIONS.index(other) + 1)
 
 
-def _from_gemm(formula: Formula, gemm: Cost) -> list[float]:
+def _from_gemm(formula: PastixFormula, gemm: Cost) -> list[float]:
     sizes, share = _AS_GEMM[formula.family]
     shapes: dict[str, Floats] = grid(dict.fromkeys(formula.dims, gemm.entry.range["n"]))
     seconds = share * gemm.predict(dict(zip("mnk", sizes(**shapes), strict=True)))

@@ -11,21 +11,22 @@ import msgspec
 import numpy as np
 import pandas as pd
 
+from perfcal.files import read_text
 from perfcal.fit.entries import fit_entries
-from perfcal.formats.cells import MAX_BYTES as MAX_LOG_BYTES
-from perfcal.formats.files import read_text
-from perfcal.formats.findings import Findings, Remarks
-from perfcal.formats.numerals import numbers_of, parse_number
+from perfcal.formats.base import ForeignModel
 from perfcal.formats.pastix.formulas import (
     CSV_FORMULAS,
     HEADER_FORMULAS,
     LOG_KERNELS,
     NOT_MEASURED,
     PRECISIONS,
-    Formula,
+    PastixFormula,
     is_low_rank,
 )
-from perfcal.formats.table import Table
+from perfcal.remarks import Remarks
+from perfcal.samples.columns import Table
+from perfcal.samples.csv_dialect import MAX_BYTES as MAX_LOG_BYTES
+from perfcal.samples.csv_dialect import numbers_of, parse_number
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import (
@@ -46,7 +47,7 @@ _PREFERRED = ("gemmblok2d2d", "gemmcblk2d2d", "trsmblok2d", "trsmcblk2d")
 
 
 def _entry(
-    formula: Formula, kernel: str, device: str, values: Sequence[float], source: str
+    formula: PastixFormula, kernel: str, device: str, values: Sequence[float], source: str
 ) -> Entry:
     dims = sorted(formula.dims, key="mnk".index)
     seconds = dict(zip(formula.terms, values, strict=True))
@@ -56,7 +57,7 @@ def _entry(
     return entry_of_coefficients(kernel, device, dims, seconds, source)
 
 
-def read_perf_header(path: Path, device: str | None) -> Findings:
+def read_perf_header(path: Path, device: str | None) -> ForeignModel:
     """Double precision, as PaStiX takes it, unless perfcal wrote the header and says otherwise."""
     macros = Macros(path)
     entries, left_out = [], Remarks()
@@ -70,14 +71,14 @@ def read_perf_header(path: Path, device: str | None) -> Findings:
         else:
             left_out.add(path, f"{prefix} is {'marked ' + NOT_MEASURED if values else 'absent'}")
     file = file_of_entries(entries)
-    return Findings(format="PaStiX perf.h", file=file, left_out=left_out.as_list())
+    return ForeignModel(format="PaStiX perf.h", file=file, left_out=left_out.as_list())
 
 
-def read_model_csvs(paths: Sequence[Path], device: str | None) -> Findings:
+def read_model_csvs(paths: Sequence[Path], device: str | None) -> ForeignModel:
     left_out = Remarks()
     entries = [entry for path in paths for entry in _csv_entries(path, device, left_out)]
     file = file_of_entries(entries)
-    return Findings(format="PaStiX model CSV", file=file, left_out=left_out.as_list())
+    return ForeignModel(format="PaStiX model CSV", file=file, left_out=left_out.as_list())
 
 
 def _csv_entries(path: Path, device: str | None, left_out: Remarks) -> Iterator[Entry]:
@@ -143,7 +144,7 @@ def _slots(
     return slots
 
 
-def read_log(path: Path, device: str | None) -> Findings:
+def read_log(path: Path, device: str | None) -> ForeignModel:
     """A `Kernel;M;N;K;Time` table, below comments that give its device and precision."""
     table = Table(path, "time".__eq__, "Kernel;M;N;K;Time")
     if not all(name in table for name in ("kernel", "m", "n", "k", "time")):
@@ -156,7 +157,7 @@ def read_log(path: Path, device: str | None) -> Findings:
         for entry in fit_entries(samples, dims=dims)
     ]
     file = file_of_entries(entries)
-    return Findings(format="PaStiX log", file=file, samples=samples, left_out=table.left_out())
+    return ForeignModel(format="PaStiX log", file=file, samples=samples, left_out=table.left_out())
 
 
 def _log_heading(path: Path, header_line: int) -> tuple[str, str]:

@@ -7,16 +7,16 @@ from string import ascii_uppercase
 
 import pandas as pd
 
+from perfcal.formats.base import ExportFiles
 from perfcal.formats.code.functions import render
 from perfcal.formats.code.names import c_comment, plain
-from perfcal.formats.findings import Output
 from perfcal.formats.pastix.formulas import (
     CSV_FORMULAS,
     HEADER_FORMULAS,
     NOT_MEASURED,
     PRECISIONS,
     Coefficients,
-    Formula,
+    PastixFormula,
     Refitter,
     is_low_rank,
 )
@@ -27,7 +27,7 @@ from perfcal_runtime.models.formula import parse_monomial
 HEADER, CPU_FILE, GPU_FILE = "perf.h", "pastix_cpu.csv", "pastix_gpu.csv"
 
 
-def write_pastix(model: Model, samples: pd.DataFrame) -> Output:
+def write_pastix(model: Model, samples: pd.DataFrame) -> ExportFiles:
     cpu, gpu = Refitter(model, samples, "cpu"), Refitter(model, samples, "cuda")
     letter = cpu.usual_precision()
     if letter is None and gpu.usual_precision() is None:
@@ -44,7 +44,7 @@ def write_pastix(model: Model, samples: pd.DataFrame) -> Output:
         notes.append(f"{HEADER}, communication constants: {NOT_MEASURED}: nominal values")
         notes += _csv_notes(CPU_FILE, cpu)
     texts[GPU_FILE] = _format_csv(gpu, f"perfcal GPU model {hardware.get('cuda', '')}")
-    return Output(texts, [*notes, *_csv_notes(GPU_FILE, gpu)])
+    return ExportFiles(texts, [*notes, *_csv_notes(GPU_FILE, gpu)])
 
 
 def _format_header(families: dict[str, Coefficients], hardware: str) -> str:
@@ -60,7 +60,7 @@ def _format_header(families: dict[str, Coefficients], hardware: str) -> str:
     return render("perf.h", groups=groups, hardware=hardware)
 
 
-def _formula_macro(prefix: str, formula: Formula) -> str:
+def _formula_macro(prefix: str, formula: PastixFormula) -> str:
     arguments = dict(zip(formula.dims, "ijk", strict=False))
     products = [
         f"{prefix}_{letter}"

@@ -7,14 +7,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from perfcal.formats.files import read_text
-from perfcal.formats.findings import Remarks
+from perfcal.files import read_text
 from perfcal.formats.starpu.codelet_file import MAX_BYTES, DamagedFile
+from perfcal.remarks import Remarks
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import MICROSECOND
 from perfcal_runtime.models.schema import HOST, Link
 
-MAX_CARDS = 256
+MAX_GPUS = 256
 _COUNT = re.compile(r"\s*(\d{1,6})\s*#.*?\b(CPU|NUMA|CUDA)", re.IGNORECASE)
 
 
@@ -23,7 +23,7 @@ class Bus:
     """Counts are 0 where the files do not tell."""
 
     cores: int = 0
-    cards: int = 0
+    gpus: int = 0
     links: tuple[Link, ...] = ()
 
 
@@ -37,12 +37,12 @@ def read_bus(folder: Path, host: str, left_out: Remarks) -> Bus:
         # The order of the lines changed between releases, and their labels did not.
         matches = map(_COUNT.match, read_text(config, MAX_BYTES).split("\n"))
         counts = {match[2].upper(): int(match[1]) for match in reversed([*filter(None, matches)])}
-        if "CPU" not in counts or counts.get("CUDA", 0) > MAX_CARDS:
+        if "CPU" not in counts or counts.get("CUDA", 0) > MAX_GPUS:
             counts = {}
             raise InputError("damaged: it does not give the numbers of CPUs and CUDA devices")
         nodes = {HOST: 0} | {
-            f"cuda{card}": max(counts.get("NUMA", 1), 1) + card
-            for card in range(counts.get("CUDA", 0))
+            f"cuda{gpu}": max(counts.get("NUMA", 1), 1) + gpu
+            for gpu in range(counts.get("CUDA", 0))
         }
         for path in (folder / f"{host}.latency", folder / f"{host}.bandwidth"):
             matrices.append(_read_matrix(path, nodes) if len(nodes) > 1 else {})

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfcal.files import read_text
 from perfcal.formats.code.names import plain
-from perfcal.formats.files import read_text
 from perfcal_runtime.errors import InputError
 
 MAX_BYTES = 20_000_000
@@ -22,7 +22,7 @@ _CLASS_COMMENT = "# perfcal device class: "
 
 
 @dataclass(frozen=True)
-class History:
+class HistoryEntry:
     """The times of the tasks that share a footprint."""
 
     footprint: int
@@ -35,7 +35,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Worker:
+class StarpuWorker:
     """What ran the tasks."""
 
     type: int
@@ -48,8 +48,8 @@ class Worker:
 class Block:
     """The model of one implementation on one worker, or on several that work together."""
 
-    workers: tuple[Worker, ...]
-    histories: tuple[History, ...]
+    workers: tuple[StarpuWorker, ...]
+    histories: tuple[HistoryEntry, ...]
     implementation: int = 0
 
 
@@ -114,25 +114,25 @@ def read_codelet_file(path: Path) -> list[Block]:
     ]
 
 
-def _combinations(lines: _Lines) -> Iterator[tuple[Worker, ...]]:
+def _combinations(lines: _Lines) -> Iterator[tuple[StarpuWorker, ...]]:
     parts = ("a device type", "a device id", "a number of cores")
     for _ in range(lines.count("a number of combinations")):
         lines.device = None
         workers = []
         for _ in range(lines.count("a number of devices")):
             kind, number, cores = map(lines.count, parts)
-            workers.append(Worker(kind, number, cores, lines.device))
+            workers.append(StarpuWorker(kind, number, cores, lines.device))
         yield tuple(workers)
 
 
-def _positions(lines: _Lines) -> Iterator[tuple[Worker, ...]]:
+def _positions(lines: _Lines) -> Iterator[tuple[StarpuWorker, ...]]:
     for kind in range(_POSITIONAL_TYPES):
         for number in range(lines.count("a number of devices")):
             for width in range(lines.count("a number of worker widths")):
-                yield (Worker(kind, number, width + 1),)
+                yield (StarpuWorker(kind, number, width + 1),)
 
 
-def _histories(lines: _Lines, version: int) -> tuple[History, ...]:
+def _histories(lines: _Lines, version: int) -> tuple[HistoryEntry, ...]:
     count = lines.count("a number of history entries")
     lines.numbers("the 9 numbers of a linear regression", 9)
     lines.numbers("the 3 numbers of a non-linear regression", 3)
@@ -141,7 +141,7 @@ def _histories(lines: _Lines, version: int) -> tuple[History, ...]:
     return tuple(_history(lines) for _ in range(count))
 
 
-def _history(lines: _Lines) -> History:
+def _history(lines: _Lines) -> HistoryEntry:
     what = "a history entry (hash size flops mean dev sum sum2 n)"
     fields = lines.fields(what)
     try:
@@ -149,7 +149,7 @@ def _history(lines: _Lines) -> History:
             [*fields[:2], "0", *fields[2:]] if len(fields) == 7 else fields  # old ones lack flops
         )
         numbers = int(hashed, 16), int(size), float(flops), float(mean), float(deviation)
-        history = History(*numbers, int(count), lines.number)
+        history = HistoryEntry(*numbers, int(count), lines.number)
     except ValueError:
         raise lines.damaged(what, f"{' '.join(fields)!r:.60}") from None
     if not (0 <= history.footprint < 2**32 and history.size >= 0 and 0 <= history.count < 2**32):
@@ -172,7 +172,7 @@ def format_codelet_file(blocks: Sequence[Block]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _format_history(each: History) -> str:
+def _format_history(each: HistoryEntry) -> str:
     # StarPU goes on from the sums when it calibrates further, so they must give the same mean.
     sums = each.count * each.mean, each.count * math.hypot(each.mean, each.deviation) ** 2
     numbers = (f"{value:.12e}" for value in (each.flops, each.mean, each.deviation, *sums))

@@ -10,7 +10,7 @@ from perfcal.fit.refit import call_dims
 from perfcal.formats.code.c_header import C, function_of
 from perfcal.formats.code.functions import Function, lay_out, render
 from perfcal.formats.code.names import Names, c_comment
-from perfcal.formats.starpu.codelet_file import CPU, Worker
+from perfcal.formats.starpu.codelet_file import CPU, StarpuWorker
 from perfcal.formats.starpu.symbols import LAYOUTS
 from perfcal.formats.starpu.writing import workers_of
 from perfcal_runtime import kernels
@@ -34,7 +34,7 @@ _OF_TASK = {
 }
 
 
-class _Kernel(NamedTuple):
+class _CostFunction(NamedTuple):
     kernel: str
     name: str
     by_shape: str
@@ -54,8 +54,12 @@ def format_cost_header(model: Model) -> str:
 
 
 def _kernel(
-    model: Model, kernel: str, workers: Sequence[Worker], functions: list[Function], names: Names
-) -> _Kernel:
+    model: Model,
+    kernel: str,
+    workers: Sequence[StarpuWorker],
+    functions: list[Function],
+    names: Names,
+) -> _CostFunction:
     first = next(f for f in functions if f.entry and f.entry.kernel == kernel)
     assert first.entry is not None
     parameters = dict(zip(first.entry.dims, first.parameters, strict=True))
@@ -68,7 +72,7 @@ def _kernel(
             arguments = ", ".join(parameters[dim] for dim in call_dims(cost))
             branches.append((condition, f"{function_of(cost.entry, functions)}({arguments})"))
     of_task = _OF_TASK.get(family, {})
-    return _Kernel(
+    return _CostFunction(
         kernel,
         names.claim("starpu", kernel),
         names.claim("starpu", kernel, "shape"),
@@ -78,7 +82,7 @@ def _kernel(
     )
 
 
-def _conditions(workers: Sequence[Worker]) -> Iterator[tuple[str, str]]:
+def _conditions(workers: Sequence[StarpuWorker]) -> Iterator[tuple[str, str]]:
     """For each device class, a C condition. The only class of a type serves every id."""
     for (kind, device), run in itertools.groupby(workers, lambda w: (w.type, w.device)):
         ids = [worker.id for worker in run]

@@ -18,10 +18,10 @@ import msgspec
 import pandas as pd
 
 from perfcal.fit.entries import fit_entries
-from perfcal.formats.findings import Remarks
-from perfcal.formats.starpu.codelet_file import Worker
-from perfcal.formats.starpu.recovery import Call
+from perfcal.formats.starpu.codelet_file import StarpuWorker
+from perfcal.formats.starpu.shape_recovery import RecoveredCall
 from perfcal.formats.starpu.symbols import GEMM_AS_SYRK, Symbol, Variant
+from perfcal.remarks import Remarks
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models.formula import Formula
@@ -32,15 +32,15 @@ _SLOW_WORKER = 1.3  # times the others of its class
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
+class HistoryTiming:
     """A history entry whose call is known."""
 
     path: Path
     line: int
     symbol: Symbol
-    call: Call
+    call: RecoveredCall
     device: str
-    worker: Worker
+    worker: StarpuWorker
     implementation: int
     seconds: float
     deviation: float
@@ -55,10 +55,10 @@ class Timing:
 
 
 def fit_histories(
-    timings: Sequence[Timing], left_out: Remarks, suspect: Remarks
+    timings: Sequence[HistoryTiming], left_out: Remarks, suspect: Remarks
 ) -> tuple[list[Entry], pd.DataFrame]:
     """The entries, and a sample for each of their shapes."""
-    groups: dict[tuple[str, str, int], list[Timing]] = defaultdict(list)
+    groups: dict[tuple[str, str, int], list[HistoryTiming]] = defaultdict(list)
     for each in sorted([*timings, *_syrk_from_gemm(timings)], key=lambda t: t.symbol.rank):
         groups[each.call.kernel, each.device, each.implementation].append(each)
     fitted = []
@@ -80,7 +80,7 @@ def fit_histories(
     return [entry for entry, _ in fitted], samples
 
 
-def _syrk_from_gemm(timings: Sequence[Timing]) -> Iterator[Timing]:
+def _syrk_from_gemm(timings: Sequence[HistoryTiming]) -> Iterator[HistoryTiming]:
     """Up to StarPU 1.3, its Cholesky example updates the diagonal tiles with a full gemm."""
     timed = {(each.call.kernel, each.device) for each in timings}
     for each in timings:
@@ -88,11 +88,13 @@ def _syrk_from_gemm(timings: Sequence[Timing]) -> Iterator[Timing]:
         stands_in = each.symbol.name == GEMM_AS_SYRK and each.symbol.family == "gemm"
         if stands_in and (kernel, each.device) not in timed and dims["m"] == dims["n"]:
             symbol = replace(each.symbol, family="syrk")
-            call = Call(kernel, symbol.variant, {"n": dims["n"], "k": dims["k"]})
+            call = RecoveredCall(kernel, symbol.variant, {"n": dims["n"], "k": dims["k"]})
             yield replace(each, symbol=symbol, call=call)
 
 
-def _one_symbol_a_shape(group: Sequence[Timing]) -> tuple[list[Timing], list[Timing]]:
+def _one_symbol_a_shape(
+    group: Sequence[HistoryTiming],
+) -> tuple[list[HistoryTiming], list[HistoryTiming]]:
     """The timings of the first symbol that has each shape, and those that say something else."""
     variant = group[0].symbol.variant
     first: dict[tuple[int, ...], Symbol] = {}
@@ -108,8 +110,8 @@ def _one_symbol_a_shape(group: Sequence[Timing]) -> tuple[list[Timing], list[Tim
     return believed, shadowed
 
 
-def _flag_slow_workers(group: Sequence[Timing], suspect: Remarks) -> None:
-    alike: dict[object, list[Timing]] = defaultdict(list)
+def _flag_slow_workers(group: Sequence[HistoryTiming], suspect: Remarks) -> None:
+    alike: dict[object, list[HistoryTiming]] = defaultdict(list)
     for each in group:
         alike[each.symbol.name, *each.call.dims.values()].append(each)
     ratios: dict[tuple[Path, str, int], list[tuple[float, int]]] = defaultdict(list)
@@ -123,7 +125,7 @@ def _flag_slow_workers(group: Sequence[Timing], suspect: Remarks) -> None:
             suspect.add(path, cause, *(line for _, line in own))
 
 
-def _pooled(shape: tuple[int, ...], timings: Sequence[Timing]) -> Exact:
+def _pooled(shape: tuple[int, ...], timings: Sequence[HistoryTiming]) -> Exact:
     """One record for the same shape on several workers."""
     count = sum(each.count for each in timings)
     mean = sum(each.count / count * each.seconds for each in timings)
@@ -132,10 +134,10 @@ def _pooled(shape: tuple[int, ...], timings: Sequence[Timing]) -> Exact:
     return Exact(shape=shape, seconds=mean, deviation=deviation, count=min(count, MAX_SIZE))
 
 
-def _entry(timings: Sequence[Timing]) -> tuple[Entry, pd.DataFrame]:
+def _entry(timings: Sequence[HistoryTiming]) -> tuple[Entry, pd.DataFrame]:
     first = timings[0]
     kernel, variant = first.call.kernel, first.symbol.variant
-    by_shape: dict[tuple[int, ...], list[Timing]] = defaultdict(list)
+    by_shape: dict[tuple[int, ...], list[HistoryTiming]] = defaultdict(list)
     for each in timings:
         by_shape[each.shape(variant)].append(each)
     exact = tuple(_pooled(shape, by_shape[shape]) for shape in sorted(by_shape))

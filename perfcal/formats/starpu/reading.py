@@ -9,20 +9,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from perfcal.fit.doubts import impossible_rate
-from perfcal.formats.findings import Findings, Remarks
-from perfcal.formats.starpu.bus import MAX_CARDS, Bus, read_bus
+from perfcal.fit.diagnostics import impossible_rate
+from perfcal.formats.base import ForeignModel
+from perfcal.formats.starpu.bus import MAX_GPUS, Bus, read_bus
 from perfcal.formats.starpu.codelet_file import (
     CPU,
     CUDA,
     Block,
     DamagedFile,
-    History,
+    HistoryEntry,
     read_codelet_file,
 )
-from perfcal.formats.starpu.histories import Timing, fit_histories
-from perfcal.formats.starpu.recovery import Recovery
+from perfcal.formats.starpu.histories import HistoryTiming, fit_histories
+from perfcal.formats.starpu.shape_recovery import ShapeRecovery
 from perfcal.formats.starpu.symbols import KNOWN, Symbol, kernel_flops, own_symbol
+from perfcal.remarks import Remarks
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import MICROSECOND, file_of_entries
 from perfcal_runtime.models.schema import Device, Fingerprint
@@ -54,7 +55,7 @@ def codelet_files(path: Path) -> list[CodeletFile]:
     return [CodeletFile(*each) for each in named if each[1]]
 
 
-def read_starpu(path: Path, host: str | None, symbols: Mapping[str, str]) -> Findings:
+def read_starpu(path: Path, host: str | None, symbols: Mapping[str, str]) -> ForeignModel:
     """One bad file or entry is reported, and does not stop the rest."""
     known = {**KNOWN, **{n: own_symbol(n, k, any_interface=True) for n, k in symbols.items()}}
     files = codelet_files(path)
@@ -77,7 +78,7 @@ def read_starpu(path: Path, host: str | None, symbols: Mapping[str, str]) -> Fin
         devices=tuple(_devices(timings, bus)),
         links=bus.links,
     )
-    return Findings(
+    return ForeignModel(
         format="StarPU",
         file=file,
         samples=samples,
@@ -100,10 +101,10 @@ class _Reader:
     def __init__(self) -> None:
         self.left_out = Remarks()
         self.suspect = Remarks()
-        self._recovery = Recovery()
+        self._recovery = ShapeRecovery()
         self._read: dict[str, Path] = {}
 
-    def timings(self, file: CodeletFile, known: Mapping[str, Symbol]) -> Iterator[Timing]:
+    def timings(self, file: CodeletFile, known: Mapping[str, Symbol]) -> Iterator[HistoryTiming]:
         blocks = self._blocks(file)
         symbol = known.get(file.symbol) or known.get(_BLAS_SUFFIX.sub("", file.symbol))
         if blocks and symbol is None:
@@ -132,7 +133,9 @@ class _Reader:
             self.left_out.add(file.path, "no history entries (a regression records no shapes)")
         return blocks
 
-    def _timing(self, path: Path, symbol: Symbol, block: Block, each: History) -> Iterator[Timing]:
+    def _timing(
+        self, path: Path, symbol: Symbol, block: Block, each: HistoryEntry
+    ) -> Iterator[HistoryTiming]:
         if cause := _unusable(block, each):
             self.left_out.add(path, cause, each.line)
             return
@@ -142,7 +145,7 @@ class _Reader:
             self.left_out.add(path, cause, each.line)
             return
         (worker,) = block.workers
-        yield Timing(
+        yield HistoryTiming(
             path=path,
             line=each.line,
             symbol=symbol,
@@ -156,8 +159,8 @@ class _Reader:
         )
 
 
-def _flag_impossible_rates(timings: Sequence[Timing], suspect: Remarks) -> None:
-    def too_fast(each: Timing, margin: float) -> bool:
+def _flag_impossible_rates(timings: Sequence[HistoryTiming], suspect: Remarks) -> None:
+    def too_fast(each: HistoryTiming, margin: float) -> bool:
         rate = margin * kernel_flops(*each.call) / each.seconds
         return bool(impossible_rate(each.call.kernel, each.device, rate, threads=1))
 
@@ -169,11 +172,11 @@ def _flag_impossible_rates(timings: Sequence[Timing], suspect: Remarks) -> None:
             suspect.add(each.path, cause, each.line)
 
 
-def _unusable(block: Block, history: History) -> str | None:
+def _unusable(block: Block, history: HistoryEntry) -> str | None:
     if len(block.workers) != 1 or block.workers[0].cores != 1:
         return "timed on several workers at once"
     if block.workers[0].type not in _KINDS or block.workers[0].id >= 1 << 16:
-        return "timed on a device that is neither a CPU nor a CUDA card"
+        return "timed on a device that is neither a CPU nor a CUDA GPU"
     if history.count == 0:
         return "no measurement yet"
     if not (1e-6 <= history.mean <= 1e15 and 0 <= history.deviation <= 1e15):
@@ -181,7 +184,7 @@ def _unusable(block: Block, history: History) -> str | None:
     return None
 
 
-def _devices(timings: Sequence[Timing], bus: Bus) -> Iterator[Device]:
+def _devices(timings: Sequence[HistoryTiming], bus: Bus) -> Iterator[Device]:
     """With one class of a kind, it has all the host's workers; with more, those that were timed."""
     for kind in _KINDS:
         ids: dict[str, set[int]] = {}
@@ -190,9 +193,9 @@ def _devices(timings: Sequence[Timing], bus: Bus) -> Iterator[Device]:
                 ids.setdefault(each.device, set()).add(each.worker.id)
         for name, own in ids.items():
             if kind == CUDA:
-                cards = range(bus.cards) if len(ids) == 1 and bus.cards else sorted(own)[:MAX_CARDS]
-                memories = tuple(f"cuda{card}" for card in cards)
+                gpus = range(bus.gpus) if len(ids) == 1 and bus.gpus else sorted(own)[:MAX_GPUS]
+                memories = tuple(f"cuda{gpu}" for gpu in gpus)
                 yield Device(name=name, kind="cuda", workers=len(memories), memories=memories)
             else:
-                free = bus.cores - bus.cards if len(ids) == 1 else 0  # a core drives each card
+                free = bus.cores - bus.gpus if len(ids) == 1 else 0  # a core drives each GPU
                 yield Device(name=name, kind="cpu", workers=free if free > 0 else len(own))

@@ -16,7 +16,7 @@ Dims = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Layout:
+class BufferLayout:
     """The tasks of one family of kernels."""
 
     variant: Variant  # of a tiled Cholesky or QR factorisation
@@ -45,22 +45,22 @@ def _workspace(ib: Any, nb: Any) -> Buffer:
     return Buffer(3 * ib, nb, scratch=True)
 
 
-_TRIANGULAR = Layout(
+_TRIANGULAR = BufferLayout(
     {"side": "R", "uplo": "L", "transa": "T"},
     _triangular,
     (lambda x, y: {"m": y, "n": x}, lambda x, y: {"m": x, "n": y}),
     ({"side": "L"},),
 )
-_RANK_K = Layout(
+_RANK_K = BufferLayout(
     {"uplo": "L", "trans": "N"},
     lambda variant, n, k: [_operand(n, k, variant["trans"]), Buffer(n, n)],
     (lambda x, y: {"n": x, "k": y},),
     ({"trans": "T"},),
 )
-_FACTOR = Layout({"uplo": "L"}, lambda _, n: [Buffer(n, n)], ())
+_FACTOR = BufferLayout({"uplo": "L"}, lambda _, n: [Buffer(n, n)], ())
 
-LAYOUTS: Mapping[str, Layout] = {
-    "gemm": Layout(
+LAYOUTS: Mapping[str, BufferLayout] = {
+    "gemm": BufferLayout(
         {"transa": "N", "transb": "T"},
         _gemm,
         (
@@ -76,17 +76,17 @@ LAYOUTS: Mapping[str, Layout] = {
     "herk": _RANK_K,
     "potrf": _FACTOR,
     "sytrf": _FACTOR,
-    "getrf": Layout(
+    "getrf": BufferLayout(
         {},
         lambda _, m, n: [Buffer(m, n)],
         (lambda x, y: {"m": x, "n": y}, lambda x, y: {"m": y, "n": x}),
     ),
-    "geqrt": Layout(
+    "geqrt": BufferLayout(
         {},
         lambda _, m, n, ib: [Buffer(m, n), Buffer(ib, n), _workspace(ib, n)],
         (lambda x, y: {"m": x, "n": x, "ib": y},),
     ),
-    "gemqrt": Layout(
+    "gemqrt": BufferLayout(
         {"side": "L"},
         lambda _, m, n, k, ib: [Buffer(m, k), Buffer(ib, k), Buffer(m, n), _workspace(ib, k)],
         (
@@ -94,12 +94,12 @@ LAYOUTS: Mapping[str, Layout] = {
             lambda x, y: {"m": x, "n": 1, "k": x, "ib": y},
         ),
     ),
-    "tpqrt": Layout(
+    "tpqrt": BufferLayout(
         {},
         lambda _, m, n, l, ib: [Buffer(n, n), Buffer(m, n), Buffer(ib, n), _workspace(ib, n)],
         (lambda x, y: {"m": x, "n": x, "l": 0, "ib": y},),
     ),
-    "tpmqrt": Layout(
+    "tpmqrt": BufferLayout(
         {"side": "L"},
         lambda _, m, n, k, l, ib: [
             *(Buffer(m, k), Buffer(ib, k), Buffer(k, n), Buffer(m, n)),
@@ -125,7 +125,7 @@ class Symbol:
     rank: int = 0  # among symbols that time the same call, the lowest is believed
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> BufferLayout:
         return LAYOUTS[self.family]
 
     @property

@@ -10,13 +10,13 @@ from numbers import Integral
 
 from perfcal.fit.classic import devices_of_kind
 from perfcal.fit.refit import call_dims
-from perfcal.formats.findings import Output
+from perfcal.formats.base import ExportFiles
 from perfcal.formats.starpu.codelet_file import (
     CPU,
     CUDA,
     Block,
-    History,
-    Worker,
+    HistoryEntry,
+    StarpuWorker,
     format_codelet_file,
 )
 from perfcal.formats.starpu.footprint import elements, footprint
@@ -43,7 +43,7 @@ _PRESETS = {"cholesky": CHOLESKY, "chameleon": CHAMELEON}
 
 def write_histories(
     model: Model, host: str | None, tiles: Sequence[int], symbols: str | Mapping[str, str]
-) -> Output:
+) -> ExportFiles:
     """A file for each symbol whose kernel the model has."""
     host = host or os.environ.get("STARPU_HOSTNAME") or socket.gethostname().partition(".")[0]
     if not re.fullmatch(r"\w[\w.-]*", host):
@@ -80,27 +80,27 @@ def write_histories(
             f"no symbol stands for a kernel of the model, which has {have}; "
             "give --symbols chameleon, or --symbols NAME=KERNEL"
         )
-    return Output(texts, [*dict.fromkeys(notes), *_class_notes(workers)])
+    return ExportFiles(texts, [*dict.fromkeys(notes), *_class_notes(workers)])
 
 
-def workers_of(model: Model) -> Iterator[Worker]:
+def workers_of(model: Model) -> Iterator[StarpuWorker]:
     """StarPU's device ids. One CPU id serves every core, unless cores are of several classes."""
     devices = {device.name: device for device in model.file.devices}
     timed = {entry.device for entry in model.file.entries}
     cpus = [name for name in devices_of_kind(model, "cpu") if name in timed]
     cores = [name for name in cpus for _ in range(max(devices[name].workers, 1))]
     for number, name in enumerate(cores if len(cpus) > 1 else cpus):
-        yield Worker(CPU, number, device=name)
-    cards: dict[int, str] = {}
+        yield StarpuWorker(CPU, number, device=name)
+    gpus: dict[int, str] = {}
     for name in devices_of_kind(model, "cuda"):
         for memory in devices[name].memories:
             if name in timed and (match := re.fullmatch(r"cuda(\d{1,4})", memory)):
-                cards.setdefault(int(match[1]), name)
-    for number, name in sorted(cards.items()):
-        yield Worker(CUDA, number, device=name)
+                gpus.setdefault(int(match[1]), name)
+    for number, name in sorted(gpus.items()):
+        yield StarpuWorker(CUDA, number, device=name)
 
 
-def _class_notes(workers: Sequence[Worker]) -> list[str]:
+def _class_notes(workers: Sequence[StarpuWorker]) -> list[str]:
     ids: dict[str | None, list[int]] = {}
     for worker in workers:
         if worker.type == CPU:
@@ -147,12 +147,12 @@ def _shapes(cost: Cost, tiles: Sequence[int]) -> list[dict[str, int]]:
     return [dict(zip(dims, shape, strict=True)) for shape in dict.fromkeys(shapes)]
 
 
-def _histories(symbol: Symbol, cost: Cost, shape: dict[str, int]) -> Iterator[History]:
+def _histories(symbol: Symbol, cost: Cost, shape: dict[str, int]) -> Iterator[HistoryEntry]:
     kernel = cost.entry.kernel
     seconds, _, high, _ = cost.estimate(shape)
     buffers = symbol.layout.buffers(symbol.variant, **shape)
     for interface in symbol.interfaces:
-        yield History(
+        yield HistoryEntry(
             footprint=int(footprint(buffers, itemsize(kernel[0]), interface)),
             size=elements(buffers) * itemsize(kernel[0]),
             flops=kernel_flops(kernel, symbol.variant, shape),

@@ -14,8 +14,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from perfcal.report import style
-from perfcal.report.series import Floats
-from perfcal.report.trace import Indices, Trace
+from perfcal.report.trace import Indices, ParsedTrace
+from perfcal.samples.series import Floats
 from perfcal_runtime import kernels
 
 #: In a lane with more tasks than this, one would be thinner than a pixel or two.
@@ -36,7 +36,7 @@ class _Lane:
     colour: Indices  # into the chart's palette
 
 
-def kernel_colours(traces: Sequence[Trace]) -> dict[str, str]:
+def kernel_colours(traces: Sequence[ParsedTrace]) -> dict[str, str]:
     """A colour for each of the kernels that took the workers longest. The others are grey."""
     ran = [
         trace.kernels[code]
@@ -49,18 +49,18 @@ def kernel_colours(traces: Sequence[Trace]) -> dict[str, str]:
     return dict(zip(longest, style.COLOURS, strict=False))
 
 
-def gantt_size(trace: Trace) -> tuple[float, float]:
+def gantt_size(trace: ParsedTrace) -> tuple[float, float]:
     lanes = len(trace.workers) + len(trace.links) + 2
     return 11.5, 1.1 + min(0.38 * lanes, 2.0 + 0.15 * lanes, 12.0)
 
 
-def is_crowded(trace: Trace) -> bool:
+def is_crowded(trace: ParsedTrace) -> bool:
     return bool(np.bincount(trace.tasks.lane).max() > MOST_BARS)
 
 
 def draw_gantt(
     ax: Axes,
-    trace: Trace,
+    trace: ParsedTrace,
     *,
     title: str,
     colours: Mapping[str, str],
@@ -99,7 +99,7 @@ def draw_gantt(
     style.finish(ax, title, keys, width=150)
 
 
-def _lanes(trace: Trace, coloured: Sequence[str], path: Indices) -> list[_Lane]:
+def _lanes(trace: ParsedTrace, coloured: Sequence[str], path: Indices) -> list[_Lane]:
     tasks, copies = trace.tasks, trace.transfers
     places = {name: place for place, name in enumerate(coloured)}
     colour = np.array([places.get(name, len(coloured)) for name in trace.kernels])[trace.kernel]
@@ -154,7 +154,7 @@ def busy_until(start: Floats, end: Floats, moments: Floats) -> Floats:
     return np.asarray(totals[0] - totals[1], float)
 
 
-def _draw_signs(ax: Axes, trace: Trace) -> list[tuple[str, Artist]]:
+def _draw_signs(ax: Axes, trace: ParsedTrace) -> list[tuple[str, Artist]]:
     """Failed tasks and the application's markers."""
     keys: list[tuple[str, Artist]] = []
     tasks, markers = trace.tasks, trace.markers

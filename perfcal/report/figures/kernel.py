@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from perfcal.report import space, style
-from perfcal.report.series import Floats, Series, Shapes
+from perfcal.samples.series import Floats, Series, Shapes
 
 #: More points than this only hide each other.
 _MOST_POINTS = 1500

@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from perfcal.report import style
-from perfcal.report.series import Series
+from perfcal.samples.series import Series
 from perfcal.units import format_bytes
 from perfcal_runtime.models.schema import HOST, Link
 

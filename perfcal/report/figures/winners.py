@@ -11,8 +11,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
 from perfcal.report import space, style
-from perfcal.report.contest import Contender
-from perfcal.report.series import Box, Floats, Series
+from perfcal.report.crossover import DeviceTimes
+from perfcal.samples.series import Box, Floats, Series
 
 _CELLS = 48
 #: How strong a colour is where a model extrapolates, and where it lies behind curves.
@@ -23,15 +23,15 @@ _TIED = "#aab2bb"
 
 
 def can_map(group: Sequence[Series], *, transfers: bool) -> bool:
-    """Whether there are rivals, several sizes and, for transfers, a card with a price on them."""
+    """Whether there are rivals, several sizes and, for transfers, a GPU with a price on them."""
     dims = group[0].entry.dims
     if len(group) < 2 or not space.varying_dims(dims, space.whole_range(group)):
         return False
     if not transfers:
         return True
     shape = space.diagonal(dims, group[0].entry.range, 1)
-    cards = [each for each in map(Contender, group) if each.is_card]
-    return bool(cards) and all(each.seconds_from_host(shape) is not None for each in cards)
+    gpus = [each for each in map(DeviceTimes, group) if each.is_gpu]
+    return bool(gpus) and all(each.seconds_from_host(shape) is not None for each in gpus)
 
 
 def draw_winners(
@@ -47,7 +47,7 @@ def draw_winners(
     sizes = {dim: np.full(len(x), float(value)) for dim, (value, _) in held.items()}
     shapes = space.with_settings(dims, box, sizes | dict.fromkeys(across, x) | dict.fromkeys(up, y))
 
-    rivals = [Contender(each) for each in group]
+    rivals = [DeviceTimes(each) for each in group]
     times = np.array([(r.seconds_from_host if transfers else r.seconds)(shapes) for r in rivals])
     best, second = np.sort(times, axis=0)[:2]
     tied = second < (1 + _TIE) * best

@@ -6,35 +6,37 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from perfcal_runtime.codelets import Codelet
-from perfcal_runtime.devices import card_memory, cpu, cuda
-from perfcal_runtime.devices.contract import Array as Array
-from perfcal_runtime.devices.contract import Backend as Backend
-from perfcal_runtime.devices.contract import CallTime as CallTime
-from perfcal_runtime.devices.contract import Card as Card
-from perfcal_runtime.devices.contract import Machine as Machine
-from perfcal_runtime.devices.contract import WorkerSpec as WorkerSpec
-from perfcal_runtime.devices.current import current_backend as current_backend
-from perfcal_runtime.devices.current import seated
-from perfcal_runtime.devices.identity import fingerprint as fingerprint
-from perfcal_runtime.devices.library import load_library
+from perfcal_runtime.devices.backend import as_current
+from perfcal_runtime.devices.backend import current_backend as current_backend
+from perfcal_runtime.devices.base import Array as Array
+from perfcal_runtime.devices.base import Backend as Backend
+from perfcal_runtime.devices.base import CallTime as CallTime
+from perfcal_runtime.devices.base import DeviceMemory as DeviceMemory
+from perfcal_runtime.devices.base import Machine as Machine
+from perfcal_runtime.devices.base import WorkerSpec as WorkerSpec
+from perfcal_runtime.devices.cpu.backend import open_cpu
+from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.devices.cpu.threads import blas_threads as blas_threads
+from perfcal_runtime.devices.cuda import memory
+from perfcal_runtime.devices.cuda.backend import open_cuda
+from perfcal_runtime.devices.fingerprints import fingerprint as fingerprint
 from perfcal_runtime.devices.planning import plan_workers as plan_workers
 from perfcal_runtime.devices.routines import BlasBackend
-from perfcal_runtime.devices.threads import blas_threads as blas_threads
 
 _BACKENDS: dict[str, Callable[[WorkerSpec], AbstractContextManager[BlasBackend]]] = {
-    "cpu": cpu.open_cpu,
-    "cuda": cuda.open_cuda,
+    "cpu": open_cpu,
+    "cuda": open_cuda,
 }
 
 
 def open_backend(spec: WorkerSpec) -> AbstractContextManager[Backend]:
     """Make the calling thread that worker: pin it and give it a backend, until the block ends."""
-    return seated(spec, _BACKENDS[spec.kind](spec))
+    return as_current(spec, _BACKENDS[spec.kind](spec))
 
 
-def open_card(spec: WorkerSpec) -> Card:
-    """The memory of a `cuda` worker's card."""
-    return card_memory.CudaCard(spec)
+def open_memory(spec: WorkerSpec) -> DeviceMemory:
+    """The memory of a `cuda` worker's GPU."""
+    return memory.CudaMemory(spec)
 
 
 def can_run(spec: WorkerSpec, kernel: Codelet) -> bool:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
-from perfcal_runtime.devices import topology
-from perfcal_runtime.devices.cards import card_workers
-from perfcal_runtime.devices.contract import Machine, WorkerSpec
-from perfcal_runtime.devices.cupy_adapter import NoGpuError
-from perfcal_runtime.devices.library import load_library
-from perfcal_runtime.devices.topology import Core, Topology
+from perfcal_runtime.devices.base import Machine, WorkerSpec
+from perfcal_runtime.devices.cpu import topology
+from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.devices.cpu.topology import Core, Topology
+from perfcal_runtime.devices.cuda.cupy_adapter import NoGpuError
+from perfcal_runtime.devices.cuda.discovery import gpu_workers
 from perfcal_runtime.errors import InputError
 
 #: SciPy's OpenBLAS is built for this many callers. More can exhaust its buffers, which is fatal.
@@ -39,8 +39,8 @@ def plan_workers(
 ) -> Machine:
     """Choose the workers of this machine.
 
-    workers: how many of each device class; classes left out are not used. None takes every card
-        and every usable core, less one for each card's driver thread where cores allow.
+    workers: how many of each device class; classes left out are not used. None takes every GPU
+        and every usable core, less one for each GPU's driver thread where cores allow.
     blas: libraries by name. Each makes the class `cpu-NAME`.
     threads: the cores of each CPU worker, which one BLAS call may use.
     """
@@ -49,9 +49,9 @@ def plan_workers(
     counts = None if workers is None else checked_counts(workers)
     host = topology.read_topology()
     classes = _cpu_classes(host, blas or {})
-    cards, reason = _choose_cards(counts)
+    gpus, reason = _choose_gpus(counts)
     if counts is None:
-        counts = _default_counts(host, classes, len(cards), threads)
+        counts = _default_counts(host, classes, len(gpus), threads)
     for device in counts:
         if device not in classes and not _is_cuda(device):
             raise InputError(
@@ -59,7 +59,7 @@ def plan_workers(
                 "cuda. A class cpu-NAME needs its library, as in --blas NAME=PATH"
             )
     wanted = _capped({classes[name]: n for name, n in counts.items() if name in classes})
-    return Machine(workers=_seat(host, wanted, cards, threads), no_gpu_reason=reason)
+    return Machine(workers=_assign_cores(host, wanted, gpus, threads), no_gpu_reason=reason)
 
 
 def _is_count(value: object) -> bool:
@@ -105,12 +105,12 @@ def _library_path(name: str, path: str) -> str:
     return located
 
 
-def _choose_cards(counts: Mapping[str, int] | None) -> tuple[list[WorkerSpec], str | None]:
+def _choose_gpus(counts: Mapping[str, int] | None) -> tuple[list[WorkerSpec], str | None]:
     wanted = {device: n for device, n in (counts or {}).items() if n and _is_cuda(device)}
     if counts is not None and not wanted:
         return [], None
     try:
-        cards = card_workers()
+        gpus = gpu_workers()
     except NoGpuError as error:
         if wanted:
             raise InputError(
@@ -118,27 +118,27 @@ def _choose_cards(counts: Mapping[str, int] | None) -> tuple[list[WorkerSpec], s
                 "leave it out to use the CPU"
             ) from None
         return [], str(error)
-    present = Counter(card.device for card in cards)
+    present = Counter(gpu.device for gpu in gpus)
     for device, count in wanted.items():
         if count > present[device]:
             have = ",".join(f"{name}={n}" for name, n in present.items())
             raise InputError(
-                f"workers: {device}={count} was asked for, but the visible cards are {have}; "
+                f"workers: {device}={count} was asked for, but the visible GPUs are {have}; "
                 "ask for those or change CUDA_VISIBLE_DEVICES"
             )
     chosen = [
-        card
+        gpu
         for device, count in (wanted or present).items()
-        for card in [each for each in cards if each.device == device][:count]
+        for gpu in [each for each in gpus if each.device == device][:count]
     ]
     return chosen, None
 
 
 def _default_counts(
-    host: Topology, classes: Mapping[str, _CpuClass], cards: int, threads: int
+    host: Topology, classes: Mapping[str, _CpuClass], gpus: int, threads: int
 ) -> dict[str, int]:
     """Deal each type's cores in turn to the classes that run on it."""
-    usable = host.quota - cards if host.quota - cards >= threads else host.quota
+    usable = host.quota - gpus if host.quota - gpus >= threads else host.quota
     cores = Counter(core.tier for core in host.cores[: min(usable, MOST_CPU_WORKERS * threads)])
     counts: Counter[str] = Counter()
     for rank, (tier, count) in enumerate(cores.items()):
@@ -162,8 +162,8 @@ def _capped(wanted: Mapping[_CpuClass, int]) -> dict[_CpuClass, int]:
     return counts
 
 
-def _seat(
-    host: Topology, wanted: Mapping[_CpuClass, int], cards: Sequence[WorkerSpec], threads: int
+def _assign_cores(
+    host: Topology, wanted: Mapping[_CpuClass, int], gpus: Sequence[WorkerSpec], threads: int
 ) -> tuple[WorkerSpec, ...]:
     needed = Counter(each.tier for each, n in wanted.items() for _ in range(n))
     present = Counter(core.tier for core in host.cores)
@@ -194,10 +194,10 @@ def _seat(
                     threads=threads,
                 )
             )
-    for card in cards:
+    for gpu in gpus:
         # The last cores are the slowest, and a driver thread mostly waits.
         own = [free.pop()] if free else []
-        specs.append(replace(card, cpus=_cpus(host, own)))
+        specs.append(replace(gpu, cpus=_cpus(host, own)))
     return tuple(specs)
 
 

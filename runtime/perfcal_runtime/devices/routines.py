@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from perfcal_runtime.devices.contract import Array, Backend
+from perfcal_runtime.devices.base import Array, Backend
 
 DType = np.dtype[Any]
 Routine = Callable[..., None]

@@ -14,11 +14,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from perfcal_runtime.data.memory import Transfer
-from perfcal_runtime.executors.contract import Executor
-from perfcal_runtime.scheduling.scheduler import Scheduler
-from perfcal_runtime.scheduling.tasks import Task
-from perfcal_runtime.scheduling.workers import Worker
+from perfcal_runtime.core.handles import Transfer
+from perfcal_runtime.core.interfaces import Executor
+from perfcal_runtime.core.platform import Worker
+from perfcal_runtime.core.scheduler import Scheduler
+from perfcal_runtime.core.task import Task
 
 #: The seconds that a task's kernel really takes on a worker.
 Durations = Callable[[Task, Worker], float]

@@ -10,28 +10,28 @@ from numpy.typing import DTypeLike
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.devices.routines import PRECISIONS as PRECISIONS
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.kernels import factorisations, level3, qr, small
-from perfcal_runtime.kernels.family import Precision
+from perfcal_runtime.kernels import blas3, blas12, lapack, qr
+from perfcal_runtime.kernels.define import Precision
 
 _DEFINITIONS: tuple[Callable[[Precision], Codelet], ...] = (
-    level3.gemm,
-    level3.trsm,
-    level3.syrk,
-    level3.herk,
-    level3.trmm,
-    factorisations.potrf,
-    factorisations.getrf,
+    blas3.gemm,
+    blas3.trsm,
+    blas3.syrk,
+    blas3.herk,
+    blas3.trmm,
+    lapack.potrf,
+    lapack.getrf,
     qr.geqrt,
     qr.gemqrt,
     qr.tpqrt,
     qr.tpmqrt,
-    factorisations.sytrf,
-    small.gemv,
-    small.trsv,
-    small.scal,
-    small.copy,
-    small.axpy,
-    small.geadd,
+    lapack.sytrf,
+    blas12.gemv,
+    blas12.trsv,
+    blas12.scal,
+    blas12.copy,
+    blas12.axpy,
+    blas12.geadd,
 )
 
 FAMILIES = tuple(define.__name__ for define in _DEFINITIONS)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from perfcal_runtime.devices.contract import Array
+from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.routines import DType
 
 

@@ -3,6 +3,9 @@
 With k reflectors in inner blocks of `ib`, t has at least ib rows and k columns. `work` has at least
 ib x n elements, or m x ib on the right side. An `ib` or `l` above what LAPACK allows is lowered, so
 the same arguments serve a ragged tile.
+
+Calibration draws every dimension from one wide range, which suits neither `ib` nor `l`. The
+`typical` functions map those two to what tile algorithms use, and leave a typical shape as it is.
 """
 
 from __future__ import annotations
@@ -14,21 +17,90 @@ from typing import Any
 import numpy as np
 
 from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R, Shape, W
-from perfcal_runtime.devices.contract import Array
-from perfcal_runtime.devices.current import current_backend
+from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.routines import DType
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.kernels import qr_checks, qr_shapes
-from perfcal_runtime.kernels.family import (
+from perfcal_runtime.kernels import qr_checks
+from perfcal_runtime.kernels.define import (
     CPU_ONLY,
     Flag,
     Precision,
     define,
     locate_work,
-    misfit,
     require_work,
+    shape_error,
 )
 from perfcal_runtime.kernels.operands import near_identity, uniform
+
+_INNER_BLOCKS = (8, 16, 24, 32, 32, 48, 64, 64, 96, 128)
+
+
+def along(m: Any, n: Any, side: str) -> tuple[Any, Any]:
+    """The extent that Q acts on, and the other one."""
+    return (m, n) if side.upper() == "L" else (n, m)
+
+
+def _typical_ib(ib: int, k: int) -> int:
+    if ib not in _INNER_BLOCKS and not ib == k <= _INNER_BLOCKS[-1]:
+        ib = _INNER_BLOCKS[ib % len(_INNER_BLOCKS)]
+    return max(min(ib, k), 1)
+
+
+def _typical_l(l: int, most: int) -> int:
+    """A rectangle (flat tree) or a full triangle (binary tree), and now and then a trapezoid."""
+    if l == most:
+        return l
+    return (0, 0, most, 0, most, min(l, most), most)[l % 7]
+
+
+def typical_geqrt(m: int, n: int, ib: int) -> dict[str, int]:
+    return {"m": m, "n": n, "ib": _typical_ib(ib, min(m, n))}
+
+
+def typical_gemqrt(m: int, n: int, k: int, ib: int, side: str = "L", **_: Any) -> dict[str, int]:
+    k = min(k, along(m, n, side)[0])
+    return {"m": m, "n": n, "k": k, "ib": _typical_ib(ib, k)}
+
+
+def typical_tpqrt(m: int, n: int, l: int, ib: int) -> dict[str, int]:
+    return {"m": m, "n": n, "l": _typical_l(l, min(m, n)), "ib": _typical_ib(ib, n)}
+
+
+def typical_tpmqrt(
+    m: int, n: int, k: int, l: int, ib: int, side: str = "L", **_: Any
+) -> dict[str, int]:
+    l = _typical_l(l, min(k, along(m, n, side)[0]))
+    return {"m": m, "n": n, "k": k, "l": l, "ib": _typical_ib(ib, k)}
+
+
+def valid_gemqrt(m: int, n: int, k: int, ib: int, side: str = "L", **_: Any) -> bool:
+    return bool(0 <= k <= along(m, n, side)[0] and 1 <= ib <= max(k, 1))
+
+
+def valid_tpmqrt(m: int, n: int, k: int, l: int, ib: int, side: str = "L", **_: Any) -> bool:
+    return bool(0 <= l <= min(k, along(m, n, side)[0]) and 1 <= ib <= max(k, 1))
+
+
+def geqrt_flops(m: int, n: int) -> Any:
+    k = np.minimum(m, n) * 1.0
+    return 2 * k * k * (np.maximum(m, n) - k / 3)
+
+
+def gemqrt_flops(m: int, n: int, k: int, side: str = "L", **_: Any) -> Any:
+    rows, width = along(m, n, side)
+    return 4.0 * width * k * (rows - (k - 1) / 2)
+
+
+def tpqrt_flops(m: int, n: int, l: int) -> Any:
+    """Reflector j has min(m - l + j, m) entries in b, and updates the n - j columns after it."""
+    return 2.0 * m * n * n - 2.0 * l * l * (n - l / 3)
+
+
+def tpmqrt_flops(m: int, n: int, k: int, l: int, side: str = "L", **_: Any) -> Any:
+    rows, width = along(m, n, side)
+    return 4.0 * width * (rows * k - l * (l - 1) / 2)
+
 
 _SIDE = Flag("side", "LR")
 Arrays = Sequence[Array]
@@ -40,10 +112,10 @@ def _inner_block(name: str, ib: int | None, t: Shape, work: Shape, k: int, width
     if ib is not None and ib < 1:
         raise InputError(f"{name}: ib must be at least 1, not {ib}")
     if len(t) != 2:
-        raise misfit(name, "t is a matrix", t)
+        raise shape_error(name, "t is a matrix", t)
     ib = qr_checks.inner_block(ib, t, k)
     if k and (t[0] < ib or t[1] < k):
-        raise misfit(name, f"t needs at least {ib} rows and {k} columns", t)
+        raise shape_error(name, f"t needs at least {ib} rows and {k} columns", t)
     require_work(name, work, ib * width if k else 0)
     return ib
 
@@ -66,7 +138,7 @@ def geqrt(precision: Precision) -> Codelet:
 
     def sizes(a: Shape, t: Shape, work: Shape, ib: int | None = None, **_: Any) -> Shape:
         if len(a) != 2:
-            raise misfit(name, "a is m x n", a)
+            raise shape_error(name, "a is m x n", a)
         return *a, _inner_block(name, ib, t, work, min(a), a[1])
 
     def run(a: Array, t: Array, work: Array, *, ib: int | None = None) -> None:
@@ -91,8 +163,8 @@ def geqrt(precision: Precision) -> Codelet:
         sizes=sizes,
         inputs=inputs,
         valid=lambda m, n, ib: 1 <= ib <= max(min(m, n), 1),
-        adjust=qr_shapes.typical_geqrt,
-        flops=lambda m, n, **_: precision.weight * qr_shapes.geqrt_flops(m, n),
+        adjust=typical_geqrt,
+        flops=lambda m, n, **_: precision.weight * geqrt_flops(m, n),
         terms=lambda **_: ["m*n*min(m,n)", "m*min(m,n)*ib"],
         check=qr_checks.check_geqrt,
     )
@@ -110,7 +182,9 @@ def gemqrt(precision: Precision) -> Codelet:
             rows, width = c if _SIDE[side] == b"L" else c[::-1]
             if v[0] == rows:
                 return *c, min(v), _inner_block(name, ib, t, work, min(v), width)
-        raise misfit(name, "c is m x n, and v has m rows on the left or n on the right", v, t, c)
+        raise shape_error(
+            name, "c is m x n, and v has m rows on the left or n on the right", v, t, c
+        )
 
     def run(
         v: Array,
@@ -131,7 +205,7 @@ def gemqrt(precision: Precision) -> Codelet:
             backend.routines[name](_SIDE[side], op_q[trans], m, n, k, ib, *q, *rest, RuntimeError)
 
     def inputs(rng: Rng, m: int, n: int, k: int, ib: int, side: str = "L", **_: Any) -> Arrays:
-        rows, width = qr_shapes.along(m, n, side)
+        rows, width = along(m, n, side)
         v = _reflectors(rng, dtype, rows, k)
         t = qr_checks.block_factors(qr_checks.unit_lower(v), ib, v)
         return [v, t, uniform(rng, dtype, m, n), np.zeros(ib * width, dtype)]
@@ -144,9 +218,9 @@ def gemqrt(precision: Precision) -> Codelet:
         flags=(_SIDE, op_q),
         sizes=sizes,
         inputs=inputs,
-        valid=qr_shapes.valid_gemqrt,
-        adjust=qr_shapes.typical_gemqrt,
-        flops=lambda **call: precision.weight * qr_shapes.gemqrt_flops(**call),
+        valid=valid_gemqrt,
+        adjust=typical_gemqrt,
+        flops=lambda **call: precision.weight * gemqrt_flops(**call),
         terms=lambda side="L", **_: ["m*n*k", "n*k*ib" if _SIDE[side] == b"L" else "m*k*ib"],
         check=qr_checks.check_gemqrt,
     )
@@ -161,7 +235,7 @@ def tpqrt(precision: Precision) -> Codelet:
         if len(a) == len(b) == 2 and a[0] >= a[1] == b[1]:
             m, n = b
             return m, n, _trapezoid(name, l, m, n), _inner_block(name, ib, t, work, n, n)
-        raise misfit(name, "b is m x n, and a has n columns and at least n rows", a, b)
+        raise shape_error(name, "b is m x n, and a has n columns and at least n rows", a, b)
 
     def run(
         a: Array, b: Array, t: Array, work: Array, *, l: int = 0, ib: int | None = None
@@ -189,8 +263,8 @@ def tpqrt(precision: Precision) -> Codelet:
         sizes=sizes,
         inputs=inputs,
         valid=lambda m, n, l, ib: 0 <= l <= min(m, n) and 1 <= ib <= max(n, 1),
-        adjust=qr_shapes.typical_tpqrt,
-        flops=lambda m, n, l, **_: precision.weight * qr_shapes.tpqrt_flops(m, n, l),
+        adjust=typical_tpqrt,
+        flops=lambda m, n, l, **_: precision.weight * tpqrt_flops(m, n, l),
         terms=lambda **_: ["m*n*n", "m*n*ib", "n*n*ib"],
         check=qr_checks.check_tpqrt,
     )
@@ -219,7 +293,7 @@ def tpmqrt(precision: Precision) -> Codelet:
                 ib = _inner_block(name, ib, t, work, k, width)
                 return *b, k, _trapezoid(name, l, rows, k), ib
         rule = "b is m x n; v is m x k and a is k x n on the left, n x k and m x k on the right"
-        raise misfit(name, rule, v, t, a, b)
+        raise shape_error(name, rule, v, t, a, b)
 
     def run(
         v: Array,
@@ -245,12 +319,12 @@ def tpmqrt(precision: Precision) -> Codelet:
     def inputs(
         rng: Rng, m: int, n: int, k: int, l: int, ib: int, side: str = "L", **_: Any
     ) -> Arrays:
-        rows, width = qr_shapes.along(m, n, side)
+        rows, width = along(m, n, side)
         v = _reflectors(rng, dtype, rows, k)
         t = qr_checks.block_factors(qr_checks.pentagon(v, l), ib, v)
         if not rows:
             t[...] = 0  # as tpqrt leaves it
-        a = uniform(rng, dtype, *qr_shapes.along(k, width, side))
+        a = uniform(rng, dtype, *along(k, width, side))
         return [v, t, a, uniform(rng, dtype, m, n), np.zeros(ib * width, dtype)]
 
     return define(
@@ -261,9 +335,9 @@ def tpmqrt(precision: Precision) -> Codelet:
         flags=(_SIDE, op_q),
         sizes=sizes,
         inputs=inputs,
-        valid=qr_shapes.valid_tpmqrt,
-        adjust=qr_shapes.typical_tpmqrt,
-        flops=lambda **call: precision.weight * qr_shapes.tpmqrt_flops(**call),
+        valid=valid_tpmqrt,
+        adjust=typical_tpmqrt,
+        flops=lambda **call: precision.weight * tpmqrt_flops(**call),
         terms=lambda side="L", **_: ["m*n*k", "n*k*ib" if _SIDE[side] == b"L" else "m*k*ib"],
         check=qr_checks.check_tpmqrt,
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perfcal_runtime.devices.contract import Array
+from perfcal_runtime.devices.base import Array
 from perfcal_runtime.kernels.operands import relative_error, triangle, wide
 
 Arrays = Sequence[Array]

@@ -7,13 +7,13 @@ returns tiled matrices at once, so that several calls form one graph.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from perfcal_runtime.linalg.batches import gemm_batch
-from perfcal_runtime.linalg.householder import QR, apply_q, qr
-from perfcal_runtime.linalg.least_squares import lstsq
-from perfcal_runtime.linalg.positive_definite import cholesky
-from perfcal_runtime.linalg.products import gemm, matmul
+from perfcal_runtime.linalg.dense.gels import lstsq
+from perfcal_runtime.linalg.dense.gemm import gemm, matmul
+from perfcal_runtime.linalg.dense.gemm_batch import gemm_batch
+from perfcal_runtime.linalg.dense.geqrf import QR, apply_q, qr
+from perfcal_runtime.linalg.dense.potrf import cholesky
+from perfcal_runtime.linalg.dense.trsm import solve_triangular
 from perfcal_runtime.linalg.tiled import TiledMatrix
-from perfcal_runtime.linalg.triangular import solve_triangular
 
 if TYPE_CHECKING:
     from perfcal_runtime.linalg.sparse.factor import SparseFactor, sparse_factor

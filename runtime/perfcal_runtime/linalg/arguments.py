@@ -1,4 +1,4 @@
-"""Checks what callers pass, before any task is made. Nothing here reads an array's entries."""
+"""Checks of the arguments and size limits, before any task is made. No array entry is read."""
 
 from __future__ import annotations
 
@@ -9,12 +9,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from perfcal_runtime.devices.cpu.topology import host_bytes
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.kernels import PRECISIONS
 from perfcal_runtime.runtime import Runtime
 
+#: Kernel calls in one graph.
+MAX_TASKS = 2_000_000
 #: BLAS counts rows in 32 bits.
 MAX_TILE = 2**31 - 1
+
+
+def require_few_tasks(count: int, tile: int) -> None:
+    if count > MAX_TASKS:
+        raise InputError(
+            f"tile {tile} makes about {count:,} tasks, and the limit is {MAX_TASKS:,}: "
+            "use a larger tile"
+        )
+
+
+def require_room(what: str, nbytes: int, advice: str) -> None:
+    if nbytes > 0.9 * host_bytes():
+        raise InputError(
+            f"{what} needs {nbytes / 1e9:,.1f} GB, over 90% of the {host_bytes() / 1e9:,.1f} GB "
+            f"of memory here: {advice}"
+        )
 
 
 def require_runtime(runtime: object) -> None:

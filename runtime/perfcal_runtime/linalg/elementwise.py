@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from perfcal_runtime.codelets import RW, R, W, codelet
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.linalg.grids import Triangle
+from perfcal_runtime.linalg.grid import Triangle
 
 Tile = NDArray[Any]
 #: Gives the entries of a matrix in a slice of its rows and a slice of its columns.

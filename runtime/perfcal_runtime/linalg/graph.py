@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from perfcal_runtime.codelets import SCRATCH, Codelet
-from perfcal_runtime.data.handles import Handle
+from perfcal_runtime.core.estimates import Call
+from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.errors import InputError, TaskError
-from perfcal_runtime.learning.estimates import Call
 from perfcal_runtime.runtime import WINDOW, Runtime
-from perfcal_runtime.scheduling.tasks import NO_ARGS, Task
 
 Step = tuple[Codelet, tuple[Handle, ...], Mapping[str, Any]]
 
@@ -48,7 +48,7 @@ def bottom_levels(steps: Sequence[Step], seconds: Sequence[float]) -> list[float
     return levels
 
 
-class Graph:
+class TaskGraph:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._steps: list[Step] = []
@@ -117,7 +117,7 @@ class Graph:
     def _run_here(
         self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
     ) -> None:
-        """The calling thread stands in for a CPU worker, as in a runtime with only cards."""
+        """The calling thread stands in for a CPU worker, as in a runtime with only GPUs."""
         runtime, held, operands = self._runtime, [], []
         try:
             for handle, mode in zip(handles, kernel.modes, strict=True):

@@ -22,15 +22,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal_runtime.data.handles import Handle
-from perfcal_runtime.data.overlap import Spans, overlaps_itself
+from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.overlap import AddressIndex, overlaps_itself
 from perfcal_runtime.devices.routines import LayoutError, leading_dimension
 from perfcal_runtime.errors import TaskError
-from perfcal_runtime.executors.local import LocalExecutor
+from perfcal_runtime.executors.threads import LocalExecutor
+from perfcal_runtime.linalg.arguments import require_room
 from perfcal_runtime.linalg.elementwise import CHECK, COPY, Origin
-from perfcal_runtime.linalg.graph import Graph, plain_error
-from perfcal_runtime.linalg.grids import Grid, Pair, Triangle
-from perfcal_runtime.linalg.limits import require_room
+from perfcal_runtime.linalg.graph import TaskGraph, plain_error
+from perfcal_runtime.linalg.grid import Grid, Pair, Triangle
 from perfcal_runtime.runtime import Runtime
 
 #: An array of two axes, or the grid of a tiled matrix.
@@ -48,7 +48,7 @@ class Job:
     ) -> None:
         """An `upright` job transposes no grid, for kernels that have no flag to undo that."""
         self.runtime = runtime
-        self.graph = Graph(runtime)
+        self.graph = TaskGraph(runtime)
         self.blocking = blocking or any(isinstance(each, np.ndarray) for each in operands)
         self._simulated = runtime._executor.simulated
         self._upright = upright
@@ -58,7 +58,7 @@ class Job:
         self._left: list[Handle] = []
         self._arrays: dict[Handle, NDArray[Any]] = {}  # of results, as they are stored
         self._overwritten: dict[Handle, Operand] = {}
-        self._overwritten_memory = Spans()
+        self._overwritten_memory = AddressIndex()
 
     def new(
         self, shape: Pair, dtype: np.dtype[Any], blocks: Pair, transposed: bool = False

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from perfcal_runtime.data.registry import stand_in
+from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.linalg.arguments import as_array, require_runtime, tile_size
-from perfcal_runtime.linalg.grids import Grid
+from perfcal_runtime.linalg.grid import Grid
 from perfcal_runtime.linalg.job import Operand
 from perfcal_runtime.linalg.tiled import TiledMatrix
 from perfcal_runtime.runtime import Runtime
-from perfcal_runtime.simulation.tiles import choose_tile
+from perfcal_runtime.simulation.autotune import choose_tile
 
 Matrix = ArrayLike | TiledMatrix
 

@@ -19,7 +19,7 @@ from perfcal_runtime.linalg.arguments import (
 )
 from perfcal_runtime.linalg.elementwise import FILL, Entries
 from perfcal_runtime.linalg.graph import plain_error
-from perfcal_runtime.linalg.grids import Grid
+from perfcal_runtime.linalg.grid import Grid
 from perfcal_runtime.linalg.job import Job
 from perfcal_runtime.runtime import Runtime
 

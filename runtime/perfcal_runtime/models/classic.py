@@ -32,7 +32,7 @@ _ASSUMED_INTERVAL = (0.5, 2.0)
 _FLOOR = 1e-8
 
 
-class Group(NamedTuple):
+class MacroGroup(NamedTuple):
     """The macros `PREFIX_A`, `PREFIX_B`, ... and the terms that they multiply."""
 
     prefix: str
@@ -45,10 +45,10 @@ class Group(NamedTuple):
 _GEMM = ("m*n*k", "m*n", "n*k", "m", "n", "1")
 _TRSM = ("m^2*n", "m", "1")
 GROUPS = (
-    Group("GEMM_CPU", "gemm", "cpu", ("m", "n", "k"), _GEMM),
-    Group("GEMM_GPU", "gemm", "cuda", ("m", "n", "k"), _GEMM),
-    Group("TRSM_GPU", "trsm", "cuda", ("m", "n"), _TRSM),
-    Group("TRSM_CPU", "trsm", "cpu", ("m", "n"), _TRSM),
+    MacroGroup("GEMM_CPU", "gemm", "cpu", ("m", "n", "k"), _GEMM),
+    MacroGroup("GEMM_GPU", "gemm", "cuda", ("m", "n", "k"), _GEMM),
+    MacroGroup("TRSM_GPU", "trsm", "cuda", ("m", "n"), _TRSM),
+    MacroGroup("TRSM_CPU", "trsm", "cpu", ("m", "n"), _TRSM),
 )
 
 _COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"?|(/\*.*?(?:\*/|\Z)|//[^\n]*)', re.DOTALL)
@@ -134,11 +134,11 @@ def entry_of_coefficients(
 def file_of_entries(entries: Sequence[Entry], notes: Sequence[str] = ()) -> ModelFile:
     """A model whose source names its devices and tells nothing more about the machine."""
     devices = []
-    cards = 0
+    gpus = 0
     for name in dict.fromkeys(entry.device for entry in entries):
         if name.casefold().startswith(("cuda", "gpu")):
-            devices.append(Device(name=name, kind="cuda", workers=1, memories=(f"cuda{cards}",)))
-            cards += 1
+            devices.append(Device(name=name, kind="cuda", workers=1, memories=(f"cuda{gpus}",)))
+            gpus += 1
         else:
             devices.append(Device(name=name, kind="cpu", workers=1, memories=(HOST,)))
     return ModelFile(

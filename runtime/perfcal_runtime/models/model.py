@@ -1,18 +1,228 @@
-"""A loaded calibration, which answers how long a call or a copy takes."""
+"""A loaded calibration: which entry serves a call, and its prediction with an interval."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.models.cost import Cost, Prediction
-from perfcal_runtime.models.schema import Entry, Link, ModelFile
-from perfcal_runtime.models.variants import Variants
+from perfcal_runtime.models.formula import Floats, Formula, closeness, rows_of
+from perfcal_runtime.models.schema import MAX_SIZE, Entry, Exact, Link, ModelFile
 
+_Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
+# Nothing was measured out there, so these two only keep the interval from looking sure of itself.
+WIDENING_POWER = 0.25  # of the ratio by which a shape lies outside the range
+STAND_IN_WIDENING = 1.25
 _REMEMBERED_CALLS = 16384
+
+_NUMBERS = (int, float, np.integer)
+
+
+class Prediction(NamedTuple):
+    """Seconds, with an interval for 90% of fresh timings. Each is an array if a size was one."""
+
+    seconds: Any
+    low: Any
+    high: Any
+    extrapolated: Any  # the shape is outside the measured range, or the variant was not measured
+
+
+class Cost:
+    """An entry as it serves one variant.
+
+    `stands_in` tells that the entry is of another variant, and `swapped` that it is of the other
+    side, so that m and n change places.
+    """
+
+    def __init__(self, entry: Entry, *, stands_in: bool = False, swapped: bool = False) -> None:
+        self.entry = entry
+        self.stands_in = stands_in
+        self.swapped = swapped
+        other = {"m": "n", "n": "m"} if swapped else {}
+        self._dims = [other.get(dim, dim) for dim in entry.dims]
+        self._formula = Formula(entry)
+        self._exact: dict[tuple[float, ...], Exact] = {each.shape: each for each in entry.exact}
+
+    def seconds(self, **dims: float) -> float:
+        """The time of one shape. Sizes are not checked, and further dimensions are ignored."""
+        try:
+            return self._formula.scalar(tuple([float(dims[dim]) for dim in self._dims]))
+        except KeyError:
+            raise self._missing(dims) from None
+
+    def predict(self, dims: Mapping[str, Any]) -> Any:
+        """Seconds: a float, or an array where sizes are arrays, which broadcast."""
+        shape = []
+        for dim in self._dims:
+            size = dims.get(dim)
+            if not (isinstance(size, _NUMBERS) and 0 <= size <= MAX_SIZE):
+                columns, layout = self._columns(dims)
+                return _arranged(self._formula.array(columns), layout)
+            shape.append(float(size))
+        return self._formula.scalar(tuple(shape))
+
+    def estimate(self, dims: Mapping[str, Any]) -> Prediction:
+        """As `predict`, with the interval and the mark."""
+        columns, layout = self._columns(dims)
+        seconds = self._formula.array(columns)
+        near = closeness(self.entry.range, dict(zip(self.entry.dims, columns, strict=True)))
+        low, high = (np.full(len(seconds), bound) for bound in self.entry.interval)
+        for row, shape in enumerate(rows_of(columns) if self._exact else ()):
+            if exact := self._exact.get(shape):
+                near[row] = 1
+                if exact.deviation:
+                    high[row] = 1 + _Z90 * exact.deviation / exact.seconds
+                    low[row] = 1 / high[row]
+        widening = near**-WIDENING_POWER * (STAND_IN_WIDENING if self.stands_in else 1)
+        marked = (near < 1) | self.stands_in
+        fields = seconds, seconds * low / widening, seconds * high * widening, marked
+        return Prediction(*(_arranged(field, layout) for field in fields))
+
+    def _missing(self, dims: Mapping[str, Any]) -> InputError:
+        absent = ", ".join(dim for dim in self.entry.dims if dim not in dims)
+        example = " ".join(f"{dim}={self.entry.range[dim][1]}" for dim in self.entry.dims)
+        return InputError(f"{self.entry.kernel} needs a size for {absent}, as in {example}")
+
+    def _columns(self, dims: Mapping[str, Any]) -> tuple[list[Floats], tuple[int, ...]]:
+        """Checked sizes as a flat array for each dimension, and the layout of the result."""
+        if not all(dim in dims for dim in self._dims):
+            raise self._missing(dims)
+        arrays = [self._sizes(dim, dims[dim]) for dim in self._dims]
+        try:
+            layout = np.broadcast_shapes(*(array.shape for array in arrays))
+        except ValueError:
+            found = ", ".join(f"{d} {a.shape}" for d, a in zip(self._dims, arrays, strict=True))
+            raise InputError(f"{self.entry.kernel}: sizes do not broadcast: {found}") from None
+        return [np.broadcast_to(array, layout).ravel() for array in arrays], layout
+
+    def _sizes(self, dim: str, value: Any) -> Floats:
+        expected = f"{self.entry.kernel}: {dim} must be a size from 0 to 2^53"
+        try:
+            sizes = np.asarray(value, dtype=float)
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"{expected}, not {value!r:.60}") from None
+        wrong = sizes[~((sizes >= 0) & (sizes <= MAX_SIZE))]
+        if wrong.size:
+            raise InputError(f"{expected}, not {wrong[0]:g}")
+        return sizes
+
+
+def _arranged(values: np.ndarray[Any, Any], layout: tuple[int, ...]) -> Any:
+    return values.reshape(layout) if layout else values.item()
+
+
+# How much a difference in each flag tends to change the time. Any other flag counts 1.
+_WEIGHTS = {IMPLEMENTATION_FLAG: 16.0, "side": 4.0, "trans": 2.0, "transa": 2.0, "transb": 2.0}
+
+
+def builtin_flags(kernel: str) -> Mapping[str, Sequence[str]]:
+    """The flags of a built-in kernel with their values, the main one first."""
+    from perfcal_runtime import kernels  # loads SciPy, which most predictions do not need
+
+    found = kernels.find(kernel)
+    return found.flags if found else {}
+
+
+def default_flags(kernel: str) -> dict[str, str]:
+    """What each flag is taken to be in an entry that does not state it."""
+    return {flag: values[0] for flag, values in builtin_flags(kernel).items()}
+
+
+def builtin_value(kernel: str, flag: str, value: Any, allowed: Sequence[str]) -> str:
+    """The one of `allowed` that a user's spelling of a built-in kernel's flag stands for."""
+    text = str(value).strip().upper()
+    if set(allowed) == {"0", "1"}:
+        try:
+            return "1" if complex(value) else "0"
+        except (TypeError, ValueError):
+            raise InputError(f"{kernel}: {flag} must be a number, not {value!r:.60}") from None
+    if text == "C" and kernel[0] in "sd":  # real types have nothing to conjugate
+        text = "T"
+    if text not in allowed:
+        raise InputError(f"{kernel}: {flag} must be {' or '.join(allowed)}, not {value!r:.60}")
+    return text
+
+
+class Variants:
+    """The entries of one kernel on one device."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+        self._kernel = entries[0].kernel
+        self.dims = frozenset(dim for entry in entries for dim in entry.dims)
+        self._costs: dict[frozenset[tuple[str, str]], Cost] = {}
+
+    @cached_property
+    def _builtin(self) -> Mapping[str, Sequence[str]]:
+        return builtin_flags(self._kernel)
+
+    @cached_property
+    def _defaults(self) -> dict[str, str]:
+        return {IMPLEMENTATION_FLAG: ""} | default_flags(self._kernel)
+
+    @cached_property
+    def main(self) -> Entry:
+        """The kernel's first flag values where measured here, or else the most sampled."""
+        if len(self._entries) == 1:
+            return self._entries[0]
+
+        def rank(entry: Entry) -> tuple[bool, bool, int, float]:
+            distance = self._distance(entry, self._defaults)
+            first = bool(self._builtin) and distance == 0 and entry.source == "measured"
+            return not entry.variant.get(IMPLEMENTATION_FLAG), first, entry.samples, -distance
+
+        return max(self._entries, key=rank)
+
+    def checked(self, flags: Mapping[str, Any]) -> dict[str, str]:
+        """Flags as a user gave them, in the spelling of the entries."""
+        return {flag: self._checked_value(flag, value) for flag, value in flags.items()}
+
+    def cost(self, flags: Mapping[str, str]) -> Cost:
+        """The nearest entry. Flags left out are those of the main variant."""
+        key = frozenset(flags.items())
+        if key not in self._costs:
+            self._costs[key] = self._nearest(flags) if flags else Cost(self.main)
+        return self._costs[key]
+
+    def _checked_value(self, flag: str, value: Any) -> str:
+        measured = [entry.variant[flag] for entry in self._entries if flag in entry.variant]
+        text = str(value).strip()
+        if text in measured:
+            return text
+        if flag in self._builtin:
+            return builtin_value(self._kernel, flag, value, self._builtin[flag])
+        if not measured and flag != IMPLEMENTATION_FLAG:
+            flags = dict.fromkeys([*self.main.variant, *self._builtin])
+            raise InputError(
+                f"{self._kernel} has no dimension or flag {flag!r}; its dimensions are "
+                f"{', '.join(self.main.dims) or 'none'} and its flags {', '.join(flags) or 'none'}"
+            )
+        if isinstance(value, (int, float, complex)) and set(measured) <= {"0", "1"}:
+            return "1" if value else "0"
+        return next((each for each in measured if each.casefold() == text.casefold()), text)
+
+    def _distance(self, entry: Entry, wanted: Mapping[str, str]) -> float:
+        total = 0.0
+        for flag, value in wanted.items():
+            own = entry.variant.get(flag)
+            if own is None:
+                own = self._defaults.get(flag, value)
+            if own != value:
+                total += 0.5 if {own, value} == {"T", "C"} else _WEIGHTS.get(flag, 1.0)
+        return total
+
+    def _nearest(self, flags: Mapping[str, str]) -> Cost:
+        wanted = {IMPLEMENTATION_FLAG: "", **self.main.variant, **flags}
+        entry = min(self._entries, key=lambda e: (self._distance(e, wanted), -e.samples))
+        sides = {each.get("side", self._defaults.get("side")) for each in (entry.variant, wanted)}
+        swapped = sides == {"L", "R"} and {"m", "n"} <= set(entry.dims) and bool(self._builtin)
+        return Cost(entry, stands_in=self._distance(entry, wanted) > 0, swapped=swapped)
 
 
 class Model:

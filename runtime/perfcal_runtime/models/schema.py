@@ -13,7 +13,7 @@ import msgspec
 
 VERSION = 1
 
-#: The memory that CPU workers use. A card's memory is `cuda0`, `cuda1`, ...
+#: The memory that CPU workers use. A GPU's memory is `cuda0`, `cuda1`, ...
 HOST = "host"
 #: The memories of a cluster's nodes are `node0`, `node1`, ... and `host` is then the client's.
 NODE = "node"
@@ -132,8 +132,8 @@ class Device(Record, frozen=True, kw_only=True):
     kind: Literal["cpu", "cuda"]
     workers: Count
     hardware: str = ""
-    memories: tuple[str, ...] = (HOST,)  # one for each card, or the one that its cores share
-    memory_bytes: Count | None = None  # of one card
+    memories: tuple[str, ...] = (HOST,)  # one for each GPU, or the one that its cores share
+    memory_bytes: Count | None = None  # of one GPU
     dispatch_seconds: NonNegative = 0.0  # Python's cost of making one call
     launch_seconds: NonNegative = 0.0  # from a launch until the host sees an empty kernel end
     task_seconds: NonNegative = 0.0  # the runtime's own cost for each task

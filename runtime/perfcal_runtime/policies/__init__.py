@@ -1,10 +1,10 @@
 """Scheduling policies, by name."""
 
+from perfcal_runtime.core.interfaces import Policy
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.policies.contract import Policy
-from perfcal_runtime.policies.earliest import Dm, Dmda, Dmdas
-from perfcal_runtime.policies.greedy import Eager, WorkStealing
-from perfcal_runtime.policies.plan import Plan
+from perfcal_runtime.policies.dmda import Dm, Dmda, Dmdas
+from perfcal_runtime.policies.eager import Eager, WorkStealing
+from perfcal_runtime.policies.plan import PlanPolicy
 
 POLICIES: dict[str, type[Policy]] = {
     "eager": Eager,
@@ -12,7 +12,7 @@ POLICIES: dict[str, type[Policy]] = {
     "dm": Dm,
     "dmda": Dmda,
     "dmdas": Dmdas,
-    "plan": Plan,
+    "plan": PlanPolicy,
 }
 DEFAULT = "dmdas"
 

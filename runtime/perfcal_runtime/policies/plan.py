@@ -13,12 +13,11 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from perfcal_runtime.data.memory import Route
-from perfcal_runtime.policies.earliest import Dmdas
-from perfcal_runtime.policies.lanes import Lane
-from perfcal_runtime.policies.search import Edge, Graph, Schedule, search
-from perfcal_runtime.scheduling.tasks import Task
-from perfcal_runtime.scheduling.workers import Worker
+from perfcal_runtime.core.handles import Route
+from perfcal_runtime.core.platform import Worker
+from perfcal_runtime.core.task import Task
+from perfcal_runtime.policies.dmda import Dmdas, WorkerQueue
+from perfcal_runtime.policies.heft import Edge, Schedule, TaskDag, search
 
 #: The effort of one search, and the size past which a graph is left to dmdas.
 PLACEMENTS, MAX_TASKS = 300_000, 12_000
@@ -28,20 +27,22 @@ PATIENCE_SECONDS = 0.25
 DEPARTURE = 0.25
 
 
-class Slot(NamedTuple):
-    lane: Lane
+class PlannedSlot(NamedTuple):
+    lane: WorkerQueue
     start: float
     end: float
 
 
-class Plan(Dmdas):
+class PlanPolicy(Dmdas):
     def start(self, workers: Sequence[Worker], now: Callable[[], float]) -> None:
         super().start(workers, now)
         self.review_seconds = 0.01
         self._held: list[Task] = []
         self._held_since = 0.0
-        self._slots: dict[Task, Slot] = {}
-        self._due: dict[Lane, dict[Task, Slot]] = {}  # not yet handed out, in planned order
+        self._slots: dict[Task, PlannedSlot] = {}
+        self._due: dict[
+            WorkerQueue, dict[Task, PlannedSlot]
+        ] = {}  # not yet handed out, in planned order
         self._origin = self._tolerance = self._lag = 0.0
         self._seen = 0  # tasks submitted before the last one ended, which are never held
         self._through: set[Task] = set()  # queued or running
@@ -114,7 +115,7 @@ class Plan(Dmdas):
             task = tasks[number]
             if task.call is not None and task.worker is None:
                 lane = self._lanes[schedule.lanes[number]]
-                slot = Slot(lane, schedule.starts[number], schedule.ends[number])
+                slot = PlannedSlot(lane, schedule.starts[number], schedule.ends[number])
                 self._slots[task] = self._due[lane][task] = slot
 
     def _follow(self, task: Task) -> None:
@@ -123,7 +124,7 @@ class Plan(Dmdas):
         if self._moves_data:
             task.prefetch(slot.lane.worker)
 
-    def _would_delay(self, lane: Lane, worker: Worker) -> bool:
+    def _would_delay(self, lane: WorkerQueue, worker: Worker) -> bool:
         """Whether the lane's first ready task would be in the way of one planned before it."""
         _, _, seconds, task = lane.queue[-1]
         if task not in self._slots:
@@ -160,7 +161,7 @@ class Plan(Dmdas):
 
 #: A program that repeats its graph is planned for once.
 @functools.lru_cache(maxsize=8)
-def _searched(graph: Graph) -> Schedule:
+def _searched(graph: TaskDag) -> Schedule:
     return search(graph, PLACEMENTS)
 
 
@@ -173,7 +174,7 @@ def _reachable(roots: Sequence[Task]) -> list[Task]:
     return sorted(found, key=lambda task: task.id)
 
 
-def _graph(tasks: Sequence[Task], lanes: Sequence[Lane]) -> Graph:
+def _graph(tasks: Sequence[Task], lanes: Sequence[WorkerQueue]) -> TaskDag:
     """The runtime's own steps take no time, on a further lane in the host's memory."""
     numbers = {task: number for number, task in enumerate(tasks)}
     memories = [*(lane.worker.memory for lane in lanes), tasks[0].scheduler.platform.host]
@@ -190,7 +191,7 @@ def _graph(tasks: Sequence[Task], lanes: Sequence[Lane]) -> Graph:
             before[numbers[later]].append(Edge(number, delay))
     options = tuple(_options(task, lanes) for task in tasks)
     devices = [*(lane.worker.device for lane in lanes), None]
-    return Graph(
+    return TaskDag(
         options=options,
         classes=tuple(devices.index(device) for device in devices),
         before=tuple(map(tuple, before)),
@@ -200,7 +201,7 @@ def _graph(tasks: Sequence[Task], lanes: Sequence[Lane]) -> Graph:
     )
 
 
-def _options(task: Task, lanes: Sequence[Lane]) -> tuple[tuple[int, float], ...]:
+def _options(task: Task, lanes: Sequence[WorkerQueue]) -> tuple[tuple[int, float], ...]:
     if task.call is None:
         return ((len(lanes), 0.0),)
     options = []

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perfcal_runtime.data.memory import Transfer
-from perfcal_runtime.learning.estimates import Call
-from perfcal_runtime.scheduling.tasks import Task
-from perfcal_runtime.scheduling.workers import Worker
+from perfcal_runtime.core.estimates import Call
+from perfcal_runtime.core.handles import Transfer
+from perfcal_runtime.core.platform import Worker
+from perfcal_runtime.core.task import Task
 
 #: A task's seconds on each device class that may run it.
 Times = tuple[tuple[str, float], ...]

@@ -6,19 +6,19 @@ import pytest
 
 from perfcal_runtime import Model, linalg, simulate
 from perfcal_runtime.linalg.sparse.analysis import analyse
-from perfcal_runtime.linalg.sparse.elimination import eliminate
 from perfcal_runtime.linalg.sparse.matrices import as_symmetric
-from perfcal_runtime.linalg.sparse.supernodes import FREE_ZEROS, amalgamate
+from perfcal_runtime.linalg.sparse.ordering import find_ordering
+from perfcal_runtime.linalg.sparse.symbolic import FREE_ZEROS, amalgamate
 from support import made_up
 from support.sparse_matrices import laplacian, random_pattern, with_pattern
 
 CUBE = laplacian(14, 14, 14)
 
 
-def model(slope=1e-10, card=None, **costs):
+def model(slope=1e-10, one_gpu=None, **costs):
     names = ["dgemm", "dtrsm", "dpotrf"]
     entries = [made_up.entry(name, slope=slope) for name in names]
-    entries += [made_up.entry(name, "cuda", **card) for name in names if card]
+    entries += [made_up.entry(name, "cuda", **one_gpu) for name in names if one_gpu]
     file = made_up.model_file(entries)
     devices = tuple(msgspec.structs.replace(each, **costs) for each in file.devices)
     return Model(msgspec.structs.replace(file, devices=devices))
@@ -27,7 +27,8 @@ def model(slope=1e-10, card=None, **costs):
 def analysed(a, calibration, tile=256):
     found, problem = [], as_symmetric(a, "cholesky")
     simulate(
-        lambda rt: found.append(analyse(rt, problem, eliminate(problem.matrix), tile)), calibration
+        lambda rt: found.append(analyse(rt, problem, find_ordering(problem.matrix), tile)),
+        calibration,
     )
     return found[0]
 
@@ -35,7 +36,7 @@ def analysed(a, calibration, tile=256):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_tree_and_the_counts_are_those_of_dense_elimination(seed):
     a = with_pattern(random_pattern(90, 0.3 + seed / 5, seed))
-    found = eliminate(a)
+    found = find_ordering(a)
     assert sorted(found.order) == list(range(90))
     filled = a.toarray()[np.ix_(found.order, found.order)] != 0
     for j in range(90):
@@ -45,11 +46,11 @@ def test_the_tree_and_the_counts_are_those_of_dense_elimination(seed):
 
 
 def test_nested_dissection_beats_a_band():
-    assert eliminate(CUBE).entries < 0.4 * CUBE.shape[0] * 14 * 14
+    assert find_ordering(CUBE).entries < 0.4 * CUBE.shape[0] * 14 * 14
 
 
 def test_the_price_decides_what_is_amalgamated():
-    elimination = eliminate(CUBE)
+    elimination = find_ordering(CUBE)
 
     def supernodes(overhead):
         return len(amalgamate(elimination, lambda w, h: overhead + w * (w + h)).parent)
@@ -59,7 +60,7 @@ def test_the_price_decides_what_is_amalgamated():
 
 def test_zeros_are_bounded_whatever_the_price():
     diagonal = with_pattern(random_pattern(3000, 0))
-    widths = np.diff(amalgamate(eliminate(diagonal), lambda w, h: 1.0).starts)
+    widths = np.diff(amalgamate(find_ordering(diagonal), lambda w, h: 1.0).starts)
     assert FREE_ZEROS / 2 < widths.max() ** 2 / 2 < FREE_ZEROS * 1.1
 
 
@@ -101,11 +102,11 @@ def test_the_tree_keeps_several_workers_busy():
     assert seconds({"cpu": 1}) > 3.4 * seconds({"cpu": 4})
 
 
-def test_a_card_with_slow_launches_shares_the_work_with_the_cores():
-    calibration, a = model(1e-9, card={"slope": 1e-12, "fixed": 3e-4}), laplacian(20, 20, 20)
-    both, cores, card = (
+def test_a_gpu_with_slow_launches_shares_the_work_with_the_cores():
+    calibration, a = model(1e-9, one_gpu={"slope": 1e-12, "fixed": 3e-4}), laplacian(20, 20, 20)
+    both, cores, one_gpu = (
         simulate(lambda rt: linalg.sparse_factor(rt, a), calibration, workers=workers)
         for workers in ({"cpu": 2, "cuda": 1}, {"cpu": 2}, {"cuda": 1})
     )
     assert both.tasks["cpu"] and both.tasks["cuda"]
-    assert both.seconds < min(cores.seconds, card.seconds)
+    assert both.seconds < min(cores.seconds, one_gpu.seconds)

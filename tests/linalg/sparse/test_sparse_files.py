@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from hypothesis import HealthCheck, given, settings
 
 from perfcal_runtime import InputError, linalg
-from perfcal_runtime.linalg.sparse.files import read_matrix
+from perfcal_runtime.linalg.sparse.io import read_matrix
 from support.damage import damaged
 from support.sparse_matrices import laplacian, scaled_residual, with_pattern
 

@@ -56,7 +56,7 @@ def test_noise_in_the_analysis_does_not_choose_the_tile(monkeypatch):
     assert perfcal.tune("sparse", saved(CUBE), tiles=[4, 128], model=model).tile == 128
 
 
-def test_a_run_on_a_card(gpu):
+def test_a_run_on_a_gpu(gpu):
     done = perfcal.run("sparse", saved(laplacian(6, 6, 6)), workers={"cuda": 1})
     assert done.passed and done.tasks["cuda"] and done.bytes_moved
 

@@ -29,7 +29,7 @@ def check(runtime, a, columns=(), **options):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("method", METHODS)
 def test_every_precision_on_every_kind_of_worker(anywhere, method, dtype, monkeypatch):
-    monkeypatch.setattr("perfcal_runtime.linalg.sparse.plan.GRAIN", 2)
+    monkeypatch.setattr("perfcal_runtime.linalg.sparse.task_graph.GRAIN", 2)
     # Refinement would hide a factor that is only nearly right.
     monkeypatch.setattr("perfcal_runtime.linalg.sparse.factor.MAX_REFINEMENTS", 0)
     a = with_pattern(laplacian(7, 7, 6), dtype, signs=method == "ldlt")
@@ -100,7 +100,7 @@ def test_a_factor_outlives_its_runtime(gpu):
     np.testing.assert_allclose(factor.solve(a @ np.arange(144)), np.arange(144), atol=1e-9)
 
 
-def test_a_factor_larger_than_the_cards():
+def test_a_factor_larger_than_the_gpus():
     a = with_pattern(laplacian(9, 9, 9))
     with fake_gpus(2, memory_bytes=400_000) as gpus, Runtime(workers={"cuda": 2}) as runtime:
         factor = check(runtime, a, tile=24)
@@ -208,7 +208,7 @@ def test_rounding_is_not_asymmetry(rt):
     ],
 )
 def test_a_bad_matrix_is_refused(rt, a, options, message, monkeypatch):
-    monkeypatch.setattr("perfcal_runtime.linalg.limits.MAX_TASKS", 10_000)
+    monkeypatch.setattr("perfcal_runtime.linalg.arguments.MAX_TASKS", 10_000)
     with pytest.raises(InputError, match=message):
         linalg.sparse_factor(rt, a, **options)
 
@@ -224,7 +224,7 @@ def test_a_bad_right_hand_side_is_refused(rt):
 
 
 def test_fill_past_the_memory_is_refused_before_the_supernodes_are_found(rt, monkeypatch):
-    monkeypatch.setattr("perfcal_runtime.linalg.limits.host_bytes", lambda: 100_000)
+    monkeypatch.setattr("perfcal_runtime.linalg.arguments.host_bytes", lambda: 100_000)
     monkeypatch.setattr(analysis, "amalgamate", None)
     with pytest.raises(InputError, match=r"with [\d,]+ entries, needs .* of memory here"):
         linalg.sparse_factor(rt, laplacian(10, 10, 10))

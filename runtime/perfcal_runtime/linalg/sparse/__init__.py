@@ -1,5 +1,5 @@
 """Supernodal Cholesky and LDL^T factorisations.
 
-`matrices` checks the input, `elimination` orders it, `supernodes` cuts the factor into panels,
-`plan` makes tasks of them at the times that `prices` predicts, and `factor` runs those.
+`matrices` checks the input, `ordering` orders it, `symbolic` finds the supernodes and `panels` cuts
+them. `task_graph` makes tasks at the times that `cost` predicts, and `factor` runs those.
 """

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from perfcal_runtime.linalg.limits import require_few_tasks, require_room
-from perfcal_runtime.linalg.sparse.elimination import Elimination, Indices, inverse
+from perfcal_runtime.linalg.arguments import require_few_tasks, require_room
+from perfcal_runtime.linalg.sparse.cost import SupernodeTable, device_costs
+from perfcal_runtime.linalg.sparse.ldlt import pivot_scales
 from perfcal_runtime.linalg.sparse.matrices import Sparse, Symmetric
 from perfcal_runtime.linalg.sparse.numeric import Entries, Form, Stage
-from perfcal_runtime.linalg.sparse.panels import Layout, panel_counts
-from perfcal_runtime.linalg.sparse.pivots import pivot_scales
-from perfcal_runtime.linalg.sparse.plan import Capacity, Group, plan_groups
-from perfcal_runtime.linalg.sparse.prices import SupernodeTable, price_devices
-from perfcal_runtime.linalg.sparse.supernodes import amalgamate, find_rows
+from perfcal_runtime.linalg.sparse.ordering import Indices, Ordering, inverse
+from perfcal_runtime.linalg.sparse.panels import PanelLayout, panel_counts
+from perfcal_runtime.linalg.sparse.symbolic import amalgamate, find_rows
+from perfcal_runtime.linalg.sparse.task_graph import Capacity, PanelGroup, plan_groups
 from perfcal_runtime.runtime import Runtime
 
 #: The widest panel, where the caller names none. Wider ones scatter less, and leave fewer tasks.
-CORE_TILE, CARD_TILE = 256, 512
-#: A task holds a source, its targets and a work block, each at most this part of a card.
-_CARD_SHARE = 0.25
+CORE_TILE, GPU_TILE = 256, 512
+#: A task holds a source, its targets and a work block, each at most this part of a GPU.
+_GPU_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,20 @@ class Analysis:
     nnz: int
     widths: Indices  # of each panel
     heights: Indices  # its rows below the diagonal block
-    groups: list[Group]
+    groups: list[PanelGroup]
     entries: list[Entries]  # for each group
     stages: list[list[Stage]]
 
 
 def default_tile(runtime: Runtime) -> int:
     kinds = {worker.spec.kind for worker in runtime._scheduler.platform.workers}
-    return CARD_TILE if "cuda" in kinds else CORE_TILE
+    return GPU_TILE if "cuda" in kinds else CORE_TILE
 
 
-def analyse(runtime: Runtime, problem: Symmetric, elimination: Elimination, tile: int) -> Analysis:
+def analyse(runtime: Runtime, problem: Symmetric, elimination: Ordering, tile: int) -> Analysis:
     dtype, platform = problem.matrix.dtype, runtime._scheduler.platform
     _require_room(runtime, problem, elimination.entries)
-    prices = price_devices(runtime, dtype)
+    prices = device_costs(runtime, dtype)
     # Small supernodes, which are the ones to merge, will run where small calls cost least.
     nimblest = min(prices.values(), key=lambda each: each.supernode(1, 1))
     supernodes = amalgamate(
@@ -56,10 +56,10 @@ def analyse(runtime: Runtime, problem: Symmetric, elimination: Elimination, tile
     cuts = panel_counts(supernodes, tile)
     require_few_tasks(int((cuts * (cuts + 1) // 2).sum()), tile)
     lower = _lower_triangle(problem.matrix, supernodes.order)
-    layout = Layout(supernodes, find_rows(supernodes, lower), tile)
+    layout = PanelLayout(supernodes, find_rows(supernodes, lower), tile)
     _require_room(runtime, problem, int(layout.offsets[-1]))
-    card = min(platform.capacities.values(), default=math.inf)
-    capacity = Capacity(len(platform.workers), _CARD_SHARE * card / dtype.itemsize)
+    gpu = min(platform.capacities.values(), default=math.inf)
+    capacity = Capacity(len(platform.workers), _GPU_SHARE * gpu / dtype.itemsize)
     groups = plan_groups(layout, prices, capacity)
     form = Form(problem.method == "ldlt", problem.hermitian)
     return Analysis(
@@ -91,7 +91,7 @@ def _lower_triangle(matrix: Sparse, order: Indices) -> Sparse:
     return scipy.sparse.csc_array((entries.data[kept], (rows[kept], columns[kept])), matrix.shape)
 
 
-def _distribute(lower: Sparse, layout: Layout, groups: list[Group]) -> list[Entries]:
+def _distribute(lower: Sparse, layout: PanelLayout, groups: list[PanelGroup]) -> list[Entries]:
     size = lower.shape[0]
     columns = np.repeat(np.arange(size), np.diff(lower.indptr))
     places = layout.addresses(lower.indices, columns)
@@ -103,7 +103,7 @@ def _distribute(lower: Sparse, layout: Layout, groups: list[Group]) -> list[Entr
 
 
 def _stages(
-    problem: Symmetric, form: Form, order: Indices, groups: list[Group]
+    problem: Symmetric, form: Form, order: Indices, groups: list[PanelGroup]
 ) -> list[list[Stage]]:
     scales = pivot_scales(problem.matrix)[order] if form.with_diagonal else None
     return [

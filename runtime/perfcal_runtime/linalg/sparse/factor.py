@@ -1,26 +1,45 @@
-"""The sparse solver as programs see it."""
+"""`sparse_factor` and `SparseFactor`: submitting a factorisation or a solve, and refining it."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike, NDArray
 
-from perfcal_runtime.errors import InputError
+from perfcal_runtime import kernels
+from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R
+from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.errors import InputError, TaskError
 from perfcal_runtime.linalg.arguments import as_array, require_runtime, tile_size
 from perfcal_runtime.linalg.elementwise import CHECK, Origin
+from perfcal_runtime.linalg.graph import bottom_levels, plain_error
 from perfcal_runtime.linalg.sparse.analysis import Analysis, analyse, default_tile
-from perfcal_runtime.linalg.sparse.elimination import eliminate
+from perfcal_runtime.linalg.sparse.cost import device_costs
 from perfcal_runtime.linalg.sparse.matrices import Sparse, as_symmetric
-from perfcal_runtime.linalg.sparse.running import factorise, substitute
+from perfcal_runtime.linalg.sparse.numeric import (
+    ASSEMBLE,
+    BACKWARD,
+    FACTOR,
+    FORWARD,
+    UPDATE,
+    PivotError,
+)
+from perfcal_runtime.linalg.sparse.ordering import find_ordering
+from perfcal_runtime.linalg.sparse.task_graph import Seconds, submission_order
 from perfcal_runtime.runtime import Runtime
 
 MAX_REFINEMENTS = 10
 #: Backward errors, in units of eps: one that needs no refinement, and the least that is refused.
 _GOOD, _REFUSED = 4, 40
+#: Fewer right-hand sides than this are not worth a second pass over the factor.
+_LEAST_COLUMNS = 32
 
 Array = NDArray[Any]
 
@@ -43,7 +62,7 @@ def sparse_factor(
     require_runtime(runtime)
     size = default_tile(runtime) if tile is None else tile_size(tile)
     problem = as_symmetric(a, method)
-    return SparseFactor(runtime, analyse(runtime, problem, eliminate(problem.matrix), size))
+    return SparseFactor(runtime, analyse(runtime, problem, find_ordering(problem.matrix), size))
 
 
 class SparseFactor:
@@ -144,3 +163,126 @@ def backward_errors(matrix: Sparse, x: Array, b: Array) -> Array:
 def _residuals(matrix: Sparse, x: Array, b: Array) -> Array:
     """In double precision, to show the error of a single-precision x and not their own."""
     return np.asarray(b - matrix @ x.astype(np.result_type(x, float), copy=False))
+
+
+Stores = list[NDArray[Any]]
+
+
+class SparseTask(NamedTuple):
+    kernel: Codelet
+    handles: tuple[Handle, ...]
+    args: Mapping[str, Any]
+    seconds: Seconds
+
+
+def factorise(runtime: Runtime, analysis: Analysis) -> tuple[Stores, list[int]]:
+    """Each group's flat array, and the caller's indices of the pivots that were replaced."""
+    problem, dtype = analysis.problem, analysis.problem.matrix.dtype
+    handles = [runtime.register(shape=group.size, dtype=dtype) for group in analysis.groups]
+    with _dropping(runtime, handles):
+        try:
+            results = _run(runtime, list(_factor_steps(runtime, analysis, handles)), handles)
+        except PivotError as error:
+            raise problem.source.not_positive_definite(analysis.order[error.args[0]]) from None
+        stores = [np.asarray(runtime.unregister(handle)) for handle in handles]
+    return stores, sorted(int(analysis.order[each]) for found in results for each in found or ())
+
+
+def substitute(runtime: Runtime, analysis: Analysis, stores: Stores, x: NDArray[Any]) -> None:
+    """Solve in place, on a column-major matrix whose rows are in the factor's order."""
+    form, groups = analysis.form, analysis.groups
+    sweeps = [(FORWARD, each) for each in range(len(groups))]
+    sweeps += [(BACKWARD, each) for each in reversed(range(len(groups)))]
+    if runtime._ended is not None:
+        for kernel, each in sweeps:
+            kernel(stores[each], x, panels=groups[each].panels, form=form)
+        return
+    columns, workers = x.shape[1], len(runtime._scheduler.platform.workers)
+    parts = np.array_split(x, min(workers, max(columns // _LEAST_COLUMNS, 1)), axis=1)
+    seconds = {
+        device: prices.substitution(analysis.widths, analysis.heights, parts[0].shape[1])
+        for device, prices in device_costs(runtime, x.dtype).items()
+    }
+    priced = [
+        {name: float(each[group.span].sum()) for name, each in seconds.items()} for group in groups
+    ]
+    factor = [runtime._data.borrow(store) for store in stores]
+    sides = [runtime._data.borrow(part) for part in parts]
+    with _dropping(runtime, factor + sides):
+        steps = [
+            SparseTask(
+                kernel,
+                (factor[each], side),
+                {"panels": groups[each].panels, "form": form},
+                priced[each],
+            )
+            for kernel, each in sweeps
+            for side in sides
+        ]
+        _run(runtime, steps, sides)
+        for side in sides:
+            runtime.unregister(side)
+
+
+def _factor_steps(
+    runtime: Runtime, analysis: Analysis, handles: list[Handle]
+) -> Iterator[SparseTask]:
+    form, dtype = analysis.form, analysis.problem.matrix.dtype
+
+    def work(entries: int) -> Handle:
+        return runtime.register(shape=max(entries, 1), dtype=dtype)
+
+    for group, own, part in zip(analysis.groups, handles, analysis.entries, strict=True):
+        yield SparseTask(ASSEMBLE, (own,), {"entries": part}, group.assembly_seconds)
+    for each in submission_order(analysis.groups):
+        group, own = analysis.groups[each], handles[each]
+        args = {"stages": analysis.stages[each], "form": form}
+        yield SparseTask(_factor_codelet(dtype), (work(group.work), own), args, group.seconds)
+        for targets, updates, entries, seconds in group.deliveries:
+            operands = work(entries), own, *(handles[target] for target in targets)
+            kernel = _update_codelet(len(targets))
+            yield SparseTask(kernel, operands, {"updates": updates, "form": form}, seconds)
+
+
+@functools.cache
+def _factor_codelet(dtype: np.dtype[Any]) -> Codelet:
+    """Naming potrf keeps it from workers whose library has no LAPACK."""
+    return dataclasses.replace(FACTOR, routine=kernels.for_dtype("potrf", dtype).routine)
+
+
+@functools.cache
+def _update_codelet(targets: int) -> Codelet:
+    return dataclasses.replace(UPDATE, modes=(SCRATCH, R, *[RW] * targets))
+
+
+def _run(runtime: Runtime, steps: Sequence[SparseTask], results: Sequence[Handle]) -> list[Any]:
+    """What each task returned. Of several failures the first is raised, and all count as seen."""
+    levels = bottom_levels(
+        [step[:3] for step in steps], [min(step.seconds.values()) for step in steps]
+    )
+    tasks = [
+        runtime.submit(kernel, *handles, args=args, priority=level, seconds=seconds)
+        for (kernel, handles, args, seconds), level in zip(steps, levels, strict=True)
+    ]
+    runtime._data.send_home(results)
+    first = None
+    for task in reversed(tasks):  # so that the first wait is nearly the only one
+        try:
+            task.result()
+        except TaskError as error:
+            first = error
+    if first is not None:
+        raise plain_error(first)
+    return [task.value for task in tasks]
+
+
+@contextmanager
+def _dropping(runtime: Runtime, handles: Sequence[Handle]) -> Iterator[None]:
+    """On leaving, let go of those handles that are still registered."""
+    try:
+        yield
+    finally:
+        with suppress(TaskError):  # a runtime that has stopped has let go of everything
+            for handle in handles:
+                if handle.owner is not None:
+                    runtime.unregister(handle, write_back=False)

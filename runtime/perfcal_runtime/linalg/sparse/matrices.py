@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.linalg.arguments import require_square, working_dtype
-from perfcal_runtime.linalg.sparse.files import read_matrix
+from perfcal_runtime.linalg.sparse.io import read_matrix
 
 METHODS = ("cholesky", "ldlt")
 #: Mirrored entries may differ by this many roundings, as they do after a product or an assembly.

@@ -1,4 +1,7 @@
-"""The codelets of the factorisation. Each works on the flat arrays that groups of panels lie in."""
+"""The codelets of the numerical factorisation and of the forward and backward substitution.
+
+Each works on the flat arrays that groups of panels lie in, which are NumPy's or CuPy's.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,37 @@ from numpy.typing import NDArray
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, SCRATCH, R, W, codelet
-from perfcal_runtime.devices.contract import Array
-from perfcal_runtime.devices.current import current_backend
-from perfcal_runtime.kernels.family import BOTH
-from perfcal_runtime.linalg.sparse.arrays import add_at, beside, on_host
-from perfcal_runtime.linalg.sparse.elimination import Indices
+from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.devices.base import Array
+from perfcal_runtime.kernels.define import BOTH
+from perfcal_runtime.linalg.sparse.ldlt import factorise_block
+from perfcal_runtime.linalg.sparse.ordering import Indices
 from perfcal_runtime.linalg.sparse.panels import Panel, Update
-from perfcal_runtime.linalg.sparse.pivots import factorise_block
 
 #: Entries that a core scatters at once, so that their addresses stay in its cache.
 _SCATTER_ENTRIES = 1 << 15
+
+
+def beside(operand: Array, values: NDArray[Any]) -> Array:
+    """The values, in the memory that the operand is in."""
+    if isinstance(operand, np.ndarray):
+        return values
+    import cupy
+
+    return cupy.asarray(values)
+
+
+def on_host(operand: Array) -> NDArray[Any]:
+    """The operand itself, or a copy, for which the worker waits."""
+    return operand if isinstance(operand, np.ndarray) else operand.get()
+
+
+def add_at(store: Array, places: Array, values: Array) -> None:
+    """Add values at distinct places of a flat array."""
+    if isinstance(store, np.ndarray):
+        np.add.at(store, places, values)  # one pass, where `+=` makes three
+    else:
+        store[places] += values  # CuPy's `add.at` takes no complex numbers
 
 
 class Form(NamedTuple):
@@ -138,3 +162,33 @@ def _scatter(columns: Array, positions: Indices, target: Panel, store: Array) ->
 ASSEMBLE = codelet(modes=(W,), name="sparse_assemble", devices=BOTH)(_assemble)
 FACTOR = codelet(modes=(SCRATCH, RW), name="sparse_factor", devices=BOTH)(_factor)
 UPDATE = codelet(modes=(SCRATCH, R, RW), name="sparse_update", devices=BOTH)(_update)
+
+
+def _forward(store: Array, x: Array, *, panels: Sequence[Panel], form: Form) -> None:
+    trsm, gemm = kernels.for_dtype("trsm", x.dtype), kernels.for_dtype("gemm", x.dtype)
+    for panel in panels:
+        whole, width = panel.view(store), panel.width
+        own = x[panel.first : panel.first + width]
+        trsm(whole[:width], own, side="L", transa="N", diag=form.diag)
+        if len(whole) > width:
+            rows = beside(x, panel.rows[width:])
+            others = x[rows].copy("F")
+            gemm(whole[width:], own, others, transb="N", alpha=-1)
+            x[rows] = others
+        if form.with_diagonal:
+            own /= whole.diagonal()[:, None]
+
+
+def _backward(store: Array, x: Array, *, panels: Sequence[Panel], form: Form) -> None:
+    trsm, gemm = kernels.for_dtype("trsm", x.dtype), kernels.for_dtype("gemm", x.dtype)
+    for panel in reversed(panels):
+        whole, width = panel.view(store), panel.width
+        own = x[panel.first : panel.first + width]
+        if len(whole) > width:
+            others = x[beside(x, panel.rows[width:])].copy("F")
+            gemm(whole[width:], others, own, transa=form.adjoint, transb="N", alpha=-1)
+        trsm(whole[:width], own, side="L", transa=form.adjoint, diag=form.diag)
+
+
+FORWARD = codelet(modes=(R, RW), name="sparse_forward", devices=BOTH)(_forward)
+BACKWARD = codelet(modes=(R, RW), name="sparse_backward", devices=BOTH)(_backward)

@@ -21,9 +21,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal_runtime.devices.contract import Array
-from perfcal_runtime.linalg.sparse.elimination import Indices
-from perfcal_runtime.linalg.sparse.supernodes import Supernodes
+from perfcal_runtime.devices.base import Array
+from perfcal_runtime.linalg.sparse.ordering import Indices
+from perfcal_runtime.linalg.sparse.symbolic import Supernodes
 
 
 class Panel(NamedTuple):
@@ -60,7 +60,7 @@ def panel_counts(supernodes: Supernodes, tile: int) -> Indices:
     return -(-np.diff(supernodes.starts) // tile)
 
 
-class Layout:
+class PanelLayout:
     """The supernodes, each cut into equal panels that are no wider than a tile."""
 
     def __init__(self, supernodes: Supernodes, rows: list[Indices], tile: int) -> None:

@@ -1,0 +1,1 @@
+"""`calibrate` and `validate`: the budget, the checkpoint and the calibration folder."""

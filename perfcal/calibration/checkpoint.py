@@ -1,0 +1,208 @@
+"""The journal that checkpoints a calibration, and `--resume`, which goes on from it.
+
+One file for each job, `journal-ID.jsonl` in the calibration folder: a `Header` line, then one
+`Sample` a line. A running job holds a lock on its journal, so `--resume` takes only those of jobs
+that have ended. The file is removed once its samples have been published.
+
+Format history:
+
+1. The first.
+"""
+
+from __future__ import annotations
+
+import uuid
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+from msgspec.structs import asdict, replace
+
+from perfcal.calibration.settings import Settings, checked
+from perfcal.measure.kernel_spec import Choice
+from perfcal.measure.records import Key, Plan, Sample
+from perfcal_runtime import kernels
+from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
+from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.models.schema import Fingerprint
+
+_ENCODER = msgspec.json.Encoder()
+Record = TypeVar("Record", bound=msgspec.Struct)
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """What a job set out to measure, and where. It names no code and no library to load."""
+
+    version: Literal[1] = 1
+    settings: Settings
+    keys: tuple[Key, ...]
+    cpus: tuple[int, ...]
+    fingerprint: Fingerprint
+
+
+class Journal:
+    """A journal that this job has to itself."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises `Timeout` if a running job holds it."""
+        self.path = path
+        self._lock_path = path.with_name(f".{path.stem}.lock")
+        self._lock = FileLock(self._lock_path, thread_local=False)
+        self._lock.acquire(blocking=False)
+        self._file = path.open("ab", buffering=0)
+
+    @classmethod
+    def create(cls, folder: Path, header: Header) -> Journal:
+        folder.mkdir(parents=True, exist_ok=True)
+        journal = cls(folder / f"journal-{uuid.uuid4().hex[:8]}.jsonl")
+        journal.append(header)
+        return journal
+
+    def append(self, record: msgspec.Struct) -> None:
+        self._file.write(_ENCODER.encode(record) + b"\n")
+
+    def header(self) -> Header:
+        with self.path.open("rb") as file:
+            try:
+                return msgspec.json.decode(file.readline(), type=Header)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise InputError(f"line 1 is damaged ({error}); remove the file") from error
+
+    def samples(self) -> list[Sample]:
+        return self.records(Sample)
+
+    def records(self, kind: type[Record]) -> list[Record]:
+        """Every whole record of this kind. Appending may go on afterwards."""
+        text = self.path.read_bytes()
+        if not text.endswith(b"\n"):
+            self._file.write(b"\n")
+        records, decoder = [], msgspec.json.Decoder(kind)
+        for line in text.splitlines()[1:]:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):  # cut short by a kill
+                records.append(decoder.decode(line))
+        return records
+
+    def close(self) -> None:
+        self._file.close()
+        self._lock.release()
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.close()
+        self._lock_path.unlink(missing_ok=True)
+
+
+def abandoned(folder: Path) -> Iterator[Journal]:
+    """The journals of jobs that ended early, newest first. The caller closes each."""
+    changed = {}
+    for path in folder.glob("journal-*.jsonl"):
+        with suppress(FileNotFoundError):  # its job has just finished
+            changed[path] = path.stat().st_mtime
+    for path in sorted(changed, key=changed.__getitem__, reverse=True):
+        try:
+            journal = Journal(path)
+        except Timeout:
+            continue
+        if path.stat().st_size:
+            yield journal
+        else:
+            journal.remove()
+
+
+Planner = Callable[[Settings, Sequence[Choice]], Plan]
+
+
+def header_of(plan: Plan, settings: Settings) -> Header:
+    """`settings` as the plan settled them."""
+    workers = plan.machine.workers
+    settled = replace(
+        settings,
+        cache=plan.cache,
+        seed=plan.seed,
+        threads=max(worker.threads for worker in workers),
+        workers=dict(Counter(worker.device for worker in workers)),
+    )
+    if plan.cluster is not None:  # its nodes come and go
+        settled, workers = replace(settled, workers=settings.workers), ()
+    return Header(
+        settings=settled,
+        keys=tuple(target.key for target in plan.targets),
+        cpus=tuple(sorted({cpu for worker in workers for cpu in worker.cpus})),
+        fingerprint=plan.fingerprint,
+    )
+
+
+def find_resumable(
+    folder: Path, settings: Settings, choices: Sequence[Choice] | None, planner: Planner
+) -> tuple[Journal, Settings, Plan] | None:
+    """The newest journal that these options can go on with. None if the folder has none at all.
+
+    Options that were left out are taken from the journal, except those that load code.
+    """
+    refusals = []
+    for journal in abandoned(folder):
+        try:
+            old = journal.header()
+            merged = settings.otherwise(checked(**asdict(old.settings)))
+            plan = planner(merged, choices or _choices(old))
+            _require_same(old, header_of(plan, merged))
+        except InputError as error:
+            journal.close()
+            refusals.append(f"cannot resume {journal.path}: {error}")
+        else:
+            return journal, merged, plan
+    if refusals:
+        raise InputError(f"{refusals[0]}; or leave out --resume to start afresh")
+    return None
+
+
+def _choices(header: Header) -> list[Choice]:
+    choices = {}
+    for key in header.keys:
+        kernel = kernels.find(key.kernel)
+        if kernel is None:
+            raise InputError(f"it measures your kernel {key.kernel}; give --kernels as before")
+        flags = {flag: value for flag, value in key.variant if flag != IMPLEMENTATION_FLAG}
+        if flags.keys() != kernel.flags.keys() or any(
+            v not in kernel.flags[f] for f, v in flags.items()
+        ):
+            raise InputError(f"there is no variant {key}; remove the file")
+        choices[key.kernel, *flags.items()] = Choice(kernel, flags)
+    return list(choices.values())
+
+
+def _require_same(old: Header, new: Header) -> None:
+    for was, now, cause in (
+        (old.fingerprint.hardware, new.fingerprint.hardware, "on other hardware"),
+        (old.fingerprint.libraries, new.fingerprint.libraries, "with other libraries"),
+        (_conditions(old), _conditions(new), "under other conditions"),
+    ):
+        changes = [
+            f"{name} was {was.get(name)!r} and is {now.get(name)!r}"
+            for name in {**was, **now}
+            if was.get(name) != now.get(name)
+        ]
+        if changes:
+            raise InputError(f"it was begun {cause} ({'; '.join(changes)}); resume it as it began")
+    if different := set(old.keys) ^ set(new.keys):
+        key = min(different, key=str)
+        verb = "measures" if key in old.keys else "does not measure"
+        raise InputError(f"it {verb} {key}; give --kernels and --precisions as before")
+    if old.cpus != new.cpus:
+        # A batch system seldom gives a job the same cores twice, and these are of the same type.
+        message = f"the calibration began on CPUs {old.cpus} and goes on with CPUs {new.cpus}"
+        warnings.warn(message, ModelWarning, stacklevel=2)
+
+
+def _conditions(header: Header) -> Mapping[str, object]:
+    settings = header.settings
+    return {
+        "--cache": settings.cache,
+        "--threads": settings.threads,
+        "--workers": settings.workers,
+    }

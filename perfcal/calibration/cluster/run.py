@@ -1,0 +1,224 @@
+"""One calibration of a cluster into a folder.
+
+The client measures the network, and then each node measures itself. The samples of a class are
+pooled and fitted on the client. They go to one journal, under the place of the node that took
+them, and it is kept until every node has finished.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import sys
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import cloudpickle
+from distributed import Client
+from msgspec.structs import replace
+
+from perfcal.calibration.budget import Fitting
+from perfcal.calibration.checkpoint import Journal, abandoned
+from perfcal.calibration.cluster.jobs import Part, run_parts
+from perfcal.calibration.cluster.network import Network, measure_network
+from perfcal.calibration.cluster.node import Finished, plan_node
+from perfcal.calibration.progress import ProgressBar
+from perfcal.calibration.results import Results, conclude
+from perfcal.calibration.run import Calibration, CalibrationRun, NodeResult
+from perfcal.calibration.settings import Settings
+from perfcal.formats.folder import MODEL, require_writable
+from perfcal.measure.kernel_spec import Choice
+from perfcal.measure.loop import Outcome
+from perfcal.measure.quality import slow_workers
+from perfcal.measure.records import Plan, Sample
+from perfcal.measure.runtime_costs import RuntimeCosts
+from perfcal.measure.survey import MEASURING_PART, MachineFacts
+from perfcal_runtime.devices import Machine
+from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask
+from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
+from perfcal_runtime.executors.dask.remote import as_machine
+from perfcal_runtime.executors.dask.serialisation import serialise
+from perfcal_runtime.models import load_model
+from perfcal_runtime.models.schema import Fingerprint
+
+_NETWORK_PART = 0.08
+#: A guess at a node's samples for each second of the budget, to keep time for fitting them.
+_SAMPLE_RATE = 200
+
+
+class ClusterCalibration(CalibrationRun):
+    def __init__(
+        self,
+        client: Client,
+        out: Path,
+        settings: Settings,
+        choices: Sequence[Choice] | None,
+        *,
+        blas: Mapping[str, str] | None,
+        resume: bool,
+    ) -> None:
+        require_writable(out)
+        self._client = client
+        self._known = _known_classes(out)
+        self._parts: list[Part] = []
+        super().__init__(out, settings, choices, blas=blas, resume=resume)
+
+    def _make_plan(
+        self, settings: Settings, choices: Sequence[Choice], blas: Mapping[str, str] | None
+    ) -> Plan:
+        """Have each node plan its part, and give the plan of the whole."""
+        if (settings.threads or 1) > 1:
+            raise InputError("threads: a cluster's workers have one core each; leave it out")
+        fleet = plan_fleet(probe_workers(self._client, blas), settings.workers, self._known)
+        nodes = {node.address: node for node in fleet.nodes if node.cpus}
+        _send_by_value(choices)
+        requests = {
+            address: (serialise((as_machine(node.workers), settings, choices)),)
+            for address, node in nodes.items()
+        }
+        self._parts, refusals = [], []
+        for address, answer in ask(self._client, plan_node, requests, SLOW_SECONDS).items():
+            node = nodes[address]
+            if isinstance(answer, bytes):
+                self._parts.append(Part(node, pickle.loads(answer)))
+            else:
+                cause = str(answer) if isinstance(answer, InputError) else repr(answer)
+                refusals.append(f"{node.name} on {node.host}: {cause}")
+        if not self._parts:
+            raise InputError(refusals[0])
+        for refusal in refusals:
+            warnings.warn(f"left out {refusal}", ModelWarning, stacklevel=2)
+        targets = {target.key: target for part in self._parts for target in part.plan.targets}
+        covered = {key.kernel for key in targets}
+        if lacking := sorted({choice.kernel.name for choice in choices} - covered):
+            message = f"{', '.join(lacking)} cannot run on any node; left out"
+            warnings.warn(message, ModelWarning, stacklevel=2)
+        return dataclasses.replace(
+            self._parts[0].plan,
+            machine=Machine(workers=tuple(w for part in self._parts for w in part.node.workers)),
+            targets=tuple(targets.values()),
+            cluster=fleet.fingerprint,
+        )
+
+    def _spent(self, samples: Sequence[Sample]) -> float:
+        return 0  # each node counts for itself
+
+    def _measure(
+        self,
+        journal: Journal,
+        samples: list[Sample],
+        meter: ProgressBar,
+        origin: float,
+        report: bool,
+    ) -> Results:
+        plan, parts, budget, clock = self._plan, self._parts, self._budget, time.perf_counter
+        samples = _hand_out(parts, samples, journal.records(Finished))
+        to_do = [part for part in parts if part.finished is None]
+        meter.say(f"Calibrating {len(to_do)} of {len(parts)} nodes.")
+        network = measure_network(self._client, [p.node for p in parts], _NETWORK_PART * budget)
+
+        def keep(record: Sample | Finished) -> None:
+            journal.append(record)
+            if isinstance(record, Sample):
+                meter.count()
+
+        fitting = Fitting(plan, clock)
+        end = origin + budget - self._afterwards(_SAMPLE_RATE * budget * len(parts), report)
+        seconds = end - clock() - fitting.reserve(budget)
+        run_parts(self._client, to_do, max(seconds, MEASURING_PART * budget), keep)
+        meter.show("fitting")
+        for part in parts:
+            samples += [replace(sample, worker=part.label) for sample in part.samples]
+            if part.problem:
+                warnings.warn(_left_off(part), ModelWarning, stacklevel=2)
+        fit = partial(fitting.finish, deadline=max(end, clock() + fitting.reserve(budget)))
+        return _with_remarks(conclude(plan, samples, _findings(parts, network), fit), parts)
+
+    def _publish(self, results: Results, journal: Journal) -> Calibration:
+        model = super()._publish(results, journal)
+        classes = results.readings.groupby("device")
+        lags = {label: lag for _, rows in classes for label, lag in slow_workers(rows).items()}
+        model.nodes = tuple(
+            NodeResult(
+                name=part.node.name,
+                host=part.node.host,
+                cpus=part.node.cpus,
+                device=part.node.device,
+                samples=len(part.samples),
+                lag=lags.get(part.label),
+                problem=part.problem,
+            )
+            for part in self._parts
+        )
+        return model
+
+    def _retire(self, journal: Journal) -> None:
+        if all(part.finished for part in self._parts):
+            journal.remove()
+
+
+def _known_classes(out: Path) -> Fingerprint | None:
+    """What the folder calls each kind of hardware, if it has met any."""
+    if (out / MODEL).exists():
+        return load_model(out).file.fingerprint
+    for journal in abandoned(out):
+        with closing(journal), suppress(InputError):
+            return journal.header().fingerprint
+    return None
+
+
+def _send_by_value(choices: Sequence[Choice]) -> None:
+    """A file named in `--kernels` is a module that the nodes cannot import."""
+    for name in {each.function.__module__ for c in choices for each in c.kernel.implementations}:
+        if name in sys.modules and name.startswith("perfcal_kernels_"):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+
+
+def _hand_out(
+    parts: Sequence[Part], samples: Sequence[Sample], ends: Sequence[Finished]
+) -> list[Sample]:
+    """Give the parts what the journal has of them. The samples of nodes now gone are left over."""
+    places, others = {part.place: part for part in parts}, list[Sample]()
+    for sample in samples:
+        (places[sample.worker].samples if sample.worker in places else others).append(sample)
+    for finished in ends:
+        if finished.place in places:
+            places[finished.place].finished = finished
+    return others
+
+
+def _findings(parts: Sequence[Part], network: Network) -> MachineFacts:
+    devices = {part.node.device: part.plan for part in parts}
+    outcome, dispatch = Outcome(), dict.fromkeys(devices, 0.0)
+    for part in parts:
+        if (found := part.finished) is not None:
+            outcome.refused |= {key: f"on {part.label}, {why}" for key, why in found.refused}
+            outcome.failures |= dict(found.failures)
+            dispatch |= found.dispatch_seconds
+    return MachineFacts(
+        outcome=outcome,
+        conditions={device: plan.conditions(device, {}) for device, plan in devices.items()},
+        dispatch_seconds=dispatch,
+        launch_seconds=dict.fromkeys(devices, network.launch_seconds),
+        memory_bytes={},
+        links=network.links,
+        runtime=RuntimeCosts(task_seconds=network.task_seconds),
+    )
+
+
+def _left_off(part: Part) -> str:
+    return f"{part.label} did not finish, as {part.problem}; add --resume to finish its part"
+
+
+def _with_remarks(results: Results, parts: Sequence[Part]) -> Results:
+    """A class's entries name its unfinished nodes, so the remark goes when they are refitted."""
+    entries = []
+    for entry in results.file.entries:
+        short = [part for part in parts if part.problem and part.node.device == entry.device]
+        entries.append(replace(entry, warnings=(*entry.warnings, *map(_left_off, short))))
+    return dataclasses.replace(results, file=replace(results.file, entries=tuple(entries)))

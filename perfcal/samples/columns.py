@@ -1,0 +1,167 @@
+"""Tables of calls from anywhere: timings to fit, and shapes to predict."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from perfcal.remarks import Remark
+from perfcal.samples.csv_dialect import (
+    Cells,
+    cells_of_frame,
+    column_name,
+    decimal_mark,
+    map_cells,
+    numbers_of,
+    read_cells,
+    require_unambiguous,
+)
+from perfcal.samples.table import FLAGS
+from perfcal_runtime import kernels
+from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
+from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.models.model import builtin_value
+from perfcal_runtime.models.schema import MAX_SIZE
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+Rows = NDArray[np.intp]
+
+BLAS_DIMS = ("m", "n", "k", "l", "ib")
+
+_FLAG_WORDS = re.compile(r"(?:cblas)?(no|trans|conj|left|right|upper|lower|unit)[a-z_ -]*")
+_TRUTH = {"true": "T", "1": "T", "false": "N", "0": "N"}
+
+
+class Table:
+    """Cells whose columns have names. Reading a column notes the rows that it makes unusable."""
+
+    def __init__(self, source: Source, is_known: Callable[[str], bool], wanted: str) -> None:
+        if isinstance(source, pd.DataFrame):
+            self.cells: Cells = cells_of_frame(source)
+        else:
+            common = {"kernel", "device", *BLAS_DIMS, *FLAGS}
+            self.cells = read_cells(Path(source), lambda n: n in common or is_known(n), wanted)
+        self.names = [column_name(title) for title in self.cells.titles]
+        self.usable = np.ones(len(self.cells.frame), dtype=bool)
+        self._faults: dict[str, list[int]] = defaultdict(list)
+        if self.cells.overlong:
+            cause = "more cells than the header has columns (a decimal comma needs semicolons)"
+            self._faults[cause] = list(self.cells.overlong)
+        numeric = [i for i, name in enumerate(self.names) if name in BLAS_DIMS or is_known(name)]
+        self.mark, self._mark_is_sure = decimal_mark(
+            self.cells, (self.cells.frame[i] for i in numeric)
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return column_name(name) in self.names
+
+    def __getitem__(self, name: str) -> pd.Series:
+        found = [i for i, each in enumerate(self.names) if each == column_name(name)]
+        if len(found) > 1:
+            found = [i for i in found if self.cells.titles[i] == name]
+        if len(found) != 1:
+            raise InputError(f"{self.cells.header}: two columns are called {name}; rename one")
+        return self.cells.frame[found[0]]
+
+    def reject(self, rows: Rows, cause: str) -> None:
+        rows = rows[self.usable[rows]]
+        if rows.size:
+            self.usable[rows] = False
+            self._faults[cause] += self.cells.frame.index[rows].tolist()
+
+    def left_out(self) -> list[Remark]:
+        source, unit = self.cells.source, self.cells.unit
+        faults = [Remark(source, tuple(sorted(at)), why, unit) for why, at in self._faults.items()]
+        return sorted(faults, key=lambda fault: fault.places)
+
+    def labels(self, name: str, stand_in: str | None, known: Collection[str]) -> NDArray[Any]:
+        """The kernel or device of each row, in one spelling whatever its letter case."""
+        spellings = {each.casefold(): each for each in known}
+
+        def spell(cell: str) -> str:
+            cell = cell or (stand_in or "").strip()
+            folded = cell.casefold()
+            ours = kernels.find(folded) or re.fullmatch(r"(cpu|cuda|gpu)(-.*)?", folded)
+            return cell if cell in known else spellings.setdefault(folded, folded if ours else cell)
+
+        if name not in self:
+            return np.full(len(self.usable), spell(""), dtype=object)
+        labels = map_cells(self[name], spell)
+        if stand_in and len(labels) and not (labels == spell("")).any():
+            message = f"{self.cells.source} names each row's {name}, so --{name} is not used"
+            warnings.warn(message, ModelWarning, stacklevel=2)
+        return labels
+
+    def kernels(self, stand_in: str | None, known: Collection[str]) -> dict[str, Rows]:
+        """The rows of each kernel."""
+        if "kernel" not in self and not stand_in:
+            raise InputError(
+                f"{self.cells.header}: there is no kernel column; add one, or give --kernel"
+            )
+        groups = dict(rows_by_label(self.labels("kernel", stand_in, known)))
+        self.reject(groups.pop("", np.empty(0, dtype=np.intp)), "the kernel is empty")
+        return groups
+
+    def lacking(self, kernel: Codelet) -> str | None:
+        """Why the kernel's shapes cannot be read from these columns, if so."""
+        absent = ", ".join(dim for dim in kernel.dims if dim not in self)
+        needed = ", ".join(kernel.dims)
+        return f"there is no column {absent}; {kernel.name} needs {needed}" if absent else None
+
+    def sizes(self, dim: str, rows: Rows, least: int) -> NDArray[np.float64]:
+        if not self._mark_is_sure:
+            require_unambiguous(self.cells, self[dim].iloc[rows])
+        sizes = numbers_of(self[dim].iloc[rows], self.mark)
+        good = (sizes >= least) & (sizes <= MAX_SIZE) & (np.floor(sizes) == sizes)
+        self.reject(rows[~good], f"{dim} is not a whole number from {least} to 2^53")
+        return sizes
+
+    def flags(self, kernel: Codelet, rows: Rows) -> dict[str, NDArray[Any]]:
+        """The kernel's flags that the table has, as text. An empty cell gives an empty string."""
+        flags = {}
+        for flag in (*kernel.flags, IMPLEMENTATION_FLAG):
+            if flag in self:
+                values = map_cells(self[flag].iloc[rows], _flag_reader(kernel, flag, self.mark))
+                allowed = "a number" if flag == "beta" else " or ".join(kernel.flags.get(flag, ()))
+                self.reject(rows[pd.isna(values)], f"{flag} is not {allowed}")
+                flags[flag] = values
+        return flags
+
+
+def rows_by_label(labels: NDArray[Any]) -> Iterator[tuple[str, Rows]]:
+    yield from pd.Series(labels, dtype=object).groupby(labels, sort=False).indices.items()
+
+
+def _flag_reader(kernel: Codelet, flag: str, mark: str) -> Callable[[str], str | None]:
+    allowed = kernel.flags.get(flag, ())
+    builtin = kernels.find(kernel.name)
+
+    def read(cell: str) -> str | None:
+        if not cell or cell in allowed:
+            return cell
+        if builtin is None or flag not in builtin.flags:
+            return next((each for each in allowed if each.casefold() == cell.casefold()), cell)
+        if words := _FLAG_WORDS.fullmatch(cell.casefold()):
+            cell = words[1][0]
+        elif flag.startswith("trans"):
+            cell = _TRUTH.get(cell.casefold(), cell)
+        try:
+            return builtin_value(kernel.name, flag, cell.replace(mark, "."), builtin.flags[flag])
+        except InputError:
+            return None
+
+    return read
+
+
+def described(name: str, dims: Sequence[str], flags: Mapping[str, Sequence[str]]) -> Codelet:
+    """A kernel that is known by its columns alone."""
+    return Codelet(name=name, modes=(), dims=tuple(dims), flags=flags)

@@ -1,0 +1,123 @@
+"""Runs a workload for real, beside its prediction."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfcal.workloads.base import Workload, whole_number
+from perfcal.workloads.registry import make_workload
+from perfcal_runtime import Model, Policy, Runtime, devices, load_model
+from perfcal_runtime.executors.dask.connection import Cluster
+from perfcal_runtime.linalg.arguments import require_room, tile_size
+from perfcal_runtime.policies import make_policy, policy_name
+from perfcal_runtime.simulation.run import simulate_once
+from perfcal_runtime.trace import Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    workload: str
+    shape: tuple[int, int]
+    precision: str
+    tile: int
+    policy: str
+    workers: dict[str, int]
+    seconds: float  # of the whole linalg call, the choice of the tile included
+    predicted_seconds: float | None  # None with no model
+    gflops: float
+    residual: float
+    tolerance: float
+    passed: bool  # whether the residual is within the tolerance
+    tasks: dict[str, int]  # by device class
+    kernels: dict[str, dict[str, int]]  # the same, by kernel first
+    bytes_moved: int
+
+
+def run(
+    workload: str,
+    matrix: str | os.PathLike[str] | None = None,
+    *,
+    size: int | None = None,
+    columns: int | None = None,
+    tile: int | None = None,
+    precision: str = "d",
+    model: Model | str | os.PathLike[str] | None = None,
+    policy: str | Policy | None = None,
+    workers: Mapping[str, int] | None = None,
+    blas: Mapping[str, str] | None = None,
+    cluster: Cluster | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+) -> Run:
+    """Predict a workload, run it on a random problem, and check the result.
+
+    size: the rows of a dense matrix, and its columns unless those are given.
+    tile: by default, the best in simulation.
+    model, policy, workers, blas, cluster, trace: as for `Runtime`.
+    """
+    job = make_workload(workload, size=size, columns=columns, precision=precision, matrix=matrix)
+    require_memory(job)
+    if tile is not None:
+        job.require_tile(tile_size(tile))
+    # The runtime would refuse these too, but only once the input has been made.
+    loaded, chosen = None if model is None else load_model(model), make_policy(policy)
+    if cluster is None:
+        devices.plan_workers(workers, blas=blas)
+    if trace is not None:
+        Trace(Path(trace))
+
+    inputs = job.inputs(whole_number("seed", seed))
+    with Runtime(
+        loaded, workers=workers, policy=policy, blas=blas, cluster=cluster, trace=trace
+    ) as runtime:
+        start = time.perf_counter()
+        used = job.pick_tile(runtime, tile)
+        seconds = time.perf_counter() - start
+        predicted = _predict(job, runtime, used)
+        runtime._restart_clock()
+        start = time.perf_counter()
+        result = job.call(runtime, inputs, used)
+        seconds += time.perf_counter() - start
+        counts = runtime.statistics()
+    residual = job.residual(inputs, result)
+    return Run(
+        workload=job.name,
+        shape=job.shape,
+        precision=precision.lower(),
+        tile=used,
+        policy=policy_name(chosen),
+        workers=runtime.workers,
+        seconds=seconds,
+        predicted_seconds=predicted,
+        gflops=job.flops / seconds / 1e9,
+        residual=residual,
+        tolerance=job.tolerance,
+        passed=residual <= job.tolerance,
+        tasks=counts.tasks,
+        kernels=counts.kernels,
+        bytes_moved=counts.bytes_moved,
+    )
+
+
+def require_memory(job: Workload) -> None:
+    what = f"{job.name} of {job.shape[0]:,} x {job.shape[1]:,}"
+    require_room(what, job.nbytes, "use a smaller size, or predict it with perfcal simulate")
+
+
+def _predict(job: Workload, runtime: Runtime, tile: int) -> float | None:
+    if runtime.model is None:
+        return None
+    scheduler = runtime._scheduler
+    # A policy holds the state of one run, so the simulation gets a copy.
+    run = simulate_once(
+        lambda simulated: job.call(simulated, job.stand_ins(), tile),
+        scheduler.platform,
+        copy.copy(scheduler.policy),
+        history=runtime._catalogue.history,
+    )
+    return job.serial_seconds + run.seconds

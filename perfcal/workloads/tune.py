@@ -1,0 +1,148 @@
+"""`perfcal tune`: the best tile and policy for a workload, by simulation."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from perfcal.workloads.base import Workload, whole_number
+from perfcal.workloads.registry import make_workload
+from perfcal.workloads.run import require_memory
+from perfcal.workloads.simulate import model_for, program_of
+from perfcal_runtime import InputError, Model, Runtime
+from perfcal_runtime.core.platform import Platform
+from perfcal_runtime.policies import DEFAULT, POLICIES, make_policy, policy_name
+from perfcal_runtime.simulation.autotune import candidate_tiles, rule_of_thumb
+from perfcal_runtime.simulation.run import UnmodelledError, modelled_platform, simulate_once
+
+#: The sweep ends at a tiling this much slower than the best, or with this many tasks.
+PAST_THE_BEST, MOST_TASKS = 1.04, 30_000
+#: Another policy has to beat the default by this much.
+CLEARLY = 0.99
+REAL_ROUNDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    tile: int
+    policy: str
+    seconds: float  # simulated
+    tasks: int
+    measured_seconds: float | None = None  # the median of real runs, where it was confirmed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    tile: int
+    policy: str
+    seconds: float
+    measured_seconds: float | None
+    trials: tuple[Trial, ...]  # by tile, then policy
+
+
+def tune(
+    workload: str,
+    matrix: str | os.PathLike[str] | None = None,
+    *,
+    size: int | None = None,
+    columns: int | None = None,
+    tiles: Sequence[int] | None = None,
+    precision: str = "d",
+    model: Model | str | os.PathLike[str] | None = None,
+    policy: str | None = None,
+    workers: Mapping[str, int] | None = None,
+    blas: Mapping[str, str] | None = None,
+    confirm: int = 0,
+    seed: int = 0,
+) -> Tuning:
+    """Simulate a sweep of tiles, and the other policies at the best of them.
+
+    tiles: those to try. By default, from one tile to ever finer, while that pays.
+    policy: keep to this one.
+    confirm: run the best so many for real on this machine, and choose among them by that.
+    """
+    job = make_workload(workload, size=size, columns=columns, precision=precision, matrix=matrix)
+    loaded, first = model_for(model, blas), policy_name(make_policy(policy))
+    platform = modelled_platform(loaded, workers)
+    if whole_number("confirm", confirm):
+        require_memory(job)
+    for tile in tiles or ():
+        job.require_tile(whole_number("tile", tile, 1))
+    if tiles:
+        trials = [_trial(job, platform, tile, first) for tile in dict.fromkeys(tiles)]
+    else:
+        trials = _sweep(job, platform, first)
+    best = min(trials, key=_merit)
+    if policy is None:
+        trials += [_trial(job, platform, best.tile, name) for name in _rivals(platform)]
+    trials.sort(key=_merit)
+    if confirm:
+        counts = workers or {device.name: device.workers for device in loaded.file.devices}
+        trials[:confirm] = _confirmed(job, trials[:confirm], loaded, counts, blas, seed)
+    return Tuning(
+        tile=trials[0].tile,
+        policy=trials[0].policy,
+        seconds=trials[0].seconds,
+        measured_seconds=trials[0].measured_seconds,
+        trials=tuple(sorted(trials, key=lambda trial: (trial.tile, trial.policy))),
+    )
+
+
+def _merit(trial: Trial) -> float:
+    return trial.seconds * (CLEARLY if trial.policy == DEFAULT else 1)
+
+
+def _trial(job: Workload, platform: Platform, tile: int, policy: str) -> Trial:
+    run = simulate_once(program_of(job, tile), platform, make_policy(policy))
+    seconds = run.seconds + job.serial_seconds
+    return Trial(tile=tile, policy=policy, seconds=seconds, tasks=sum(run.tasks.values()))
+
+
+def _sweep(job: Workload, platform: Platform, policy: str) -> list[Trial]:
+    trials: list[Trial] = []
+    usual, refusal = rule_of_thumb(platform, job.longest), None
+    for tile in candidate_tiles(max(job.longest, 1), steps=3):
+        try:
+            trials.append(_trial(job, platform, tile, policy))
+        except UnmodelledError:
+            raise
+        except InputError as error:  # such as a tile that no GPU can hold
+            refusal = error
+            continue
+        least = min(trial.seconds for trial in trials)
+        past_the_best = tile <= usual and trials[-1].seconds > PAST_THE_BEST * least
+        if past_the_best or trials[-1].tasks > MOST_TASKS:
+            break
+    if not trials and refusal is not None:
+        raise refusal
+    return trials
+
+
+def _rivals(platform: Platform) -> Iterable[str]:
+    """Among equal workers that share a memory, the dm policies differ only in their order."""
+    alike = len({(worker.device, worker.memory) for worker in platform.workers}) == 1
+    return ("ws", "dmda") if alike else (name for name in POLICIES if name != DEFAULT)
+
+
+def _confirmed(
+    job: Workload,
+    trials: Sequence[Trial],
+    model: Model,
+    workers: Mapping[str, int],
+    blas: Mapping[str, str] | None,
+    seed: int,
+) -> list[Trial]:
+    """Real runs, in turns so that drift hits all alike. The quickest comes first."""
+    inputs = job.inputs(whole_number("seed", seed))
+    times: dict[Trial, list[float]] = {trial: [] for trial in trials}
+    for trial in [*trials] * REAL_ROUNDS:
+        with Runtime(model, workers=workers, policy=trial.policy, blas=blas) as runtime:
+            start = time.perf_counter()
+            job.call(runtime, inputs, trial.tile)
+            times[trial].append(time.perf_counter() - start)
+    medians = {trial: statistics.median(each) for trial, each in times.items()}
+    ranked = sorted(medians, key=medians.__getitem__)
+    return [replace(trial, measured_seconds=medians[trial]) for trial in ranked]

@@ -1,0 +1,162 @@
+"""Data handles, the memories that hold their replicas, and the transfers between those."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from perfcal_runtime.core.task import Task
+
+
+#: Finished readers are forgotten once a handle has this many, or twice as many as last time.
+FEW_READERS = 64
+
+
+class Handle:
+    """An array that tasks use. `Runtime.register` and `Runtime.partition` make handles.
+
+    `shape` and `dtype` are public. The other attributes belong to the runtime.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "array",
+        "children",
+        "dtype",
+        "index",
+        "nbytes",
+        "order",
+        "owner",
+        "parent",
+        "reader_limit",
+        "readers",
+        "replicas",
+        "shape",
+        "temporary",
+        "transfers",
+        "writable",
+        "writer",
+    )
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str = "F") -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.order = order
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.array: NDArray[Any] | None = None  # on the host, and maybe out of date
+        self.writable = True
+        self.temporary = True  # no array of the user's lies behind it
+        self.owner: object = None  # the scheduler that may use it now
+        self.parent: Handle | None = None
+        self.index: tuple[slice, ...] = ()  # its place in the parent, for a tile
+        self.children: list[Handle] | None = None
+        self.writer: Task | None = None
+        self.readers: list[Task] = []  # since the last writer
+        self.reader_limit = FEW_READERS
+        self.replicas: dict[Memory, Replica] = {}
+        self.transfers: list[Transfer] = []
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Handle:
+        """A handle on the array's own memory."""
+        steps = [abs(step) for step, n in zip(array.strides, array.shape, strict=True) if n > 1]
+        handle = cls(array.shape, array.dtype, "C" if steps and steps[0] > steps[-1] else "F")
+        handle.array = array
+        handle.writable = array.flags.writeable
+        handle.temporary = False
+        return handle
+
+    def __repr__(self) -> str:
+        return f"<handle {'x'.join(map(str, self.shape)) or 'scalar'} {self.dtype}>"
+
+    def host_array(self) -> NDArray[Any]:
+        """Its place on the host. A handle with only a shape gets zeros there on first need."""
+        if self.array is None:
+            if self.parent is None:
+                self.array = np.zeros(self.shape, self.dtype, "F" if self.order == "F" else "C")
+            else:
+                self.array = self.parent.host_array()[self.index]
+        return self.array
+
+    def root(self) -> Handle:
+        return self if self.parent is None else self.parent.root()
+
+    def leaves(self) -> Iterator[Handle]:
+        """The handles that stand for its data at present: itself, or its innermost parts."""
+        if self.children is None:
+            yield self
+        else:
+            for child in self.children:
+                yield from child.leaves()
+
+
+class Route(NamedTuple):
+    """The predicted cost of a copy into a memory."""
+
+    latency: float
+    seconds_per_byte: float
+
+
+@dataclass(eq=False, slots=True)
+class Channel:
+    """One direction of a memory's link. It carries one transfer at a time."""
+
+    name: str
+    busy: bool = False
+    backlog: float = 0.0  # predicted seconds of the transfers that have not ended
+    urgent: deque[Transfer] = field(default_factory=deque)
+    prefetches: deque[Transfer] = field(default_factory=deque)
+
+
+class Memory:
+    """The host's memory, a GPU's or a cluster node's."""
+
+    def __init__(self, name: str, capacity: float = math.inf) -> None:
+        self.name = name
+        self.size = capacity
+        self.capacity = capacity  # less than its size once an allocation has failed
+        self.used = 0
+        self.draining = 0  # bytes that are being written back so that they can be evicted
+        self.resident: OrderedDict[Handle, Replica] = OrderedDict()  # least recently used first
+        self.waiting: deque[Task] = deque()  # for room, in order of arrival
+        self.routes: dict[Memory, Route] = {}  # by source
+        self.inbound = Channel(f"{name} in")
+        self.outbound = Channel(f"{name} out")
+
+    def __repr__(self) -> str:
+        return f"<memory {self.name}>"
+
+    def seconds_from(self, source: Memory, nbytes: int) -> float:
+        latency, seconds_per_byte = self.routes[source]
+        return latency + nbytes * seconds_per_byte
+
+
+@dataclass(eq=False, slots=True)
+class Replica:
+    """A handle's room in one memory. It is valid, being filled, or about to be written."""
+
+    memory: Memory
+    array: Any = None  # the executor's; the host's array stays on the handle
+    valid: bool = False
+    pins: int = 0  # tasks and transfers that are using it
+    incoming: Transfer | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    handle: Handle
+    source: Replica
+    target: Replica
+    channel: Channel
+    predicted: float
+    urgent: bool = False  # or under way, so that there is nothing left to hasten
+    evicting: bool = False
+    blank: bool = False  # zeros that are made at the target, so that nothing travels
+    waiters: list[Task] = field(default_factory=list)

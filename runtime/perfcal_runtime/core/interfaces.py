@@ -1,0 +1,113 @@
+"""The interfaces that the scheduler calls: executors, policies and observers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+from perfcal_runtime.core.handles import Transfer
+from perfcal_runtime.core.platform import Worker
+from perfcal_runtime.core.task import (
+    Task,
+)
+
+if TYPE_CHECKING:
+    from perfcal_runtime.core.handles import Handle, Memory, Transfer
+    from perfcal_runtime.core.platform import Worker
+    from perfcal_runtime.core.scheduler import Scheduler
+    from perfcal_runtime.core.task import Task
+
+
+class Executor(ABC):
+    """A clock, a lock, and a way to run tasks and copy data.
+
+    `start`, `copy`, `allocate` and `forget` are called with the lock held. They neither block nor
+    call the scheduler: the outcome is reported later, with the lock held, through its `finished`,
+    `called_back` and `copied`.
+    """
+
+    #: Guards the scheduler. A thread may take it again while it holds it.
+    lock: AbstractContextManager[Any]
+    #: Whether tasks only take time, and compute nothing.
+    simulated = False
+
+    @abstractmethod
+    def open(self, scheduler: Scheduler) -> None:
+        """Get the workers ready. `close` follows even if this raises."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """Seconds, from any origin."""
+
+    @abstractmethod
+    def start(self, task: Task, worker: Worker) -> None:
+        """Run `task.estimate.function` on operands that are all in the worker's memory."""
+
+    @abstractmethod
+    def copy(self, transfer: Transfer) -> None:
+        """Fill the target from the source."""
+
+    @abstractmethod
+    def block(self, done: Callable[[], bool], timeout: float | None) -> bool:
+        """Hold the calling thread until `done()` or the scheduler stops. False on a timeout."""
+
+    def allocate(self, handle: Handle, memory: Memory) -> Any:
+        """Room for the handle outside the host, which is freed by dropping it."""
+        return None
+
+    def wake(self) -> None:  # noqa: B027
+        """With the lock held: something that blocked callers wait for may have come true."""
+
+    def forget(self, handle: Handle) -> None:  # noqa: B027
+        """Let go of an unregistered handle's array."""
+
+    def on_worker(self) -> bool:
+        """Whether the calling thread is one that tasks or callbacks run on."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Start nothing more, and give back all that was taken. It may be called twice."""
+
+
+class Policy(ABC):
+    """Decides which worker runs each ready task, and in which order.
+
+    One call is made at a time, so a policy needs no lock, and it must not block. It may use a
+    task's `name`, `priority`, `runs_on`, `seconds`, `transfer_seconds` and `prefetch`, and a
+    worker's `name` and `device`. A task that is pinned to one worker never reaches it.
+    """
+
+    #: How often `review` is called while a worker is idle and a task is queued. None is never.
+    review_seconds: float | None = None
+
+    def start(self, workers: Sequence[Worker], now: Callable[[], float]) -> None:  # noqa: B027
+        """A run begins. `now` is its clock, in seconds, which may be simulated."""
+
+    @abstractmethod
+    def push(self, task: Task) -> None:
+        """Take a task whose dependencies have all finished."""
+
+    @abstractmethod
+    def pop(self, worker: Worker) -> Task | None:
+        """Give a worker that has room a task that runs on it, or None for now."""
+
+    def finished(self, task: Task, worker: Worker) -> None:  # noqa: B027
+        """A task has ended. Those that it makes ready are pushed next."""
+
+    def review(self) -> None:  # noqa: B027
+        """Time has passed and nothing has ended."""
+
+    def flush(self) -> None:  # noqa: B027
+        """The program is waiting, so no task may be held back for more to come."""
+
+
+class Observer(Protocol):
+    """Watches a run: a trace, or a bound."""
+
+    def submitted(self, task: Task, before: list[Task]) -> None: ...
+
+    def ran(self, task: Task, start: float, end: float) -> None: ...
+
+    def copied(self, transfer: Transfer, start: float, end: float) -> None: ...

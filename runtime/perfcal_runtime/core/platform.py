@@ -1,0 +1,165 @@
+"""The workers and memories that a scheduler places work on."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from perfcal_runtime.codelets import Codelet
+from perfcal_runtime.core.handles import Memory, Route
+from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.errors import InputError
+from perfcal_runtime.models import Model
+from perfcal_runtime.models.schema import HOST, NODE, Device
+
+if TYPE_CHECKING:
+    from perfcal_runtime.core.task import Task
+
+#: Tasks that a GPU holds at once: one runs while the next are fetched and launched.
+GPU_DEPTH = 3
+#: Two tasks of this many seconds keep a GPU busy. A third would only stand before urgent ones.
+GPU_ENOUGH = 1e-3
+#: The same for a core of a cluster's node, where they must cover Dask's latency.
+NODE_ENOUGH = 0.15
+#: Placement's guess at a link that nobody measured, of the order of PCI Express.
+UNMEASURED_ROUTE = Route(latency=2e-5, seconds_per_byte=1e-10)
+#: The same through Dask.
+UNMEASURED_NETWORK = Route(latency=5e-3, seconds_per_byte=2e-9)
+
+
+class Worker:
+    """A core or a GPU. Its `name` and its `device` class are public."""
+
+    def __init__(self, index: int, spec: WorkerSpec, memory: Memory) -> None:
+        self.index = index
+        self.spec = spec
+        self.name = spec.name
+        self.device = spec.device
+        self.memory = memory
+        self.node = spec.memory if spec.memory.startswith(NODE) else None
+        # Across any link, the next task's operands should travel while this one runs.
+        self.depth = 1 if spec.memory == HOST else GPU_DEPTH
+        self.enough = GPU_ENOUGH if spec.kind == "cuda" else NODE_ENOUGH
+        self.held = 0  # tasks assigned and not finished
+        self.load = 0.0  # their predicted seconds
+        self.free_at = 0.0  # when they should end, or when the last one did
+        self.busy_seconds = 0.0
+        self.pinned: list[tuple[float, int, Task]] = []  # a heap of ready tasks that name it
+
+    def __repr__(self) -> str:
+        return f"<worker {self.name}>"
+
+    def expected_free(self, now: float) -> float:
+        """When it should be free. A task that is late is expected to be as late again."""
+        if not self.held:
+            return now
+        return self.free_at if self.free_at > now else 2 * now - self.free_at
+
+
+class Platform:
+    """Workers, their memories, and the model of both. One scheduler uses it, once."""
+
+    def __init__(
+        self,
+        specs: Sequence[WorkerSpec],
+        model: Model | None,
+        *,
+        capacities: Mapping[str, float],
+        can_run: Callable[[WorkerSpec, Codelet], bool],
+        linked_like: Mapping[str, str] | None = None,
+    ) -> None:
+        """`linked_like` names the measured memory whose links an imagined one has."""
+        self.model = model
+        self.capacities = capacities
+        self.can_run = can_run
+        names = dict.fromkeys([HOST, *(spec.memory for spec in specs)])
+        self.memories = {name: Memory(name, capacities.get(name, math.inf)) for name in names}
+        self.host = self.memories[HOST]
+        self.bounded = bool(capacities)
+        self._smallest = min(capacities.values(), default=math.inf)
+        self.workers = tuple(
+            Worker(index, spec, self.memories[spec.memory]) for index, spec in enumerate(specs)
+        )
+        like = {name: name for name in names} | dict(linked_like or {})
+        usual = _usual_network(model)
+        for target in self.memories.values():
+            for source in self.memories.values():
+                if source is not target:
+                    ends = like[source.name], like[target.name]
+                    target.routes[source] = _route(model, usual, *ends)
+
+    def overheads(self, spec: WorkerSpec) -> Device:
+        """The record of a worker's class, or a blank one."""
+        records = self.model.file.devices if self.model else ()
+        record = next((each for each in records if each.name == spec.device), None)
+        if record is None:
+            return Device(name=spec.device, kind=spec.kind, workers=1)
+        if spec.memory == HOST and record.memories and HOST not in record.memories:
+            return replace(record, task_seconds=0.0)  # that was Dask's cost, and this is no node
+        return record
+
+    def restrict(self, task: Task, pin: str | None) -> None:
+        """Keep the task to the class, worker or node named, and to memories that can hold it."""
+        if pin is not None:
+            named = [each for each in self.workers if pin in (each.device, each.name, each.node)]
+            if not named:
+                names = ", ".join(dict.fromkeys(each.node or each.name for each in self.workers))
+                raise InputError(f"no device class or worker is called {pin!r}: there are {names}")
+            task.workers = task.workers.intersection(named)
+            if not task.workers:
+                raise InputError(f"{pin} cannot run {task.name}")
+            task.worker = named[0] if named[0].name == pin else None
+        if sum([handle.nbytes for handle in task.handles]) > self._smallest:
+            nbytes = sum(handle.nbytes for handle in set(task.handles))
+            task.workers = frozenset(w for w in task.workers if nbytes <= w.memory.size)
+            if not task.workers:
+                raise InputError(
+                    f"the operands of {task.name} take {nbytes:,} bytes, more than the memory of "
+                    "any worker that may run it: partition them"
+                )
+
+    def twin(self) -> Platform:
+        """The same machine with nothing on it, for a simulation."""
+        specs = [worker.spec for worker in self.workers]
+        twin = Platform(specs, self.model, capacities=self.capacities, can_run=self.can_run)
+        for name, target in self.memories.items():
+            routes = {twin.memories[each.name]: route for each, route in target.routes.items()}
+            twin.memories[name].routes = routes
+        return twin
+
+
+def _usual_network(model: Model | None) -> dict[tuple[bool, bool], Route]:
+    """The median link of a cluster, by whether its source and its target are nodes.
+
+    Only a sample of a large cluster's pairs is measured.
+    """
+    routes = {}
+    for kind in ((False, True), (True, False), (True, True)):
+        links = [
+            link
+            for link in (model.file.links if model else ())
+            if (link.source.startswith(NODE), link.target.startswith(NODE)) == kind
+        ]
+        routes[kind] = UNMEASURED_NETWORK
+        if links:
+            latency = statistics.median(link.latency for link in links)
+            routes[kind] = Route(latency, 1 / statistics.median(each.bandwidth for each in links))
+    return routes
+
+
+def _route(
+    model: Model | None, usual: Mapping[tuple[bool, bool], Route], source: str, target: str
+) -> Route:
+    link = model.link(source, target) if model else None
+    if link is not None:
+        return Route(link.latency, 1 / link.bandwidth)
+    if network := usual.get((source.startswith(NODE), target.startswith(NODE))):
+        return network
+    if HOST in (source, target):
+        return UNMEASURED_ROUTE
+    out, back = _route(model, usual, source, HOST), _route(model, usual, HOST, target)
+    return Route(out.latency + back.latency, out.seconds_per_byte + back.seconds_per_byte)

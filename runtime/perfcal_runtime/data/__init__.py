@@ -1,1 +1,0 @@
-"""Handles, their partitions, and the copies of them in each memory."""

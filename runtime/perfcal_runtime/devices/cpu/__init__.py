@@ -1,0 +1,1 @@
+"""CPU workers: core topology, BLAS libraries and their threads."""

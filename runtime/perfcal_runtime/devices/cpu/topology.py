@@ -1,0 +1,125 @@
+"""The cores and the memory that this process may use, from Linux's sysfs and cgroups.
+
+On other systems all CPUs count as equal.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+#: Favoured cores of one type turbo a few percent higher. Another type is slower by more than this.
+_SAME_TYPE = 0.85
+
+SYSFS = Path("/sys/devices")
+CPUINFO = Path("/proc/cpuinfo")
+
+
+@dataclass(frozen=True)
+class Core:
+    """A physical core, by the first of its CPUs that the affinity mask allows."""
+
+    cpu: int
+    numa_node: int
+    tier: int  # 0 for the machine's fastest type of core
+
+
+@dataclass(frozen=True)
+class Topology:
+    cores: tuple[Core, ...]  # the fastest type first, then node by node
+    quota: int  # how many of them may be busy at once
+
+
+def read_topology() -> Topology:
+    import joblib
+
+    allowed = _affinity()
+    tiers = _tiers()
+    nodes = {
+        cpu: int(node.name.removeprefix("node"))
+        for node in (SYSFS / "system/node").glob("node[0-9]*")
+        for cpu in _cpu_list(node / "cpulist")
+    }
+    cores = [
+        Core(cpu, nodes.get(cpu, 0), tiers.get(cpu, 0))
+        for cpu in allowed
+        if cpu == min(allowed & _siblings(cpu))
+    ]
+    cores.sort(key=lambda core: (core.tier, core.numa_node, core.cpu))
+    return Topology(tuple(cores), min(len(cores), joblib.cpu_count()))
+
+
+@functools.cache
+def cpu_model() -> str:
+    """The processor's name with its family and model, as hypervisors often leave the name vague."""
+    first = _read(CPUINFO).partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    facts = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
+    if "model name" in facts and "cpu family" in facts:
+        return f"{facts['model name']} (family {facts['cpu family']}, model {facts.get('model')})"
+    if "CPU part" in facts:
+        return f"Arm implementer {facts.get('CPU implementer')}, part {facts['CPU part']}"
+    if "cpu" in facts:
+        return facts["cpu"]
+    import cpuinfo  # takes a second
+
+    return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
+
+
+def _affinity() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _siblings(cpu: int) -> set[int]:
+    return {cpu} | _cpu_list(SYSFS / f"system/cpu/cpu{cpu}/topology/thread_siblings_list")
+
+
+def _tiers() -> dict[int, int]:
+    """Core types of the whole machine, so that a class means the same under any affinity mask."""
+    if atoms := _cpu_list(SYSFS / "cpu_atom/cpus"):
+        return dict.fromkeys(atoms, 1)
+    folders = list((SYSFS / "system/cpu").glob("cpu[0-9]*"))
+    for rating in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        texts = {int(folder.name[3:]): _read(folder / rating) for folder in folders}
+        speeds = {cpu: int(text) for cpu, text in texts.items() if text.isdigit()}
+        levels = sorted(set(speeds.values()), reverse=True)
+        steps = [low for high, low in itertools.pairwise(levels) if low < _SAME_TYPE * high]
+        if steps:
+            return {cpu: sum(speed <= step for step in steps) for cpu, speed in speeds.items()}
+    return {}
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """The CPUs in a file such as `0-3,8`."""
+    spans = (span.split("-") for span in _read(path).split(",") if span)
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def host_bytes() -> int:
+    """The machine's memory, or less under a container's or a batch job's limit."""
+    root, membership = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    groups = membership.read_text().splitlines() if membership.exists() else []
+    files = []
+    for _, controllers, name in (line.split(":", 2) for line in groups):
+        folders = [folder.relative_to("/") for folder in (Path(name), *Path(name).parents)]
+        if not controllers:
+            files += [root / folder / "memory.max" for folder in folders]
+        elif "memory" in controllers.split(","):
+            files += [root / "memory" / folder / "memory.limit_in_bytes" for folder in folders]
+    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])

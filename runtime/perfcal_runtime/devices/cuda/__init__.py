@@ -1,0 +1,1 @@
+"""NVIDIA GPU workers, through CuPy."""

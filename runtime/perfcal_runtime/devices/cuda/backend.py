@@ -1,0 +1,212 @@
+"""The backend of a GPU worker: one stream, with any number of calls in flight on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from perfcal_runtime.devices.base import Array, CallTime, WorkerSpec
+from perfcal_runtime.devices.cuda import qr
+from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, Runs, Stream
+from perfcal_runtime.devices.routines import (
+    PRECISIONS,
+    SIGNATURES,
+    DType,
+    Failure,
+    Routine,
+    Routines,
+    leading_dimension,
+)
+from perfcal_runtime.errors import InputError
+
+_CUBLAS = {family: SIGNATURES[family] for family in ("gemm", "trsm", "trmm", "syrk", "herk")}
+_CUBLAS["geam"] = "ttiixpixpipi"  # c = alpha op(a) + beta op(b), which BLAS lacks
+_COMPOSED: dict[str, Routine] = {"gemqrt": qr.gemqrt, "tpmqrt": qr.tpmqrt}
+_INFO = np.dtype(np.int32)
+_EVENT_RESOLUTION = 5e-7
+
+
+@dataclass(eq=False)
+class _Launch:
+    """One launch. CuPy's pool reuses a dropped buffer at once, so this holds them until it ends."""
+
+    held: list[object] = field(default_factory=list)
+    statuses: list[tuple[Array, Failure]] = field(default_factory=list)  # `info`, on the host
+    first_routine_at: float | None = None
+
+
+class CudaBackend:
+    """For a thread whose current GPU and stream are these."""
+
+    pivot_dtype: DType = _INFO
+
+    def __init__(self, cuda: Cuda, gpu: int, stream: Stream) -> None:
+        self._cuda, self._gpu, self._stream = cuda, gpu, stream
+        self._flags = cuda.flag_values()
+        self._flight = _Launch()
+        self._in_flight: set[_Launch] = set()
+        self.routines = Routines(self._bind)
+
+    def locate(self, array: Array, dtype: DType, written: bool = False) -> tuple[int, int]:
+        gpu = self._cuda.gpu_of(array)
+        if gpu is None or (gpu != self._gpu and array.size):
+            where = type(array).__name__ if gpu is None else f"one on GPU {gpu}"
+            raise TypeError(f"this worker needs CuPy arrays on GPU {self._gpu}, not {where}")
+        if array.dtype != dtype:
+            raise TypeError(f"an operand is {array.dtype} where {dtype} is needed")
+        ld = leading_dimension(array.shape, array.strides, dtype.itemsize)
+        return self._cuda.address(array), ld
+
+    def packed(self, array: Array) -> Array:
+        return array.copy(order="F")
+
+    def accumulate(self, operation: np.ufunc, target: Array, operand: Array) -> None:
+        self._mark()
+        operation(target, operand, out=target)
+
+    def time_call(self, call: Callable[[], object]) -> CallTime:
+        self._cuda.wait(self._stream)
+        flight = self._flight
+        flight.first_routine_at = None
+        began = submission = 0.0
+
+        def clocked() -> None:
+            nonlocal began, submission
+            began = perf_counter()
+            call()
+            submission = perf_counter() - began
+
+        seconds = self.launch(clocked)()
+        # The idle GPU waits while Python checks the arguments; C code would not see that.
+        waiting = (flight.first_routine_at or began) - began
+        return CallTime(max(seconds - waiting, _EVENT_RESOLUTION), submission)
+
+    def launch(self, call: Callable[[], object]) -> Callable[[], float]:
+        flight = self._flight
+        flight.held.append(call)
+        start = self._cuda.record(self._stream)
+        try:
+            call()
+        except BaseException:
+            self._cuda.wait(self._stream)  # what it queued before failing still uses its operands
+            raise
+        finally:
+            self._flight = _Launch()
+        end = self._cuda.record(self._stream)
+        self._in_flight.add(flight)
+
+        def finish() -> float:
+            seconds = self._cuda.seconds(self._gpu, start, end)
+            self._in_flight.discard(flight)
+            flight.held.clear()
+            for info, failure in flight.statuses:
+                if info[0] > 0:
+                    raise failure(int(info[0]))
+                if info[0] < 0:
+                    raise ValueError(f"cuSOLVER refused argument {-info[0]}")
+            return seconds
+
+        return finish
+
+    def warm_up(self) -> None:
+        """Make the handles and load cuBLAS's code, which would add a second to a first task."""
+        self._cuda.solver("dpotrf")
+        tiny = self._cuda.empty((2,), PRECISIONS["d"])
+        self._cuda.clear(tiny, self._stream)
+        a = self._cuda.address(tiny)
+        gemm = self.routines["dgemm"]
+        self.launch(lambda: gemm(b"N", b"T", 1, 1, 1, 1.0, a, 1, a, 1, 1.0, a + 8, 1))()
+
+    def drain(self) -> None:
+        """Wait for launches that nobody waited for, and let go of their buffers."""
+        self._cuda.wait(self._stream)
+        for flight in [self._flight, *self._in_flight]:
+            flight.held.clear()
+        self._in_flight.clear()
+
+    def _bind(self, name: str) -> Routine:
+        letter, family = name[0], name[1:]
+        if family in _CUBLAS:
+            return self._bind_blas(name, _CUBLAS[family])
+        if family in _COMPOSED:
+            return partial(_COMPOSED[family], self.routines, letter)
+        solvers: dict[str, Routine] = {"potrf": self._potrf, "getrf": self._getrf}
+        if family in solvers:
+            return partial(solvers[family], letter)
+        raise InputError(f"{name} does not run on a GPU; run it on a CPU worker")
+
+    def _bind_blas(self, name: str, signature: str) -> Routine:
+        function = self._cuda.blas(name, signature, self._stream)
+        dtype = PRECISIONS[name[0]]
+        flags = [(i, self._flags[each]) for i, each in enumerate(signature) if each in self._flags]
+        # cuBLAS reads a host scalar before it returns, so one slot serves every call.
+        slots = {
+            i: np.zeros(1, dtype if each == "x" else np.finfo(dtype).dtype)
+            for i, each in enumerate(signature)
+            if each in "xr"
+        }
+        scalars = [(i, slot, slot.ctypes.data) for i, slot in slots.items()]
+
+        def routine(*values: Any) -> None:
+            arguments = list(values)
+            for i, numbers in flags:
+                arguments[i] = numbers[values[i]]
+            for i, slot, address in scalars:
+                try:
+                    slot[0] = values[i]
+                except TypeError as error:
+                    raise ValueError(f"{name}: a scalar does not fit its type: {error}") from None
+                arguments[i] = address
+            self._mark()
+            function(*arguments)
+
+        return routine
+
+    def _potrf(self, letter: str, uplo: bytes, n: int, a: int, lda: int, failure: Failure) -> None:
+        problem = self._flags["u"][uplo], n, a, lda
+        size = self._cuda.solver(f"{letter}potrf_bufferSize")(*problem)
+        self._factor(f"{letter}potrf", problem, size, size, failure)
+
+    def _getrf(
+        self, letter: str, m: int, n: int, a: int, lda: int, ipiv: int, failure: Failure
+    ) -> None:
+        size = self._cuda.solver(f"{letter}getrf_bufferSize")(m, n, a, lda)
+        self._factor(f"{letter}getrf", (m, n, a, lda), size, ipiv, failure)
+
+    def _factor(
+        self, name: str, problem: tuple[int, ...], size: int, after_work: int, failure: Failure
+    ) -> None:
+        """Queue a factorisation, then a copy of its `info` to be read when the launch has ended."""
+        cuda = self._cuda
+        work = cuda.empty((max(size, 1),), PRECISIONS[name[0]])
+        info, on_host = cuda.empty((1,), _INFO), cuda.empty_pinned((1,), _INFO)
+        self._flight.held += work, info
+        self._flight.statuses.append((on_host, failure))
+        function = cuda.solver(name)
+        self._mark()
+        function(*problem, cuda.address(work), after_work, cuda.address(info))
+        cuda.copy(on_host, info, Runs(_INFO.itemsize, 1, 0, 0), self._stream)
+
+    def _mark(self) -> None:
+        if self._flight.first_routine_at is None:
+            self._flight.first_routine_at = perf_counter()
+
+
+@contextmanager
+def open_cuda(spec: WorkerSpec) -> Iterator[CudaBackend]:
+    cuda, gpu = Cuda(), spec.gpu or 0
+    stream = cuda.new_stream(gpu)
+    with cuda.using(gpu, stream):
+        backend = CudaBackend(cuda, gpu, stream)
+        try:
+            backend.warm_up()
+            yield backend
+        finally:
+            backend.drain()
+            cuda.release_cache()

@@ -1,0 +1,221 @@
+"""Every call into CuPy, which is imported only when a GPU is looked for.
+
+CuPy's array-level BLAS copies strided tiles, so kernels go through its thin cuBLAS and cuSOLVER
+wrappers. Those are outside its compatibility promise, which is why they are all in this file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from ctypes import CDLL, c_int, c_void_p
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perfcal_runtime.devices.base import Array
+from perfcal_runtime.devices.routines import DType
+
+Stream = Any
+Event = Any
+
+_INVALID_VALUE = 1
+_NO_DEVICE = 100
+_PORTABLE = 1  # pinned for every GPU
+
+
+class NoGpuError(Exception):
+    """CUDA is of no use here. The message says why, in one line."""
+
+
+@dataclass(frozen=True)
+class GpuProperties:
+    number: int
+    name: str
+    bus_width: int
+    multiprocessors: int
+
+
+class Runs(NamedTuple):
+    """A copy of `number` runs of `length` bytes, which start a pitch apart on each side."""
+
+    length: int
+    number: int
+    target_pitch: int
+    source_pitch: int
+
+
+class Cuda:
+    """CuPy and the libraries behind it. Making one raises NoGpuError unless they all work."""
+
+    def __init__(self) -> None:
+        try:
+            CDLL("libcuda.so.1")  # importing CuPy takes a second, so look for the driver first
+        except OSError:
+            raise NoGpuError("no NVIDIA driver was found") from None
+        try:
+            import cupy
+            import cupyx
+
+            self._count = int(cupy.cuda.runtime.getDeviceCount())
+            # Only this form of import finds CUDA libraries that pip installed.
+            from cupy_backends.cuda.libs import cublas, cusolver
+        except (ImportError, RuntimeError) as error:
+            raise NoGpuError(_reason(error)) from None
+        self._cupy, self._cupyx, self._cublas, self._cusolver = cupy, cupyx, cublas, cusolver
+        self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
+
+    def gpus(self) -> list[GpuProperties]:
+        """Those that CUDA_VISIBLE_DEVICES leaves, by CUDA's numbers."""
+        try:
+            found = [self._runtime.getDeviceProperties(number) for number in range(self._count)]
+        except RuntimeError as error:
+            raise NoGpuError(_reason(error)) from None
+        return [
+            GpuProperties(
+                i, each["name"].decode(), each["memoryBusWidth"], each["multiProcessorCount"]
+            )
+            for i, each in enumerate(found)
+        ]
+
+    def versions(self, gpu: int) -> str:
+        with self._cuda.Device(gpu):
+            handle = self._cuda.device.get_cublas_handle()
+            blas, mode = self._cublas.getVersion(handle), self._cublas.getMathMode(handle)
+        major, minor = divmod(self._runtime.runtimeGetVersion() // 10, 100)
+        return f"CUDA {major}.{minor}, cuBLAS {blas}, math mode {mode}"
+
+    def new_stream(self, gpu: int) -> Stream:
+        with self._cuda.Device(gpu):
+            return self._cuda.Stream(non_blocking=True)
+
+    @contextmanager
+    def using(self, gpu: int, stream: Stream) -> Iterator[None]:
+        """Make the GPU and stream the calling thread's current ones."""
+        with self._cuda.Device(gpu), stream:
+            yield
+
+    def record(self, stream: Stream) -> Event:
+        """An event after what the stream now holds. Waiting for it sleeps instead of spinning."""
+        return stream.record(self._cuda.Event(block=True))
+
+    def wait(self, stream: Stream) -> None:
+        self.record(stream).synchronize()
+
+    def seconds(self, gpu: int, start: Event, end: Event) -> float:
+        """Wait for `end`, on any thread, and give the device's time since `start`."""
+        with self._cuda.Device(gpu):
+            end.synchronize()
+            return float(self._cuda.get_elapsed_time(start, end)) / 1e3
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, order: str = "F") -> Array:
+        return self._cupy.empty(shape, dtype, order)
+
+    def empty_pinned(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self._cupyx.empty_pinned(shape, dtype)
+
+    def gpu_of(self, array: Array) -> int | None:
+        """The GPU that holds a CuPy array; None for anything else."""
+        return array.data.device_id if isinstance(array, self._cupy.ndarray) else None
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+    def clear(self, array: Array, stream: Stream) -> None:
+        self._runtime.memsetAsync(array.data.ptr, 0, array.nbytes, stream.ptr)
+
+    def copy(self, target: Array, source: Array, runs: Runs, stream: Stream) -> bool:
+        """Queue a copy. False if CUDA refuses it, as for a partly pinned host range."""
+        to, start, kind = self.address(target), self.address(source), self._runtime.memcpyDefault
+        length, count, to_pitch, pitch = runs
+        try:
+            if count == 1:
+                self._runtime.memcpyAsync(to, start, length, kind, stream.ptr)
+            else:
+                self._runtime.memcpy2DAsync(
+                    to, to_pitch, start, pitch, length, count, kind, stream.ptr
+                )
+        except self._runtime.CUDARuntimeError as error:
+            if error.status != _INVALID_VALUE:
+                raise
+            return False
+        return True
+
+    def reach_peer(self, gpu: int, peer: int) -> None:
+        """Let copies go directly between two GPUs. Otherwise CUDA takes them through the host."""
+        if self._runtime.deviceCanAccessPeer(gpu, peer):
+            with self._cuda.Device(gpu), suppress(self._runtime.CUDARuntimeError):
+                self._runtime.deviceEnablePeerAccess(peer)  # raises if it is enabled already
+
+    def pin(self, address: int, size: int) -> bool:
+        try:
+            self._runtime.hostRegister(address, size, _PORTABLE)
+        except self._runtime.CUDARuntimeError:
+            return False  # read-only, pinned already, or beyond the limit on locked memory
+        return True
+
+    def unpin(self, address: int) -> None:
+        self._runtime.hostUnregister(address)
+
+    def available_bytes(self) -> int:
+        """On the current GPU, counting what CuPy's pool has cached, and within its limit."""
+        pool = self._cupy.get_default_memory_pool()
+        free = int(self._runtime.memGetInfo()[0] + pool.free_bytes())
+        limit = pool.get_limit()
+        return min(free, int(limit - pool.used_bytes())) if limit else free
+
+    def release_cache(self) -> None:
+        self._cupy.get_default_memory_pool().free_all_blocks()
+
+    def flag_values(self) -> dict[str, dict[bytes, int]]:
+        """cuBLAS's number for each flag of a signature."""
+        cublas = self._cublas
+        return {
+            "t": {b"N": cublas.CUBLAS_OP_N, b"T": cublas.CUBLAS_OP_T, b"C": cublas.CUBLAS_OP_C},
+            "s": {b"L": cublas.CUBLAS_SIDE_LEFT, b"R": cublas.CUBLAS_SIDE_RIGHT},
+            "u": {b"L": cublas.CUBLAS_FILL_MODE_LOWER, b"U": cublas.CUBLAS_FILL_MODE_UPPER},
+            "d": {b"N": cublas.CUBLAS_DIAG_NON_UNIT, b"U": cublas.CUBLAS_DIAG_UNIT},
+        }
+
+    def blas(self, name: str, signature: str, stream: Stream) -> Callable[..., object]:
+        """A cuBLAS function on this thread's handle. It takes scalars by their host address."""
+        handle = self._cuda.device.get_cublas_handle()
+        self._cublas.setPointerMode(handle, self._cublas.CUBLAS_POINTER_MODE_HOST)
+        if name[1:] == "trmm":
+            trmm = self._unwrapped(name, signature + "pi", handle, stream)
+            return lambda *values: trmm(*values, *values[-2:])  # in place: the result is b
+        if name[1:] == "herk":
+            return self._unwrapped(name, signature, handle, stream)
+        return partial(getattr(self._cublas, name), handle)
+
+    def solver(self, name: str) -> Callable[..., Any]:
+        """A cuSOLVER function on this thread's handle."""
+        return partial(getattr(self._cusolver, name), self._cuda.device.get_cusolver_handle())
+
+    def _unwrapped(
+        self, name: str, signature: str, handle: int, stream: Stream
+    ) -> Callable[..., None]:
+        # Under this name the loader returns the cuBLAS that CuPy loaded, which made the handle.
+        library = CDLL(f"libcublas.so.{self._cublas.getVersion(handle) // 10_000}")
+        function = library[f"cublas{name.capitalize()}_v2"]
+        function.argtypes = [
+            c_void_p,
+            *(c_void_p if each in "pxr" else c_int for each in signature),
+        ]
+
+        def call(*values: int) -> None:
+            self._cublas.setStream(handle, stream.ptr)
+            if status := function(handle, *values):
+                raise self._cublas.CUBLASError(status)
+
+        return call
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+        return "CuPy is not installed (install perfcal's extra cuda12 or cuda13)"
+    if getattr(error, "status", None) == _NO_DEVICE:
+        return "the NVIDIA driver shows no GPU (check CUDA_VISIBLE_DEVICES)"
+    return f"CuPy cannot use CUDA ({' '.join(str(error).split())[:200]})"

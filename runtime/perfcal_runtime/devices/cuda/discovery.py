@@ -1,0 +1,46 @@
+"""Which GPUs there are, and their device classes."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, NoGpuError
+
+_BRANDS = ("nvidia", "tesla", "geforce", "quadro")
+
+
+def gpu_workers() -> list[WorkerSpec]:
+    """A worker for each visible GPU, or NoGpuError. GPUs of one model are one class."""
+    gpus = Cuda().gpus()
+    if not gpus:
+        raise NoGpuError("the NVIDIA driver shows no GPU (check CUDA_VISIBLE_DEVICES)")
+    # The memory bus tells a compute GPU from a graphics GPU that has more multiprocessors.
+    fastest = max(gpus, key=lambda gpu: (gpu.bus_width, gpu.multiprocessors, gpu.name))
+    return [
+        WorkerSpec(
+            name=f"cuda{gpu.number}",
+            device="cuda" if gpu.name == fastest.name else f"cuda-{_suffix(gpu.name)}",
+            kind="cuda",
+            memory=f"cuda{gpu.number}",
+            hardware=gpu.name,
+            gpu=gpu.number,
+        )
+        for gpu in gpus
+    ]
+
+
+def describe_libraries(spec: WorkerSpec) -> str:
+    """Versions, and the settings that change which arithmetic cuBLAS uses."""
+    settings = [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULAT", "CUBLAS_WORKSPACE_CONFIG"))
+    ]
+    return ", ".join([Cuda().versions(spec.gpu or 0), *settings])
+
+
+def _suffix(name: str) -> str:
+    words = re.findall("[a-z0-9]+", name.lower())
+    return "-".join([word for word in words if word not in _BRANDS] or words)

@@ -1,0 +1,217 @@
+"""The memory-bound kernels of a sparse solver's cost model. They run on CPU workers only."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from perfcal_runtime.codelets import RW, Codelet, R, Shape, W
+from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.devices.base import Array
+from perfcal_runtime.kernels.define import CPU_ONLY, DIAG, UPLO, Precision, define, shape_error
+from perfcal_runtime.kernels.operands import (
+    near_identity,
+    op,
+    relative_error,
+    triangle,
+    uniform,
+    update_error,
+    wide,
+)
+
+Arrays = Sequence[Array]
+Rng = np.random.Generator
+
+
+def gemv(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}gemv", precision.dtype
+    op_a = precision.transposes("trans", "N")
+
+    def sizes(a: Shape, x: Shape, y: Shape, trans: str = "N", **_: Any) -> Shape:
+        if len(x) == len(y) == 1 and a == (y + x if op_a[trans] == b"N" else x + y):
+            return a
+        raise shape_error(name, "a is m x n, and op(a) takes the vector x to the vector y", a, x, y)
+
+    def run(
+        a: Array, x: Array, y: Array, *, trans: str = "N", alpha: complex = 1, beta: complex = 1
+    ) -> None:
+        """y = alpha op(a) x + beta y"""
+        m, n = sizes(a.shape, x.shape, y.shape, trans)
+        backend = current_backend()
+        pa, lda = backend.locate(a, dtype)
+        px, py = backend.locate(x, dtype)[0], backend.locate(y, dtype, True)[0]
+        if m and n:
+            backend.routines[name](op_a[trans], m, n, alpha, pa, lda, px, 1, beta, py, 1)
+        else:
+            y[...] = beta * y if beta else 0  # BLAS would return without scaling it
+
+    def inputs(rng: Rng, m: int, n: int, trans: str = "N", **_: Any) -> Arrays:
+        lengths = (n, m) if op_a[trans] == b"N" else (m, n)
+        return [uniform(rng, dtype, m, n), *(uniform(rng, dtype, each) for each in lengths)]
+
+    def check(
+        before: Arrays, after: Arrays, trans: str = "N", alpha: complex = 1, beta: complex = 1
+    ) -> float:
+        a, x, y = before
+        return update_error(after[2], alpha * op(wide(a), trans) @ x, beta, y)
+
+    return define(
+        name,
+        run,
+        (R, R, RW),
+        dims="m n",
+        flags=(op_a,),
+        beta=True,
+        kinds=CPU_ONLY,
+        sizes=sizes,
+        inputs=inputs,
+        flops=lambda m, n, **_: 2.0 * precision.weight * m * n,
+        terms=lambda **_: ["m*n"],
+        check=check,
+    )
+
+
+def trsv(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}trsv", precision.dtype
+    op_a = precision.transposes("trans", "N")
+
+    def sizes(a: Shape, x: Shape, **_: Any) -> Shape:
+        if len(x) == 1 and a == x + x:
+            return x
+        raise shape_error(name, "a is n x n and x is a vector of n", a, x)
+
+    def run(a: Array, x: Array, *, uplo: str = "L", trans: str = "N", diag: str = "N") -> None:
+        """x = inv(op(a)) x"""
+        (n,) = sizes(a.shape, x.shape)
+        backend = current_backend()
+        pa, lda = backend.locate(a, dtype)
+        px, _ = backend.locate(x, dtype, True)
+        if n:
+            backend.routines[name](UPLO[uplo], op_a[trans], DIAG[diag], n, pa, lda, px, 1)
+
+    def check(
+        before: Arrays, after: Arrays, uplo: str = "L", trans: str = "N", diag: str = "N"
+    ) -> float:
+        return relative_error(op(triangle(before[0], uplo, diag), trans) @ after[1], before[1])
+
+    return define(
+        name,
+        run,
+        (R, RW),
+        dims="n",
+        flags=(UPLO, op_a, DIAG),
+        kinds=CPU_ONLY,
+        sizes=sizes,
+        inputs=lambda rng, n, **_: [near_identity(rng, dtype, n), uniform(rng, dtype, n)],
+        flops=lambda n, **_: 1.0 * precision.weight * n * n,
+        terms=lambda **_: ["n*n"],
+        check=check,
+    )
+
+
+def scal(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}scal", precision.dtype
+
+    # Libraries return at once for alpha = 1, so the default, which calibration times, is -1.
+    def run(x: Array, *, alpha: complex = -1) -> None:
+        """x = alpha x"""
+        (n,) = _same_shape(name, 1, x.shape)
+        backend = current_backend()
+        px, _ = backend.locate(x, dtype, True)
+        if n:
+            backend.routines[name](n, alpha, px, 1)
+
+    def check(before: Arrays, after: Arrays, alpha: complex = -1) -> float:
+        return relative_error(after[0], alpha * wide(before[0]))
+
+    flops = 6.0 if precision.is_complex else 1.0
+    return _elementwise(precision, name, run, (RW,), "n", check=check, flops=lambda n: flops * n)
+
+
+def copy(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}copy", precision.dtype
+
+    def run(x: Array, y: Array) -> None:
+        """y = x"""
+        (n,) = _same_shape(name, 1, x.shape, y.shape)
+        backend = current_backend()
+        px, py = backend.locate(x, dtype)[0], backend.locate(y, dtype, True)[0]
+        if n:
+            backend.routines[name](n, px, 1, py, 1)
+
+    def check(before: Arrays, after: Arrays) -> float:
+        return relative_error(after[1], before[0])
+
+    return _elementwise(precision, name, run, (R, W), "n", check=check)
+
+
+def axpy(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}axpy", precision.dtype
+
+    def run(x: Array, y: Array, *, alpha: complex = 1) -> None:
+        """y += alpha x"""
+        (n,) = _same_shape(name, 1, x.shape, y.shape)
+        backend = current_backend()
+        px, py = backend.locate(x, dtype)[0], backend.locate(y, dtype, True)[0]
+        if n:
+            backend.routines[name](n, alpha, px, 1, py, 1)
+
+    def flops(n: int) -> float:
+        return 2.0 * precision.weight * n
+
+    return _elementwise(precision, name, run, (R, RW), "n", check=_check_sum, flops=flops)
+
+
+def geadd(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}geadd", precision.dtype
+
+    def run(a: Array, b: Array, *, alpha: complex = 1) -> None:
+        """b += alpha a. BLAS has no such routine, so this is NumPy's loop on every CPU worker."""
+        _same_shape(name, 2, a.shape, b.shape)
+        if a.dtype != dtype or b.dtype != dtype:
+            raise TypeError(f"the operands are {a.dtype} and {b.dtype} where {dtype} is needed")
+        if alpha not in (1, -1):
+            a, alpha = alpha * a, 1
+        current_backend().accumulate(np.add if alpha == 1 else np.subtract, b, a)
+
+    def flops(m: int, n: int) -> float:
+        return (2.0 if precision.is_complex else 1.0) * m * n
+
+    return _elementwise(
+        precision, name, run, (R, RW), "m n", check=_check_sum, flops=flops, routine=None
+    )
+
+
+def _check_sum(before: Arrays, after: Arrays, alpha: complex = 1) -> float:
+    return update_error(after[1], alpha * wide(before[0]), 1, before[1])
+
+
+def _same_shape(name: str, axes: int, *shapes: Shape) -> Shape:
+    if len(shapes[0]) != axes or shapes[0] != shapes[-1]:
+        raise shape_error(
+            name, f"they are {'vectors' if axes == 1 else 'matrices'} of one size", *shapes
+        )
+    return shapes[0]
+
+
+def _elementwise(
+    precision: Precision, name: str, run: Any, modes: Any, dims: str, **description: Any
+) -> Codelet:
+    axes = dims.split()
+
+    def inputs(rng: Rng, **sizes: int) -> Arrays:
+        return [uniform(rng, precision.dtype, *(sizes[axis] for axis in axes)) for _ in modes]
+
+    return define(
+        name,
+        run,
+        modes,
+        dims=dims,
+        kinds=CPU_ONLY,
+        sizes=lambda *shapes, **_: _same_shape(name, len(axes), *shapes),
+        inputs=inputs,
+        terms=lambda **_: ["*".join(axes)],
+        **description,
+    )

@@ -1,0 +1,271 @@
+"""Matrix-matrix kernels: gemm, trsm, trmm, syrk and herk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from perfcal_runtime.codelets import RW, Codelet, R, Shape
+from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.devices.base import Array
+from perfcal_runtime.kernels.define import (
+    DIAG,
+    OTHER_TRIANGLE,
+    UPLO,
+    Flag,
+    Precision,
+    define,
+    shape_error,
+)
+from perfcal_runtime.kernels.operands import (
+    near_identity,
+    op,
+    relative_error,
+    triangle,
+    uniform,
+    update_error,
+    wide,
+)
+
+_SIDE = Flag("side", "RL")
+Arrays = Sequence[Array]
+
+
+def gemm(precision: Precision) -> Codelet:
+    name, dtype = f"{precision.letter}gemm", precision.dtype
+    op_a, op_b = precision.transposes("transa", "N"), precision.transposes("transb", "T")
+
+    def sizes(
+        a: Shape, b: Shape, c: Shape, transa: str = "N", transb: str = "T", **_: Any
+    ) -> Shape:
+        if len(a) == 2:
+            m, k = a if op_a[transa] == b"N" else a[::-1]
+            if (
+                len(c) == 2
+                and c[0] == m
+                and b == ((k, c[1]) if op_b[transb] == b"N" else (c[1], k))
+            ):
+                return m, c[1], k
+        raise shape_error(name, "op(a) is m x k, op(b) is k x n and c is m x n", a, b, c)
+
+    def run(
+        a: Array,
+        b: Array,
+        c: Array,
+        *,
+        transa: str = "N",
+        transb: str = "T",
+        alpha: complex = 1,
+        beta: complex = 1,
+    ) -> None:
+        """c = alpha op(a) op(b) + beta c"""
+        m, n, k = sizes(a.shape, b.shape, c.shape, transa, transb)
+        backend = current_backend()
+        pa, lda = backend.locate(a, dtype)
+        pb, ldb = backend.locate(b, dtype)
+        pc, ldc = backend.locate(c, dtype, True)
+        if m and n:
+            ta, tb = op_a[transa], op_b[transb]
+            backend.routines[name](ta, tb, m, n, k, alpha, pa, lda, pb, ldb, beta, pc, ldc)
+
+    def mirror(a: Array, b: Array, c: Array, transa: str = "N", transb: str = "T", **_: Any) -> Any:
+        return (b, a, c), {"transa": transb, "transb": transa}
+
+    def inputs(
+        rng: np.random.Generator,
+        m: int,
+        n: int,
+        k: int,
+        transa: str = "N",
+        transb: str = "T",
+        **_: Any,
+    ) -> Arrays:
+        a = (m, k) if op_a[transa] == b"N" else (k, m)
+        b = (k, n) if op_b[transb] == b"N" else (n, k)
+        return [uniform(rng, dtype, *shape) for shape in (a, b, (m, n))]
+
+    return define(
+        name,
+        run,
+        (R, R, RW),
+        dims="m n k",
+        flags=(op_a, op_b),
+        beta=True,
+        mirror=mirror,
+        sizes=sizes,
+        inputs=inputs,
+        flops=lambda m, n, k, **_: 2.0 * precision.weight * m * n * k,
+        terms=lambda **_: ["m*n*k"],
+        check=_check_gemm,
+    )
+
+
+def _check_gemm(
+    before: Arrays,
+    after: Arrays,
+    transa: str = "N",
+    transb: str = "T",
+    alpha: complex = 1,
+    beta: complex = 1,
+) -> float:
+    a, b, c = before
+    return update_error(after[2], alpha * op(wide(a), transa) @ op(wide(b), transb), beta, c)
+
+
+def trsm(precision: Precision) -> Codelet:
+    """b = alpha inv(op(a)) b on the left, alpha b inv(op(a)) on the right."""
+
+    def check(before: Arrays, after: Arrays, alpha: complex = 1, **flags: str) -> float:
+        return relative_error(_times(before[0], after[1], **flags), alpha * wide(before[1]))
+
+    return _triangular(precision, "trsm", check)
+
+
+def trmm(precision: Precision) -> Codelet:
+    """b = alpha op(a) b on the left, alpha b op(a) on the right."""
+
+    def check(before: Arrays, after: Arrays, alpha: complex = 1, **flags: str) -> float:
+        return relative_error(after[1], alpha * _times(before[0], before[1], **flags))
+
+    return _triangular(precision, "trmm", check)
+
+
+def _times(
+    a: Array, b: Array, side: str = "R", uplo: str = "L", transa: str = "T", diag: str = "N"
+) -> Array:
+    factor = op(triangle(a, uplo, diag), transa)
+    return factor @ b if _SIDE[side] == b"L" else b @ factor
+
+
+def _triangular(precision: Precision, family: str, check: Any) -> Codelet:
+    name, dtype = precision.letter + family, precision.dtype
+    op_a = precision.transposes("transa", "T")
+
+    def sizes(a: Shape, b: Shape, side: str = "R", **_: Any) -> Shape:
+        if len(b) == 2:
+            order = b[0] if _SIDE[side] == b"L" else b[1]
+            if a == (order, order):
+                return b
+        raise shape_error(
+            name, "b is m x n, and a is m x m on the left or n x n on the right", a, b
+        )
+
+    def run(
+        a: Array,
+        b: Array,
+        *,
+        side: str = "R",
+        uplo: str = "L",
+        transa: str = "T",
+        diag: str = "N",
+        alpha: complex = 1,
+    ) -> None:
+        m, n = sizes(a.shape, b.shape, side)
+        flags = _SIDE[side], UPLO[uplo], op_a[transa], DIAG[diag]
+        backend = current_backend()
+        pa, lda = backend.locate(a, dtype)
+        pb, ldb = backend.locate(b, dtype, True)
+        if m and n:
+            backend.routines[name](*flags, m, n, alpha, pa, lda, pb, ldb)
+
+    def mirror(a: Array, b: Array, side: str = "R", uplo: str = "L", **_: Any) -> Any:
+        other_side = "R" if _SIDE[side] == b"L" else "L"
+        return (a, b), {"side": other_side, "uplo": OTHER_TRIANGLE[UPLO[uplo]]}
+
+    def inputs(rng: np.random.Generator, m: int, n: int, side: str = "R", **_: Any) -> Arrays:
+        order = m if _SIDE[side] == b"L" else n
+        return [near_identity(rng, dtype, order), uniform(rng, dtype, m, n)]
+
+    def flops(m: int, n: int, side: str = "R", **_: Any) -> float:
+        return float(precision.weight) * m * n * (m if _SIDE[side] == b"L" else n)
+
+    return define(
+        name,
+        run,
+        (R, RW),
+        dims="m n",
+        flags=(_SIDE, UPLO, op_a, DIAG),
+        mirror=mirror,
+        sizes=sizes,
+        inputs=inputs,
+        flops=flops,
+        terms=lambda side="R", **_: ["m*m*n" if _SIDE[side] == b"L" else "m*n*n"],
+        check=check,
+    )
+
+
+def syrk(precision: Precision) -> Codelet:
+    """One triangle of c = alpha a a^T + beta c, or with a^T a."""
+    return _rank_k(precision, "syrk", "T")
+
+
+def herk(precision: Precision) -> Codelet:
+    """One triangle of c = alpha a a^H + beta c, or with a^H a. alpha and beta are real."""
+    return _rank_k(precision, "herk", "C")
+
+
+def _rank_k(precision: Precision, family: str, transposed: str) -> Codelet:
+    name, dtype = precision.letter + family, precision.dtype
+    op_a = precision.flag("trans", "N" + transposed)
+
+    def sizes(a: Shape, c: Shape, trans: str = "N", **_: Any) -> Shape:
+        if len(a) == 2:
+            n, k = a if op_a[trans] == b"N" else a[::-1]
+            if c == (n, n):
+                return n, k
+        raise shape_error(name, "op(a) is n x k and c is n x n", a, c)
+
+    def run(
+        a: Array,
+        c: Array,
+        *,
+        uplo: str = "L",
+        trans: str = "N",
+        alpha: complex = 1,
+        beta: complex = 1,
+    ) -> None:
+        n, k = sizes(a.shape, c.shape, trans)
+        backend = current_backend()
+        pa, lda = backend.locate(a, dtype)
+        pc, ldc = backend.locate(c, dtype, True)
+        if n:
+            backend.routines[name](UPLO[uplo], op_a[trans], n, k, alpha, pa, lda, beta, pc, ldc)
+
+    def mirror(a: Array, c: Array, uplo: str = "L", trans: str = "N", **_: Any) -> Any:
+        other = transposed if op_a[trans] == b"N" else "N"
+        return (a, c), {"uplo": OTHER_TRIANGLE[UPLO[uplo]], "trans": other}
+
+    def inputs(rng: np.random.Generator, n: int, k: int, trans: str = "N", **_: Any) -> Arrays:
+        a = uniform(rng, dtype, *((n, k) if op_a[trans] == b"N" else (k, n)))
+        c = uniform(rng, dtype, n, n)
+        np.fill_diagonal(c, c.diagonal().real)
+        return [a, c]
+
+    def check(
+        before: Arrays,
+        after: Arrays,
+        uplo: str = "L",
+        trans: str = "N",
+        alpha: complex = 1,
+        beta: complex = 1,
+    ) -> float:
+        a = op(wide(before[0]), trans)
+        product = triangle(alpha * a @ op(a, transposed), uplo)
+        return update_error(triangle(after[1], uplo), product, beta, triangle(before[1], uplo))
+
+    return define(
+        name,
+        run,
+        (R, RW),
+        dims="n k",
+        flags=(UPLO, op_a),
+        beta=True,
+        mirror=mirror,
+        sizes=sizes,
+        inputs=inputs,
+        flops=lambda n, k, **_: precision.weight * (n + 1.0) * n * k,
+        terms=lambda **_: ["n*n*k"],
+        check=check,
+    )

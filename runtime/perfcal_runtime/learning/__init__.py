@@ -1,1 +1,0 @@
-"""Predicted durations, and what real ones teach about them."""

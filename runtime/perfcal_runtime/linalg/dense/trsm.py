@@ -1,0 +1,92 @@
+"""The triangular solve, with many right-hand sides."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from perfcal_runtime.linalg.arguments import (
+    flag,
+    require_few_tasks,
+    require_length,
+    require_square,
+    working_dtype,
+)
+from perfcal_runtime.linalg.dense.tile_tasks import gemm_tasks, trsm_tasks
+from perfcal_runtime.linalg.elementwise import CHECK_DIAGONAL
+from perfcal_runtime.linalg.graph import TaskGraph
+from perfcal_runtime.linalg.grid import Grid, Triangle, tile_count
+from perfcal_runtime.linalg.job import Job
+from perfcal_runtime.linalg.operands import (
+    Matrix,
+    as_operand,
+    as_operand_or_vector,
+    as_result,
+    tile_for,
+)
+from perfcal_runtime.runtime import Runtime
+
+
+def solve_triangular(
+    runtime: Runtime,
+    a: Matrix,
+    b: Matrix,
+    *,
+    side: str = "L",
+    uplo: str = "L",
+    trans: str = "N",
+    diag: str = "N",
+    tile: int | None = None,
+    overwrite: bool = False,
+) -> Any:
+    """The x with `op(a) x = b` (side L) or `x op(a) = b` (side R). `b` may be a vector.
+
+    uplo: whether the lower (L) or the upper (U) triangle of `a` is meant. The other is not read.
+    trans: N, T for the transpose, or C for the conjugate transpose.
+    diag: U takes the diagonal to be ones, and does not read it.
+    overwrite: lets x take the place of `b`.
+
+    Raises `numpy.linalg.LinAlgError`, with the index, if the diagonal has a zero.
+    """
+    side, uplo = flag("side", side, "LR"), flag("uplo", uplo, "LU")
+    trans, diag = flag("trans", trans, "NTC"), flag("diag", diag, "NU")
+    matrix = as_operand(runtime, a, "a")
+    given, vector = as_operand_or_vector(runtime, b, "b", row=side == "R")
+    require_square(matrix.shape, "a")
+    order = matrix.shape[0]
+    others = require_length(given.shape, "b", side, order, f"a is {order} x {order}")
+    dtype, part = working_dtype(matrix.dtype, given.dtype), Triangle(uplo == "L", diag == "U")
+    flags = {"side": side, "uplo": uplo, "trans": trans, "diag": diag}
+    size = tile_for(runtime, tile, solve_triangular, [matrix, given], **flags)
+    require_few_tasks(solve_tasks(order, others, size), size)
+    with Job(runtime, [matrix, given]) as job:
+        x = job.writable(given, "b", dtype, (size, size), overwrite=overwrite)
+        triangle = job.readable(matrix, "a", dtype, (size, size), part)
+        for k in range(0 if part.unit or not others else len(triangle.tiles)):
+            tiles = triangle.tiles[k, k], x.tiles[0, 0]
+            job.graph.add(CHECK_DIAGONAL, *tiles, args={"offset": k * size})
+        part = part if trans == "N" else part.T
+        triangle = job.expressible(triangle.op(trans), x, part)
+        job.end_checks()
+        if side == "L":
+            substitute(job.graph, triangle, part, x)
+        else:
+            substitute(job.graph, triangle.T, part.T, x.T)
+        job.keep(x)
+    return as_result(job.result(x), b, vector=vector)
+
+
+def solve_tasks(order: int, others: int, tile: int) -> int:
+    count = tile_count(order, tile)
+    return count * (count + 1) // 2 * max(1, tile_count(others, tile))
+
+
+def substitute(graph: TaskGraph, a: Grid, part: Triangle, x: Grid) -> None:
+    """x = inv(a) x, forwards for a lower triangle and backwards for an upper one."""
+    divide, subtract = trsm_tasks(graph, a, part, x), gemm_tasks(graph, a, x, x, -1, 1)
+    rows, columns = x.tiles.shape
+    order = range(rows) if part.lower else range(rows)[::-1]
+    for j in range(columns):
+        for done, k in enumerate(order, 1):
+            divide(k, j)
+            for i in order[done:]:
+                subtract(i, j, k)

@@ -1,1 +1,0 @@
-"""The scheduling logic, written once and given a clock and an executor."""

@@ -1,0 +1,223 @@
+"""Simulating a program that was written for `Runtime`, on a machine built from its calibration."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from perfcal_runtime import kernels
+from perfcal_runtime.codelets import Codelet
+from perfcal_runtime.core.interfaces import Policy
+from perfcal_runtime.core.platform import Platform
+from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.errors import InputError
+from perfcal_runtime.executors.simulated import (
+    Durations,
+    SimulatedExecutor,
+    as_modelled,
+    with_noise,
+)
+from perfcal_runtime.models import Model, load_model
+from perfcal_runtime.models.schema import HOST, NODE, Device
+from perfcal_runtime.perfmodel.history import History
+from perfcal_runtime.policies import make_policy
+from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.session import Setting, Statistics
+from perfcal_runtime.simulation.bounds import Bounds
+from perfcal_runtime.trace import Trace
+
+MAX_WORKERS = 4096
+#: Every pair of memories has a route, so their number is limited apart.
+MAX_MEMORIES = 256
+RUNS = 21
+#: New objects between the collector's passes while a simulation runs. Python's default is 700.
+_COLLECT_EVERY = 200_000
+
+
+class UnmodelledError(InputError):
+    """The model lacks a kernel, so no other tile size will fare better."""
+
+
+def modelled_platform(model: Model, workers: Mapping[str, int] | None) -> Platform:
+    """The calibrated workers, or any other number of each class.
+
+    A further GPU or node has the links of the first one of its class.
+    """
+    records = {device.name: device for device in model.file.devices}
+    counts = _counts(records, workers)
+    taken = {memory for device in records.values() for memory in device.memories}
+    specs, capacities, linked_like = [], {}, {}
+    for name, count in counts.items():
+        device = records[name]
+        memories = _memories(device, count, taken)
+        for index, memory in enumerate(memories):
+            label = memory if device.kind == "cuda" else f"{name}{index}"
+            specs.append(WorkerSpec(name=label, device=name, kind=device.kind, memory=memory))
+            if memory not in device.memories and device.memories:
+                linked_like[memory] = device.memories[0]
+            if memory != HOST and device.memory_bytes:
+                capacities[memory] = device.memory_bytes
+    if len({spec.memory for spec in specs}) > MAX_MEMORIES:
+        raise InputError(f"a simulation has at most {MAX_MEMORIES} GPUs or nodes")
+    modelled = {(entry.kernel, entry.device) for entry in model.file.entries}
+
+    def can_run(spec: WorkerSpec, kernel: Codelet) -> bool:
+        """A built-in kernel runs only where it was measured. Others fall back on their guess."""
+        if (kernel.name, spec.device) in modelled or kernels.find(kernel.name) is not kernel:
+            return True
+        if not any((kernel.name, device) in modelled for device in counts):
+            raise UnmodelledError(
+                f"the model has no {kernel.name} on {' or '.join(counts)}, so it cannot be "
+                f"simulated. Measure it with: perfcal calibrate --kernels {kernel.name[1:]} "
+                f"--precisions {kernel.name[0]}"
+            )
+        return False
+
+    return Platform(specs, model, capacities=capacities, can_run=can_run, linked_like=linked_like)
+
+
+def _counts(records: Mapping[str, Device], workers: Mapping[str, int] | None) -> dict[str, int]:
+    if workers is None:
+        workers = {name: max(device.workers, 1) for name, device in records.items()}
+    for name, count in workers.items():
+        if not isinstance(count, numbers.Integral) or count < 0:
+            raise InputError(f"{name} needs a whole number of workers, not {count!r}")
+        if count and name not in records:
+            raise InputError(f"the model has no device {name!r}, only {', '.join(records)}")
+    if not 0 < sum(workers.values()) <= MAX_WORKERS:
+        raise InputError(f"a simulation needs from 1 to {MAX_WORKERS} workers")
+    return {name: count for name, count in workers.items() if count}
+
+
+def _memories(device: Device, count: int, taken: set[str]) -> list[str]:
+    """The memory of each worker. GPUs have one each, and nodes fill up one after another."""
+    known = [memory for memory in device.memories if memory != HOST]
+    if device.kind == "cpu" and not known:
+        return [HOST] * count
+    stem, sharing = "cuda", 1
+    if device.kind == "cpu":
+        stem, sharing = NODE, max(1, device.workers // len(known))
+    unused = (name for number in itertools.count() if (name := f"{stem}{number}") not in taken)
+    names = list(itertools.islice(itertools.chain(known, unused), -(-count // sharing)))
+    taken.update(names)
+    return [names[index // sharing] for index in range(count)]
+
+
+Program = Callable[[Runtime], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation(Statistics):
+    """The statistics of a simulated run. With noise, they are those of the median run."""
+
+    low: float | None  # with noise, 90% of the runs lie between these
+    high: float | None
+    lower_bound_seconds: float
+    limited_by: Literal["critical path", "area"]
+    critical_path_seconds: float
+    area_seconds: float
+
+
+def simulate(
+    program: Program,
+    model: Model | str | os.PathLike[str],
+    *,
+    workers: Mapping[str, int] | None = None,
+    policy: str | Policy | None = None,
+    noise: bool = False,
+    runs: int = RUNS,
+    seed: int = 0,
+    trace: str | os.PathLike[str] | None = None,
+) -> Simulation:
+    """Predict `program(runtime)` on the calibrated machine, or on other `workers` of its classes.
+
+    The real policies and coherence logic run, but no codelet does, so the program must not depend
+    on what its tasks compute. With `noise`, it is run `runs` times on scattered durations.
+    """
+    for name, value, least in (("runs", runs, 1), ("seed", seed, 0)):
+        if not isinstance(value, numbers.Integral) or value < least:
+            raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
+    if not callable(program):
+        raise InputError(f"the program must be a function of a runtime, not {program!r}")
+    platform = modelled_platform(load_model(model), workers)
+    chosen, recorder = make_policy(policy), None if trace is None else Trace(Path(trace))
+    durations: Durations = as_modelled
+    low = high = None
+    if noise:
+        seeds = [int(each) for each in np.random.SeedSequence(seed).generate_state(runs)]
+        if runs > 1:
+            times = [
+                simulate_once(program, platform, chosen, with_noise(each)).seconds for each in seeds
+            ]
+            low, high = map(float, np.quantile(times, [0.05, 0.95]))
+            seeds = [seeds[np.argsort(times)[runs // 2]]]
+        durations = with_noise(seeds[0])
+    bounds = Bounds(platform.workers)
+    run = simulate_once(program, platform, chosen, durations, trace=recorder, bounds=bounds)
+    path, area = bounds.critical_path, bounds.area()
+    return Simulation(
+        **vars(run),
+        low=low,
+        high=high,
+        lower_bound_seconds=max(path, area),
+        limited_by="critical path" if path > area else "area",
+        critical_path_seconds=path,
+        area_seconds=area,
+    )
+
+
+def simulate_once(
+    program: Program,
+    platform: Platform,
+    policy: Policy,
+    durations: Durations = as_modelled,
+    *,
+    history: History | None = None,
+    trace: Trace | None = None,
+    bounds: Bounds | None = None,
+) -> Statistics:
+    """One simulated run on a twin of the platform."""
+    with (
+        _rare_collections(),
+        virtual_runtime(platform, policy, durations, history=history, trace=trace) as runtime,
+    ):
+        if bounds is not None:
+            runtime._scheduler.observers.append(bounds)
+        program(runtime)
+        runtime.wait()
+        return runtime.statistics()
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Tasks are freed by their reference counts, so the collector's walks over them are wasted."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _COLLECT_EVERY:  # the program's own choice, or another simulation's
+        yield
+        return
+    gc.set_threshold(_COLLECT_EVERY)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+def virtual_runtime(
+    platform: Platform,
+    policy: Policy,
+    durations: Durations = as_modelled,
+    *,
+    history: History | None = None,
+    trace: Trace | None = None,
+) -> Runtime:
+    setting = Setting(platform.twin(), SimulatedExecutor(durations), history or History())
+    return Runtime._within(setting, policy, trace)
