@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 from perfcal.measure.plan import capacity
 from perfcal_runtime import kernels
-from perfcal_runtime.devices import can_run, fingerprint, plan_workers
-from perfcal_runtime.models.schema import Record
+from perfcal_runtime.codelets import can_run
+from perfcal_runtime.devices import fingerprint, plan_workers
+from perfcal_runtime.records import Record
 
 
 class DeviceClass(Record, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Record
+from perfcal_runtime.records import Record
 
 if TYPE_CHECKING:
     from perfcal.samples.columns import Source

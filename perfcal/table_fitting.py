@@ -17,10 +17,10 @@ from perfcal.remarks import Remark
 from perfcal.samples.columns import Source
 from perfcal.samples.tool_output import read_timings
 from perfcal_runtime.codelets import Codelet
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.classic import file_of_entries
-from perfcal_runtime.models.schema import Fingerprint
 
 
 @dataclass(frozen=True)

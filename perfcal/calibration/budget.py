@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from perfcal.fit.entries import fit_entries
-from perfcal.measure.records import Clock, Key, Plan, Target
+from perfcal.measure.records import Clock, Plan, Target
 from perfcal.measure.study import FEWEST_SHAPES, Review
 from perfcal_runtime.codelets import Shape
 from perfcal_runtime.models.model import Cost
-from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.models.schema import Entry, Key
 
 #: Seconds of one quick and of one full fit, until they have been timed.
 _QUICK_SECONDS, _FULL_SECONDS = 0.02, 0.06

@@ -25,11 +25,12 @@ from msgspec.structs import asdict, replace
 
 from perfcal.calibration.settings import Settings, checked
 from perfcal.measure.kernel_spec import Choice
-from perfcal.measure.records import Key, Plan, Sample
+from perfcal.measure.records import Plan, Sample
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
-from perfcal_runtime.models.schema import Fingerprint
+from perfcal_runtime.models.schema import Key
 
 _ENCODER = msgspec.json.Encoder()
 Record = TypeVar("Record", bound=msgspec.Struct)

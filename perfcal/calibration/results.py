@@ -11,11 +11,12 @@ import pandas as pd
 from msgspec.structs import replace
 
 from perfcal.measure import quality
-from perfcal.measure.records import Key, Plan, Sample, Target
+from perfcal.measure.records import Plan, Sample, Target
 from perfcal.measure.survey import MachineFacts
 from perfcal.measure.table import Readings
 from perfcal_runtime import kernels
-from perfcal_runtime.models.schema import HOST, VERSION, Device, Entry, ModelFile
+from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.models.schema import VERSION, Device, Entry, Key, ModelFile
 
 Fit = Callable[[pd.DataFrame, Sequence[Key]], list[Entry]]
 

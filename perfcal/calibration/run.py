@@ -21,7 +21,7 @@ from perfcal.files import write_files
 from perfcal.formats.folder import MODEL, publish, require_compatible, require_writable
 from perfcal.measure.kernel_spec import Choice, choose
 from perfcal.measure.plan import make_targets
-from perfcal.measure.records import Key, Plan, Sample
+from perfcal.measure.records import Plan, Sample
 from perfcal.measure.survey import MEASURING_PART, survey
 from perfcal.measure.table import SECONDS_PER_SAMPLE
 from perfcal.samples.table import format_samples
@@ -29,7 +29,7 @@ from perfcal_runtime.devices import Machine, plan_workers
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.models.schema import Entry, Key
 
 #: Overtime that is better than a poorer model, as a part of the budget.
 _GRACE = 0.05

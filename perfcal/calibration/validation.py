@@ -22,7 +22,7 @@ from perfcal.fit.timings import round_noise
 from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.plan import size_limits, targets_of
 from perfcal.measure.quality import SHARED
-from perfcal.measure.records import Cache, Key, Plan, Sample, Target
+from perfcal.measure.records import Cache, Plan, Sample, Target
 from perfcal.measure.survey import MEASURING_PART, survey
 from perfcal.measure.table import SECONDS_PER_SAMPLE, Readings
 from perfcal.samples.table import read_samples, rows_of
@@ -30,11 +30,12 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
 from perfcal_runtime.devices import fingerprint, plan_workers
 from perfcal_runtime.devices.base import Machine, WorkerSpec
-from perfcal_runtime.devices.fingerprints import hardware_changes, library_changes
+from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.model import Cost
-from perfcal_runtime.models.schema import Entry, Fingerprint, Record, Spread
+from perfcal_runtime.models.schema import Entry, Key, Spread
+from perfcal_runtime.records import Record
 
 #: Keeps the shapes apart from those of a calibration with the same seed.
 _FRESH = 2**60

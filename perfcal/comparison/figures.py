@@ -15,6 +15,7 @@ from perfcal.comparison.records import Change, Comparison
 from perfcal.report import space, style
 from perfcal.report.figures.kernel import Curve, draw_curves
 from perfcal.samples.series import kernel_title
+from perfcal_runtime.kernels import family_of
 
 Colours = Mapping[str, str]  # by the side's label
 
@@ -149,7 +150,7 @@ def _one_of_each_family(
     entries = [curves[0].series.entry for _, curves in groups]
     dullness = [(e.shapes == 1, (e.kernel, e.device) not in changed) for e in entries]
     order = sorted(range(len(groups)), key=dullness.__getitem__)
-    families = [entries[index].kernel[1:] for index in order]
+    families = [family_of(entries[index].kernel) for index in order]
     turns = [families[:place].count(family) for place, family in enumerate(families)]
     chosen = sorted(order, key=lambda index: turns[order.index(index)])[:_OVERVIEW_CURVES]
     return [groups[index] for index in sorted(chosen)]

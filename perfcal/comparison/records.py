@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from perfcal_runtime.models.schema import Record
+from perfcal_runtime.records import Record
 
 
 class Region(Record, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from perfcal.fit.refit import Refit, refit
+from perfcal_runtime.kernels import family_of
 from perfcal_runtime.models import Cost, Model
 from perfcal_runtime.models.classic import GROUPS, MICROSECOND, NEVER_CHOSEN, MacroGroup
 
@@ -58,7 +59,7 @@ def first_cost(model: Model, kernels: Sequence[str], kind: str, dims: Sequence[s
     """The first of the kernels that a device of this kind has, as Cholesky would call it."""
     for device in devices_of_kind(model, kind):
         for kernel in kernels:
-            cost = model.find(kernel, device, CHOLESKY_VARIANTS.get(kernel[1:], {}))
+            cost = model.find(kernel, device, CHOLESKY_VARIANTS.get(family_of(kernel), {}))
             if cost and set(cost.entry.dims) == set(dims):
                 return cost
     return None

@@ -24,7 +24,7 @@ def impossible_rate(
     kernel: str, device: str, rate: float, threads: int | None = None
 ) -> str | None:
     """A warning if no hardware runs a BLAS kernel at `rate` flop/s, or else None."""
-    limit = _DOUBLE_LIMIT if kernel[:1] in "dz" else _SINGLE_LIMIT
+    limit = _DOUBLE_LIMIT if kernel.startswith(("d", "z")) else _SINGLE_LIMIT
     if device.startswith("cpu") and threads:
         limit = min(limit, _CPU_THREAD_LIMIT * threads)
     if rate <= limit:

@@ -22,7 +22,8 @@ from perfcal.fit.timings import VariantSamples, timings_by_variant
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Formula, extents
-from perfcal_runtime.models.schema import MAX_VALUE, Entry
+from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.records import MAX_VALUE
 
 _MOST_SHAPES = 1500  # more would cost time, and move a dozen coefficients by nothing
 _BORROW_UP_TO = 160  # shapes, own and borrowed together

@@ -14,7 +14,8 @@ import numpy as np
 from perfcal.fit.linear import System
 from perfcal.fit.points import Indices, Points
 from perfcal_runtime.models.formula import Floats, Monomial
-from perfcal_runtime.models.schema import MAX_SIZE, Factor
+from perfcal_runtime.models.schema import Factor
+from perfcal_runtime.records import MAX_SIZE
 
 _LEAST_SHAPES = 12  # on each side
 _LEAST_GAIN = 20.0  # in n log(squared error); the best of many splits of mere noise gains less

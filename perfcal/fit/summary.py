@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from perfcal_runtime.models.formula import describe
-from perfcal_runtime.models.schema import Entry, Record
+from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.records import Record
 
 
 class Summary(Record, frozen=True, kw_only=True):

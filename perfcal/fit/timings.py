@@ -14,7 +14,8 @@ from perfcal.fit.linear import spread
 from perfcal.fit.points import Indices, Points
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats
-from perfcal_runtime.models.schema import MAX_SIZE, Conditions, Spread
+from perfcal_runtime.models.schema import Conditions, Spread
+from perfcal_runtime.records import MAX_SIZE
 
 # Far beyond any clock on either side, and well within what the arithmetic can take.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-15, 1e12

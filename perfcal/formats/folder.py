@@ -24,12 +24,12 @@ from perfcal.samples.table import (
     read_sample_file,
     rows_of,
 )
-from perfcal_runtime.devices.fingerprints import hardware_changes, library_changes
+from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.loading import HEADER_NAME, MODEL_NAME
 from perfcal_runtime.models.model import default_flags
-from perfcal_runtime.models.schema import VERSION, Entry, Fingerprint, ModelFile
+from perfcal_runtime.models.schema import VERSION, Entry, ModelFile
 
 MODEL, HEADER = MODEL_NAME, HEADER_NAME
 #: Samples that no entry was fitted to, kept apart so that they are never pooled with good ones.

@@ -17,17 +17,13 @@ from perfcal.measure.loop import Done
 from perfcal.measure.operands import StagedCall, Supply
 from perfcal.measure.records import Clock, Plan, Target, Timing, TimingJob
 from perfcal_runtime import kernels
-from perfcal_runtime.devices import blas_threads, open_memory
+from perfcal_runtime.devices import KINDS, blas_threads, open_memory
 from perfcal_runtime.devices.base import DeviceMemory, WorkerSpec
 
 #: Operands are prepared for this many seconds of calls, and then pushed out of the caches.
 _BATCH_SECONDS = 0.1
 #: The part of the time that goes to the reference kernel.
 _REFERENCE_PART = 0.06
-#: By kind of device: the reference kernel's size, the ballast's greatest, and the warm-up.
-_REFERENCE_SIZE = {"cpu": 96, "cuda": 384}
-_BALLAST_SIZE = {"cpu": 1536, "cuda": 8192}
-_WARM_UP_SECONDS = {"cpu": 0.05, "cuda": 0.25}
 _WARM_UP_CALLS = 16
 #: Ballast calls, of all workers together, return about this often to take the GIL.
 _BALLAST_INTERVAL = 6e-3
@@ -45,7 +41,7 @@ class _Station:
 
     def __init__(self, hand: Hand, supply: Supply, clock: Clock) -> None:
         self.hand, self.supply, self._clock = hand, supply, clock
-        self._reference = self.product(_REFERENCE_SIZE[hand.spec.kind])
+        self._reference = self.product(KINDS[hand.spec.kind].reference_size)
         self._reading = self._due = 0.0
         self._quickest = math.inf
         # Some sandboxes count a thread's CPU time only in ticks of milliseconds.
@@ -64,7 +60,7 @@ class _Station:
     def warm_up(self, limit: float) -> None:
         """Run until clocks have risen and first calls are paid for, or for `limit` seconds."""
         began, calls = self._clock(), 0
-        wanted = _WARM_UP_SECONDS[self.hand.spec.kind]
+        wanted = KINDS[self.hand.spec.kind].warm_up_seconds
         while (spent := self._clock() - began) < limit:
             if calls >= _WARM_UP_CALLS and spent >= wanted:
                 return
@@ -74,8 +70,8 @@ class _Station:
     def make_ballast(self, seconds: float, room: float) -> None:
         """Grow a product until it takes about `seconds`, or fills `room` bytes."""
         kind = self.hand.spec.kind
-        size, call = _REFERENCE_SIZE[kind], self._reference
-        largest = int(min(_BALLAST_SIZE[kind], (room / 8) ** 0.5))
+        size, call = KINDS[kind].reference_size, self._reference
+        largest = int(min(max(KINDS[kind].max_size, 1536), (room / 8) ** 0.5))
         while size < largest and (taken := min(map(self._wall, [call] * 2))) < seconds / 2:
             size = min(int(size * min(seconds / max(taken, 1e-6), 100) ** (1 / 3)), largest)
             call = self.product(size)

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.optimize import nnls
 
 from perfcal.measure.records import Clock
-from perfcal_runtime.devices.base import Array, DeviceMemory
-from perfcal_runtime.models.schema import HOST, Link
+from perfcal_runtime.devices.base import HOST, Array, DeviceMemory
+from perfcal_runtime.models.schema import Link
 
 _SIZES = tuple(2**power for power in (8, 12, 16, 19, 21, 23, 25))  # bytes
 _ITEM = np.dtype(float)

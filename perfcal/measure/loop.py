@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from perfcal.measure.records import Clock, Key, Plan, Sample, Target, Timing, TimingJob
+from perfcal.measure.records import Clock, Plan, Sample, Target, Timing, TimingJob
 from perfcal.measure.study import Review, Study
 from perfcal_runtime.codelets import Shape
 from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.models.schema import Key
 
 #: The rounds to aim at, over all targets. Each target gets no fewer and no more than these.
 _ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 100, 12, 32

@@ -25,11 +25,11 @@ from perfcal.measure.arena import (
     Sweeper,
     clone,
 )
-from perfcal.measure.layouts import Layout, layout_of, uses_stock
-from perfcal.measure.records import Cache, Key, Target, TimingJob
+from perfcal.measure.records import Cache, Target, TimingJob
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import Mode, Shape, call_args
+from perfcal_runtime.codelets import Codelet, Shape, call_args
 from perfcal_runtime.devices.base import Array
+from perfcal_runtime.models.schema import Key
 
 #: Limits on the inputs that are kept, and on the copies of them that one batch holds.
 KEPT_BYTES, BATCH_BYTES = 2**29, 2**27
@@ -73,7 +73,7 @@ class Supply:
 
     def noise(self, kernel: str) -> Noise:
         """Of a built-in kernel's type."""
-        dtype = kernels.PRECISIONS[kernel[0]]
+        dtype = kernels.PRECISIONS[kernels.get(kernel).precision]
         if dtype not in self._noises:
             self._noises[dtype] = Noise(self.memory, dtype, self._seed)
         return self._noises[dtype]
@@ -101,21 +101,24 @@ class Supply:
         args = arguments(target, job.shape)
         if not uses_stock(target):
             return self._copies(job, args, wanted, first)
-        layout, noise = layout_of(target, job.shape), self.noise(target.key.kernel)
+        assert target.kernel.operands is not None
+        specs = target.kernel.operands(**target.named(job.shape), **target.flags)
+        noise = self.noise(target.key.kernel)
         stock = self._stocks.get(noise.dtype)
         places: list[list[Array]] = []
         while stock is not None and len(places) < wanted:
-            matrices = [stock.take(*shape) for shape in layout.shapes]
+            matrices = [stock.take(*each.shape) for each in specs if len(each.shape) == 2]
             if any(matrix is None for matrix in matrices):
                 break
             places.append(matrices)
         if stock is None or (len(places) < wanted and not first):
             return []
-        lengths = (np.dtype(np.int32), layout.pivots), (noise.dtype, layout.work)
-        vectors = [self._workspace(dtype, length) for dtype, length in lengths if length]
+        vectors = [
+            self._workspace(each.dtype, *each.shape) for each in specs if len(each.shape) == 1
+        ]
         runs = (partial(target.function, *matrices, *vectors, **args) for matrices in places)
         return [
-            _on_matrices(run, target.kernel.modes, layout, matrices, stock, noise)
+            _on_matrices(run, target.kernel, specs[0].content == "dominant", matrices, stock, noise)
             for run, matrices in zip(runs, places, strict=True)
         ]
 
@@ -178,27 +181,37 @@ def _bytes(arrays: Sequence[Array]) -> int:
 
 def _on_matrices(
     run: Callable[..., object],
-    modes: Sequence[Mode],
-    layout: Layout,
+    kernel: Codelet,
+    dominant: bool,
     matrices: list[Array],
     stock: Stock,
     noise: Noise,
 ) -> StagedCall:
+    modes = kernel.modes
     written = [each for each, mode in zip(matrices, modes, strict=False) if mode.writes]
 
     def renew() -> None:
-        if not layout.accumulates:
+        if not kernel.repeatable:
             for matrix in written:
                 noise.fill(matrix)
-            if layout.dominant and modes[0].writes:
+            if dominant and modes[0].writes:
                 stock.dominate(matrices[0])
 
     def release() -> None:
         for matrix in written:
             stock.give_back(matrix, written=True)
-        if layout.dominant and not modes[0].writes:
+        if dominant and not modes[0].writes:
             stock.give_back(matrices[0], written=False)
 
-    if layout.dominant:
+    if dominant:
         stock.dominate(matrices[0])
     return StagedCall(run, renew, release)
+
+
+def uses_stock(target: Target) -> bool:
+    """Whether the kernel is a built-in one whose inputs are all matrices."""
+    kernel = target.kernel
+    if kernel.operands is None or kernels.find(kernel.name) is not kernel:
+        return False
+    specs = kernel.operands(**dict.fromkeys(kernel.dims, 1), **target.flags)
+    return all(len(each.shape) == 2 or each.content != "random" for each in specs)

@@ -10,17 +10,17 @@ from contextlib import closing
 
 from perfcal.measure.arena import Arena
 from perfcal.measure.kernel_spec import Choice
-from perfcal.measure.layouts import uses_stock
-from perfcal.measure.operands import make_inputs
-from perfcal.measure.records import Key, Target
+from perfcal.measure.operands import make_inputs, uses_stock
+from perfcal.measure.records import Target
 from perfcal.measure.shapes import small_shape
 from perfcal.units import format_bytes
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
-from perfcal_runtime.devices import can_run, open_memory
+from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, can_run
+from perfcal_runtime.devices import KINDS, open_memory
 from perfcal_runtime.devices.base import Machine, WorkerSpec
 from perfcal_runtime.devices.cpu.topology import host_bytes
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.models.schema import Key
 
 _SMALLEST = 8
 #: A user's inputs, a copy to work on, and room for the kernel's temporaries.
@@ -36,11 +36,6 @@ def capacity(worker: WorkerSpec) -> int:
     with closing(open_memory(worker)) as gpu:
         return gpu.capacity()
 
-
-#: By kind of device: the default greatest dimension of a built-in kernel, and the bytes of
-#: operands that decide it for a user's kernel.
-_DEFAULT_SIZE = {"cpu": 1024, "cuda": 8192}
-_DEFAULT_BYTES = {"cpu": 2**25, "cuda": 2**29}
 
 #: The bytes that a target needs when its dimensions reach a size.
 Footprint = Callable[[int], float]
@@ -100,13 +95,13 @@ def size_limits(
         return limit
 
     # More threads pay only on larger matrices.
-    default = _DEFAULT_SIZE[worker.kind] * min(math.ceil(worker.threads**0.5), 4)
+    default = KINDS[worker.kind].max_size * min(math.ceil(worker.threads**0.5), 4)
     tiled = [target for target in targets if uses_stock(target)]
     limits = dict.fromkeys(tiled, fitting(_arenas(tiled), default, f"operands on {worker.device}"))
     for target in targets:
         if target not in limits:
             need = _own_inputs(target)
-            own = _default_size(need, _COPIES * _DEFAULT_BYTES[worker.kind])
+            own = _default_size(need, _COPIES * KINDS[worker.kind].max_operand_bytes)
             limits[target] = fitting(need, own, str(target.key))
     return limits
 
@@ -117,7 +112,7 @@ def _bounded(target: Target, size: int) -> Target:
 
 
 def _arenas(targets: Sequence[Target]) -> Footprint:
-    letters = {target.key.kernel[0] for target in targets}
+    letters = {target.kernel.precision for target in targets}
     itemsizes = sum(kernels.PRECISIONS[letter].itemsize for letter in letters)
     return lambda size: math.prod(Arena.extent(size)) * itemsizes
 
@@ -147,5 +142,5 @@ def _own_inputs(target: Target) -> Footprint:
 
 def _default_size(bytes_at: Footprint, allowed: int) -> int:
     if bytes_at(2) == bytes_at(1):  # its dimensions are counts of something else
-        return _DEFAULT_SIZE["cpu"]
+        return KINDS["cpu"].max_size
     return max((2**power for power in range(31) if bytes_at(2**power) <= allowed), default=1)

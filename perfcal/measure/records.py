@@ -11,31 +11,12 @@ import msgspec
 
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Function, Shape
 from perfcal_runtime.devices.base import Machine, WorkerSpec
-from perfcal_runtime.devices.fingerprints import fingerprint
-from perfcal_runtime.models.schema import Conditions, Count, Entry, Fingerprint, NonNegative
+from perfcal_runtime.devices.fingerprints import Fingerprint, fingerprint
+from perfcal_runtime.models.schema import Conditions, Key
+from perfcal_runtime.records import Count, NonNegative
 
 Clock = Callable[[], float]
 Cache = Literal["cold", "warm"]
-
-
-class Key(msgspec.Struct, frozen=True, array_like=True):
-    """What one model entry is about."""
-
-    kernel: str
-    device: str
-    variant: tuple[tuple[str, str], ...] = ()  # sorted by flag
-
-    @classmethod
-    def make(cls, kernel: str, device: str, variant: Mapping[str, str]) -> Key:
-        return cls(kernel, device, tuple(sorted(variant.items())))
-
-    @classmethod
-    def of(cls, entry: Entry) -> Key:
-        return cls.make(entry.kernel, entry.device, entry.variant)
-
-    def __str__(self) -> str:
-        flags = " ".join(f"{flag}={value}" for flag, value in self.variant)
-        return f"{self.kernel}{f' ({flags})' if flags else ''} on {self.device}"
 
 
 class Sample(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from perfcal_runtime import RW, R, Runtime, W, codelet
 from perfcal_runtime.devices import Machine
 from perfcal_runtime.linalg.graph import TaskGraph
-from perfcal_runtime.perfmodel.history import History
-from perfcal_runtime.policies import make_policy
-from perfcal_runtime.session import on_threads
+from perfcal_runtime.runtime import SessionRuntime
+from perfcal_runtime.session import threaded_session
 
 _REPEATS = 3
 _TASKS = 400
@@ -45,8 +44,7 @@ def measure_runtime_costs(machine: Machine) -> RuntimeCosts:
         return RuntimeCosts()
     columns = min(max(len(cores), 2) * _TILES_PER_WORKER * _TILE, _MOST_COLUMNS)
     matrix = np.ones((_ROWS, columns), order="F")
-    setting = on_threads(Machine(workers=cores), None, History())
-    with Runtime._within(setting, make_policy(None)) as runtime:
+    with SessionRuntime(threaded_session(Machine(workers=cores))) as runtime:
         task = statistics.median(_seconds_per_task(runtime) for _ in range(_REPEATS))
         copy = statistics.median(_copy_seconds(runtime, matrix) for _ in range(_REPEATS))
         submit = statistics.median(_seconds_to_submit(runtime) for _ in range(_REPEATS))

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from perfcal.measure.records import Key, Sample
-from perfcal_runtime.models.schema import Conditions
+from perfcal.measure.records import Sample
+from perfcal_runtime.models.schema import Conditions, Key
 
 #: Reference readings are smoothed over this many samples of one worker, taken without a pause.
 _WINDOW, _PAUSE = 5, 0.15

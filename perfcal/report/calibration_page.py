@@ -71,7 +71,7 @@ def write_calibration_page(model: Model, out: Path, formats: Sequence[str]) -> P
         colours=colours,
         answer=_answer([each for group in groups for each in group], file.notes),
         peaks={entry.device: entry for entry in by_peak},
-        has_gpu=any(device.kind == "cuda" for device in file.devices),
+        has_gpu=any(device.is_accelerator for device in file.devices),
         crossovers=[each for group in groups for each in crossover.crossovers(group)],
         transfers=machine["transfers"],
         drift=machine["drift"],

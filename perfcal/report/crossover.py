@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,18 +11,8 @@ import numpy as np
 
 from perfcal.report import space
 from perfcal.samples.series import Floats, Series, Shapes
-from perfcal_runtime.codelets import Mode
-from perfcal_runtime.models.schema import HOST, Device
-
-# Distinct and falling, as the QR kernels need, so that an axis's length names its dimension.
-_PROBE_SIZES = (13, 11, 7, 5, 3)
-
-
-@dataclass(frozen=True)
-class Operand:
-    axes: tuple[str | int, ...]  # a dimension's name, or a fixed length
-    item_bytes: int
-    mode: Mode
+from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.models.schema import Device
 
 
 @dataclass(frozen=True)
@@ -39,21 +30,7 @@ class DeviceTimes:
 
     @property
     def is_gpu(self) -> bool:
-        return self.device is not None and self.device.kind == "cuda"
-
-    @cached_property
-    def operands(self) -> list[Operand] | None:
-        """Read off the operands of one tiny call. None for a kernel that we cannot describe."""
-        codelet = self.series.codelet
-        if codelet is None or codelet.inputs is None:
-            return None
-        probe = dict(zip(codelet.dims, _PROBE_SIZES, strict=False))
-        names = {length: dim for dim, length in probe.items()}
-        arrays = codelet.inputs(np.random.default_rng(0), **probe, **self.series.flags)
-        return [
-            Operand(tuple(names.get(axis, axis) for axis in array.shape), array.itemsize, mode)
-            for array, mode in zip(arrays, codelet.modes, strict=True)
-        ]
+        return self.device is not None and self.device.is_accelerator
 
     def seconds(self, shapes: Shapes) -> Floats:
         """With the operands already in the device's memory."""
@@ -64,16 +41,16 @@ class DeviceTimes:
         total = self.seconds(shapes)
         if not self.is_gpu:
             return total
-        model = self.series.model
+        model, codelet = self.series.model, self.series.codelet
         there, back = model.link(HOST, self.memory), model.link(self.memory, HOST)
-        if self.memory == HOST or there is None or back is None or self.operands is None:
+        if self.memory == HOST or there is None or back is None:
             return None
-        lengths = self.series.named(shapes)
-        for operand in self.operands:
-            count = np.full(len(shapes), float(operand.item_bytes))
-            for axis in operand.axes:
-                count *= lengths[axis] if isinstance(axis, str) else axis
-            for link, used in ((there, operand.mode.reads), (back, operand.mode.writes)):
+        if codelet is None or codelet.operands is None:
+            return None
+        operands = codelet.operands(**self.series.named(shapes), **self.series.flags)
+        for operand, mode in zip(operands, codelet.modes, strict=True):
+            count = math.prod(operand.shape, start=float(operand.dtype.itemsize))
+            for link, used in ((there, mode.reads), (back, mode.writes)):
                 if used:
                     total = total + link.latency + count / link.bandwidth
         return total

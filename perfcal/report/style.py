@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from perfcal.units import format_seconds
+from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.models.schema import ModelFile
 
 INK, MUTED, GRID = "#1f2933", "#66727f", "#e6e9ed"
@@ -24,7 +25,7 @@ ORANGE, SKY, WINE, INDIGO, OLIVE = "#e69f00", "#56b4e9", "#882255", "#332288", "
 COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, WINE, INDIGO, OLIVE)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 
-_RESERVED = {"cpu": BLUE, "cuda": VERMILION}
+_RESERVED = {"cpu": BLUE, CUDA.name: VERMILION}
 _MULTIPLES = ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7))
 
 

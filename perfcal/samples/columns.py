@@ -30,7 +30,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.model import builtin_value
-from perfcal_runtime.models.schema import MAX_SIZE
+from perfcal_runtime.records import MAX_SIZE
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 Rows = NDArray[np.intp]

@@ -16,8 +16,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from perfcal.files import read_text
-from perfcal.samples.table import unguard
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.records import unescape_cell
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -119,7 +119,7 @@ def read_cells(path: Path, is_known: Known, wanted: str) -> Cells:
 
     columns = _columns(rows(), width)
     frame = pd.DataFrame(dict(enumerate(columns)), index=numbers, dtype=object)
-    clean = tuple(unguard(title.strip()) for title in titles)
+    clean = tuple(unescape_cell(title.strip()) for title in titles)
     return Cells(str(path), frame, clean, header_line, separator, tuple(overlong))
 
 
@@ -209,7 +209,9 @@ def _columns(rows: Iterator[list[str]], width: int) -> list[NDArray[Any]]:
         for part, column in zip(parts, np.array(chunk, dtype=object).T, strict=True):
             # Equal cells share one string, which keeps a million rows small.
             codes, cells = pd.factorize(column)
-            part.append(np.array([unguard(cell.strip()) for cell in cells], dtype=object)[codes])
+            part.append(
+                np.array([unescape_cell(cell.strip()) for cell in cells], dtype=object)[codes]
+            )
     return [np.concatenate(part) for part in parts]
 
 

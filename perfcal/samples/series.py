@@ -145,7 +145,7 @@ def by_kernel(series: Sequence[Series]) -> list[list[Series]]:
     groups: dict[tuple[object, ...], list[Series]] = {}
     for each in sorted(series, key=lambda each: each.entry.device):
         entry = each.entry
-        family = entry.kernel[1:] if each.codelet else entry.kernel
+        family = each.codelet.family if each.codelet else entry.kernel
         key = (family, entry.kernel, tuple(sorted(entry.variant.items())), entry.dims)
         groups.setdefault(key, []).append(each)
     return [groups[key] for key in sorted(groups)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.loading import MODEL_NAME, load_model
 from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.records import escape_cell, unescape_cell
 
 SAMPLES = "samples.csv"
 #: Columns that are flags wherever they appear.
@@ -32,23 +32,10 @@ METADATA = frozenset(
 #: Columns of measured samples that hold numbers, beside the dimensions.
 NUMBERS = ("time_s", "raw_s", "round", "at_s", "drift", "threads", "busy")
 
-# A spreadsheet would run such a cell as a formula, so it is stored after an apostrophe.
-_NEEDS_GUARD = re.compile(r"(?![-+]?[\d.]+(?:[eE][-+]?\d+)?\Z)'*[-+=@\t\r]")
-
-
-def guard(cell: object) -> object:
-    """A cell as it is stored."""
-    return f"'{cell}" if isinstance(cell, str) and _NEEDS_GUARD.match(cell) else cell
-
-
-def unguard(cell: str) -> str:
-    """The reverse of `guard`."""
-    return cell[1:] if cell.startswith("'") and _NEEDS_GUARD.match(cell, 1) else cell
-
 
 def format_samples(samples: pd.DataFrame) -> str:
     """The rows as CSV text."""
-    stored = pd.DataFrame({guard(name): _stored(samples[name]) for name in samples})
+    stored = pd.DataFrame({escape_cell(name): _stored(samples[name]) for name in samples})
     return str(stored.to_csv(index=False, lineterminator="\n"))
 
 
@@ -60,7 +47,9 @@ def _stored(column: pd.Series) -> pd.Series:
         return column.astype("Int64") if whole else column
     if pd.api.types.is_numeric_dtype(column):
         return column
-    changed = {cell: guard(cell) for cell in column.dropna().unique() if guard(cell) != cell}
+    changed = {
+        cell: escape_cell(cell) for cell in column.dropna().unique() if escape_cell(cell) != cell
+    }
     return column.astype(object).map(lambda cell: changed.get(cell, cell)) if changed else column
 
 
@@ -85,10 +74,10 @@ def load_samples(path: Path, numbers: Collection[str]) -> pd.DataFrame:
     for name in samples:
         if name not in numbers:
             if any(cell.startswith("'") for cell in samples[name].dropna().unique()):
-                samples[name] = samples[name].map(unguard, na_action="ignore")
+                samples[name] = samples[name].map(unescape_cell, na_action="ignore")
         elif len(samples) and not pd.api.types.is_numeric_dtype(samples[name]):
             raise InputError(f"{path}: column {name!r} holds text among its numbers; {advice}")
-    return samples.rename(columns=unguard)
+    return samples.rename(columns=unescape_cell)
 
 
 def rows_of(samples: pd.DataFrame, entries: Iterable[Entry]) -> NDArray[np.bool_]:

@@ -17,9 +17,8 @@ from perfcal_runtime.linalg.arguments import require_few_tasks
 from perfcal_runtime.linalg.dense.gemm import Product, product_steps, product_tasks, product_tile
 from perfcal_runtime.linalg.dense.potrf import cholesky_tasks
 from perfcal_runtime.linalg.dense.qr_tasks import count_qr_tasks
-from perfcal_runtime.perfmodel.history import History
-from perfcal_runtime.policies import make_policy
-from perfcal_runtime.session import on_threads
+from perfcal_runtime.runtime import SessionRuntime
+from perfcal_runtime.session import threaded_session
 
 #: Rows or columns. BLAS counts them in 32 bits, and NumPy the bytes of a matrix in 64.
 MAX_SIZE = 500_000_000
@@ -131,8 +130,7 @@ class Qr(Dense):
         padded = np.zeros((self.shape[0], x.shape[1]), self.dtype, order="F")
         padded[: len(r)] = r @ x
         # A runtime of its own keeps the check out of the run's trace, counts and history.
-        setting = on_threads(devices.plan_workers({"cpu": 1}), None, History())
-        with Runtime._within(setting, make_policy(None)) as runtime:
+        with SessionRuntime(threaded_session(devices.plan_workers({"cpu": 1}))) as runtime:
             product = linalg.apply_q(runtime, result, padded, overwrite=True)
         return relative_error(product, inputs[0] @ x)
 

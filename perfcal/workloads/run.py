@@ -12,9 +12,11 @@ from pathlib import Path
 from perfcal.workloads.base import Workload, whole_number
 from perfcal.workloads.registry import make_workload
 from perfcal_runtime import Model, Policy, Runtime, devices, load_model
+from perfcal_runtime.devices.cpu.topology import require_host_memory
 from perfcal_runtime.executors.dask.connection import Cluster
-from perfcal_runtime.linalg.arguments import require_room, tile_size
+from perfcal_runtime.linalg.arguments import tile_size
 from perfcal_runtime.policies import make_policy, policy_name
+from perfcal_runtime.runtime import session_of
 from perfcal_runtime.simulation.run import simulate_once
 from perfcal_runtime.trace import Trace
 
@@ -79,7 +81,7 @@ def run(
         used = job.pick_tile(runtime, tile)
         seconds = time.perf_counter() - start
         predicted = _predict(job, runtime, used)
-        runtime._restart_clock()
+        session_of(runtime).restart_clock()
         start = time.perf_counter()
         result = job.call(runtime, inputs, used)
         seconds += time.perf_counter() - start
@@ -106,18 +108,18 @@ def run(
 
 def require_memory(job: Workload) -> None:
     what = f"{job.name} of {job.shape[0]:,} x {job.shape[1]:,}"
-    require_room(what, job.nbytes, "use a smaller size, or predict it with perfcal simulate")
+    require_host_memory(what, job.nbytes, "use a smaller size, or predict it with perfcal simulate")
 
 
 def _predict(job: Workload, runtime: Runtime, tile: int) -> float | None:
     if runtime.model is None:
         return None
-    scheduler = runtime._scheduler
+    scheduler = session_of(runtime).scheduler
     # A policy holds the state of one run, so the simulation gets a copy.
     run = simulate_once(
         lambda simulated: job.call(simulated, job.stand_ins(), tile),
         scheduler.platform,
         copy.copy(scheduler.policy),
-        history=runtime._catalogue.history,
+        history=session_of(runtime).predictor.history,
     )
     return job.serial_seconds + run.seconds

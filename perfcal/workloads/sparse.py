@@ -19,6 +19,7 @@ from perfcal_runtime.linalg.sparse.factor import SparseFactor, backward_errors
 from perfcal_runtime.linalg.sparse.io import read_matrix
 from perfcal_runtime.linalg.sparse.matrices import Source, Symmetric, as_symmetric
 from perfcal_runtime.linalg.sparse.ordering import Ordering, find_ordering
+from perfcal_runtime.runtime import session_of
 
 
 class SparseCholesky(Workload):
@@ -54,9 +55,8 @@ class SparseCholesky(Workload):
 
     def call(self, runtime: Runtime, inputs: Inputs, tile: int) -> Any:
         """The steps of `linalg.sparse_factor`. Simulations share one ordering, and time it."""
-        problem, elimination, seconds = (
-            self._ordered if runtime._executor.simulated else self._order()
-        )
+        ordered = session_of(runtime).compute_on_host(self._order)
+        problem, elimination, seconds = ordered or self._ordered
         start = time.perf_counter()
         analysis = analyse(runtime, problem, elimination, tile)
         # The first timing stands, or its noise would decide between the trials of a tuning.

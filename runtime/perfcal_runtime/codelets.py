@@ -6,8 +6,12 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from perfcal_runtime.devices import KINDS, WorkerSpec
+from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.errors import InputError
 
 Shape = tuple[int, ...]
@@ -42,6 +46,18 @@ class Implementation:
     name: str = ""  # empty for the kind's first implementation
 
 
+class OperandSpec(NamedTuple):
+    """The shape and type of one operand, and what it must hold for a valid call.
+
+    `random` takes any small values, and `dominant` also needs a large diagonal. `pivots` and
+    `workspace` are only written.
+    """
+
+    shape: tuple[Any, ...]
+    dtype: np.dtype[Any]
+    content: Literal["random", "dominant", "pivots", "workspace"] = "random"
+
+
 @dataclass(eq=False, kw_only=True, repr=False)
 class Codelet:
     """A kernel that can be both calibrated and submitted. `codelet` makes one, and explains it."""
@@ -64,6 +80,14 @@ class Codelet:
     spellings: Mapping[str, str] = field(default_factory=dict)
     #: The BLAS or LAPACK routine that a CPU worker needs in its library.
     routine: str | None = None
+    #: Of a built-in kernel: `gemm` and `d` for dgemm. They are empty for a user's kernel.
+    family: str = ""
+    precision: str = ""
+    #: `(**dims, **flags)` describes a built-in kernel's operands without making them. The
+    #: dimensions may be arrays.
+    operands: Callable[..., Sequence[OperandSpec]] | None = None
+    #: Whether calls may be repeated on the same operands, whose values then stay ordinary.
+    repeatable: bool = False
 
     def __repr__(self) -> str:
         return f"<codelet {self.name}>"
@@ -74,8 +98,9 @@ class Codelet:
 
     def implement(self, kind: str) -> Callable[[Function], Function]:
         """Decorate a further implementation for `cpu` or `cuda` workers."""
-        if kind not in ("cpu", "cuda"):
-            raise InputError(f"codelet {self.name}: device must be 'cpu' or 'cuda', not {kind!r}")
+        if not isinstance(kind, str) or kind not in KINDS:
+            kinds = " or ".join(map(repr, KINDS))
+            raise InputError(f"codelet {self.name}: device must be {kinds}, not {kind!r}")
 
         def add(function: Function) -> Function:
             taken = [each.name for each in self.implementations if each.kind == kind]
@@ -186,3 +211,12 @@ def _name_of(function: Function) -> str:
     if not hasattr(function, "__name__"):
         raise InputError(f"{function!r} has no name: give the codelet one with name=")
     return function.__name__
+
+
+def can_run(spec: WorkerSpec, kernel: Codelet) -> bool:
+    """Whether the kernel is implemented for this worker, and its library has the routine."""
+    if not any(each.kind == spec.kind for each in kernel.implementations):
+        return False
+    if spec.blas is None or kernel.routine is None:
+        return True
+    return load_library(spec.blas).address(kernel.routine) is not None

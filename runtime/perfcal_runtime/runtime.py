@@ -18,17 +18,20 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, Codelet, Mode
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.interfaces import Policy
-from perfcal_runtime.core.registry import Filter, Registry
-from perfcal_runtime.core.scheduler import Scheduler
+from perfcal_runtime.core.registry import Filter
 from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask.connection import Cluster
-from perfcal_runtime.models import Model
+from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.perfmodel.discovery import warn_of_gaps
 from perfcal_runtime.perfmodel.history import write_samples
-from perfcal_runtime.perfmodel.predictor import Predictor
 from perfcal_runtime.policies import make_policy
-from perfcal_runtime.session import Setting, Statistics, gather_statistics, on_cluster, this_machine
+from perfcal_runtime.session import (
+    Session,
+    Statistics,
+    cluster_session,
+    local_session,
+)
 from perfcal_runtime.trace import Trace
 
 #: Unfinished tasks past which `submit` waits.
@@ -64,36 +67,21 @@ class Runtime:
         if not isinstance(window, numbers.Integral) or window < 1:
             raise InputError(f"window must be a whole number from 1 up, not {window!r}")
         chosen, recorder = make_policy(policy), None if trace is None else Trace(Path(trace))
+        loaded = None if model is None else load_model(model)
         if cluster is None:
-            self._open(this_machine(model, workers, blas), chosen, recorder, window)
+            session = local_session(loaded, workers, blas, chosen, recorder)
         else:
-            self._open(on_cluster(cluster, model, workers, blas), chosen, recorder, window)
+            session = cluster_session(cluster, loaded, workers, blas, chosen, recorder)
+        self._attach(session, window)
         atexit.register(self._left_open)
 
-    @classmethod
-    def _within(cls, setting: Setting, policy: Policy, trace: Trace | None = None) -> Self:
-        runtime = cls.__new__(cls)
-        runtime._open(setting, policy, trace, WINDOW)
-        return runtime
-
-    def _open(self, setting: Setting, policy: Policy, trace: Trace | None, window: int) -> None:
-        self._executor = setting.executor
-        self._lock = setting.executor.lock
+    def _attach(self, session: Session, window: int) -> None:
+        self._session = session
         self._window = window
-        self._trace = trace
-        self._closed = False
-        self._ended: float | None = None  # when closing began
-        try:
-            self._catalogue = Predictor(setting.platform, setting.history)
-            self._scheduler = Scheduler(setting.platform, policy, setting.executor)
-            self._data = Registry(self._scheduler)
-            self._executor.open(self._scheduler)
-        except BaseException:
-            self._executor.close()
-            raise
-        self._began = self._executor.now()
-        if trace is not None:
-            self._scheduler.observers.append(trace)
+        # These are on the path of every task.
+        self._scheduler, self._executor = session.scheduler, session.executor
+        self._predictor, self._data = session.predictor, session.data
+        self._lock = session.executor.lock
 
     @property
     def model(self) -> Model | None:
@@ -190,9 +178,9 @@ class Runtime:
                 if getattr(handle, "owner", None) is not scheduler or not handle.writable:
                     self._data.require_usable(handle, modes[position])
             if seconds is None:
-                call = self._catalogue.call(kernel, handles, args)
+                call = self._predictor.call(kernel, handles, args)
             else:
-                call = self._catalogue.priced_call(kernel, seconds)
+                call = self._predictor.priced_call(kernel, seconds)
             task = Task(scheduler, name or kernel.name, handles, modes, call, args, priority)
             task.callback = callback
             if on is not None or scheduler.platform.bounded:
@@ -219,37 +207,35 @@ class Runtime:
 
     def mark(self, name: str) -> None:
         """Put a marker in the trace, if there is one, at this moment."""
-        if self._trace is not None:
-            self._trace.mark(name, self._executor.now())
+        if self._session.trace is not None:
+            self._session.trace.mark(name, self._executor.now())
 
     def statistics(self) -> Statistics:
         """Counts per kernel and device, bytes per link, and idle time, so far."""
-        with self._lock:
-            now = self._executor.now() if self._ended is None else self._ended
-            return gather_statistics(self._scheduler, self._catalogue, now - self._began)
+        return self._session.statistics()
 
     def save_samples(self, path: str | os.PathLike[str]) -> None:
         """Write the latest durations of each shape as a table for `perfcal fit`."""
         with self._lock:
-            write_samples(Path(path), self._catalogue.profiles.values())
+            write_samples(Path(path), self._predictor.profiles.values())
 
     def close(self) -> None:
         """Release what is still acquired, wait, and give back threads, limits and GPU memory."""
-        if self._closed:
+        if self._session.closed:
             return
         if self._executor.on_worker():
             raise InputError("a task or a callback cannot close the runtime that runs it")
         scheduler = self._scheduler
         try:
-            if self._ended is None and not isinstance(scheduler.stopped, KeyboardInterrupt):
+            if self._session.is_open and not isinstance(scheduler.stopped, KeyboardInterrupt):
                 with self._lock:
                     while scheduler.holds and scheduler.stopped is None:
                         scheduler.release(next(iter(scheduler.holds)))
                 self.wait()
         finally:
             self._abandon()
-        if self._catalogue.gaps and self.model is not None and not self._executor.simulated:
-            warn_of_gaps(self.model, self._catalogue.gaps)
+        if self._predictor.gaps and self.model is not None and not self._executor.simulated:
+            warn_of_gaps(self.model, self._predictor.gaps)
 
     def __enter__(self) -> Self:
         return self
@@ -259,10 +245,6 @@ class Runtime:
             self.close()
         else:
             self._abandon()
-
-    def _restart_clock(self) -> None:
-        """Before the first task: leave the time spent so far out of the trace and statistics."""
-        self._began = self._executor.now()
 
     def _left_open(self) -> None:
         """The interpreter is exiting."""
@@ -274,18 +256,23 @@ class Runtime:
 
     def _abandon(self) -> None:
         """Stop without starting another task. If interrupted, it can be called again."""
-        if self._closed:
-            return
-        self._ended = self._executor.now()
-        self._scheduler.stop(
-            InputError("it is closed, so fetch results before its `with` block ends")
-        )
-        self._closed = True
-        atexit.unregister(self._left_open)
-        if not self._executor.simulated:
-            self._catalogue.history.save(self._catalogue.profiles.values())
-        if self._trace is not None:
-            self._trace.write(self._scheduler, self._began)
+        try:
+            self._session.stop()
+        finally:
+            if self._session.closed:
+                atexit.unregister(self._left_open)
+
+
+class SessionRuntime(Runtime):
+    """A runtime on a session that perfcal has opened itself, such as a simulated one."""
+
+    def __init__(self, session: Session) -> None:
+        self._attach(session, WINDOW)
+
+
+def session_of(runtime: Runtime) -> Session:
+    """The session behind a runtime. It is not an attribute, since all of those are public."""
+    return runtime._session  # noqa: SLF001
 
 
 def _plain_priority(priority: object) -> float:

@@ -1,29 +1,46 @@
-"""Where a runtime runs: its workers, what carries their tasks out, and what it remembers."""
+"""The session: one run's platform, executor, scheduler, predictor and data, opened together.
+
+`Runtime` is the public face of a session. `linalg`, the simulator and the workloads need more than
+users do, and get it from here through `runtime.session_of`.
+"""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
 
 from perfcal_runtime import devices
-from perfcal_runtime.core.interfaces import Executor
+from perfcal_runtime.codelets import Codelet, can_run
+from perfcal_runtime.core.interfaces import Executor, Policy
+from perfcal_runtime.core.overlap import overlaps_itself
 from perfcal_runtime.core.platform import Platform
+from perfcal_runtime.core.registry import Registry
 from perfcal_runtime.core.scheduler import Scheduler
+from perfcal_runtime.core.task import Task
+from perfcal_runtime.devices.cpu.topology import require_host_memory
+from perfcal_runtime.devices.fingerprints import Fingerprint
+from perfcal_runtime.errors import InputError, TaskError
 from perfcal_runtime.executors.dask.connection import Cluster, connect
 from perfcal_runtime.executors.threads import LocalExecutor
-from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Fingerprint
+from perfcal_runtime.models import Model
 from perfcal_runtime.perfmodel.discovery import find_model, warn_if_unfit
 from perfcal_runtime.perfmodel.history import History, history_path
 from perfcal_runtime.perfmodel.predictor import Predictor
+from perfcal_runtime.policies import make_policy
+from perfcal_runtime.trace import Trace
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
+    """What a run has done so far."""
+
     seconds: float  # since the runtime started
     tasks: dict[str, int]  # that succeeded, by device class
     kernels: dict[str, dict[str, int]]  # the same, by kernel first
@@ -32,63 +49,168 @@ class Statistics:
     idle_seconds: dict[str, float]  # by worker
 
 
-def gather_statistics(scheduler: Scheduler, catalogue: Predictor, seconds: float) -> Statistics:
-    workers = scheduler.platform.workers
-    tasks = Counter({worker.device: 0 for worker in workers})
-    kernels: dict[str, dict[str, int]] = {}
-    for (kernel, device), tally in catalogue.tallies.items():
-        if tally.ran:
-            tasks[device] += tally.ran
-            kernels.setdefault(kernel, {})[device] = tally.ran
-    moved = scheduler.coherence.bytes_moved if scheduler.coherence else {}
-    return Statistics(
-        seconds=seconds,
-        tasks=dict(tasks),
-        kernels=kernels,
-        bytes_moved=sum(moved.values()),
-        links={f"{source}->{target}": count for (source, target), count in moved.items()},
-        idle_seconds={each.name: max(seconds - each.busy_seconds, 0.0) for each in workers},
-    )
+class Session:
+    """The parts of one run. Algorithms use it alike on threads, on Dask and in simulation."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        executor: Executor,
+        history: History,
+        policy: Policy,
+        trace: Trace | None = None,
+    ) -> None:
+        self.platform = platform
+        self.workers = platform.workers
+        self.executor = executor
+        self.trace = trace
+        self.closed = False
+        self._ended: float | None = None  # when closing began
+        try:
+            self.predictor = Predictor(platform, history)
+            self.scheduler = Scheduler(platform, policy, executor)
+            self.data = Registry(self.scheduler)
+            executor.open(self.scheduler)
+        except BaseException:
+            executor.close()
+            raise
+        self._began = executor.now()
+        if trace is not None:
+            self.scheduler.observers.append(trace)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether closing has not begun."""
+        return self._ended is None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether tasks can still start: neither closing nor an interrupt has stopped it."""
+        return self.scheduler.stopped is None
+
+    def has_worker(self, kernel: Codelet) -> bool:
+        """Whether any worker can run the kernel."""
+        kinds = {each.kind for each in kernel.implementations}
+        specs = [worker.spec for worker in self.workers]
+        return any(spec.kind in kinds and self.platform.can_run(spec, kernel) for spec in specs)
+
+    def wait_for(self, tasks: Sequence[Task]) -> list[TaskError]:
+        """Wait for these tasks alone. Their failures are returned, and count as reported."""
+        pending = list(tasks)
+
+        def done() -> bool:
+            while pending and pending[-1].finished:
+                pending.pop()
+            return not pending
+
+        if pending:
+            self.scheduler.block(done)
+        failures = dict.fromkeys(task.failure for task in tasks if task.failure is not None)
+        return [self.scheduler.report(failure) for failure in failures]
+
+    def compute_on_host(self, compute: Callable[[], T]) -> T | None:
+        """Run code that needs real values on the calling thread. A simulation gives None."""
+        return None if self.executor.simulated else compute()
+
+    def can_write(self, array: NDArray[Any]) -> bool:
+        """Whether tasks may write the array. A simulation writes nothing, so there they may."""
+        return self.executor.simulated or (array.flags.writeable and not overlaps_itself(array))
+
+    def is_stand_in(self, array: NDArray[Any]) -> bool:
+        """Whether the array only stands for a matrix of its shape, in any layout that suits."""
+        return self.executor.simulated and not any(array.strides)
+
+    def require_host_memory(
+        self, what: str, nbytes: int, advice: str, *, temporary: bool = False
+    ) -> None:
+        """Refuse data that this machine would have to hold and cannot.
+
+        A simulation holds nothing, and a cluster's nodes hold the temporaries.
+        """
+        if isinstance(self.executor, LocalExecutor) or not (temporary or self.executor.simulated):
+            require_host_memory(what, nbytes, advice)
+
+    def restart_clock(self) -> None:
+        """Before the first task: leave the time spent so far out of the trace and statistics."""
+        self._began = self.executor.now()
+
+    def statistics(self) -> Statistics:
+        with self.executor.lock:
+            now = self.executor.now() if self._ended is None else self._ended
+            seconds, coherence = now - self._began, self.scheduler.coherence
+            tasks = Counter({worker.device: 0 for worker in self.workers})
+            kernels: dict[str, dict[str, int]] = {}
+            for (kernel, device), count in self.predictor.task_counts.items():
+                if count.ran:
+                    tasks[device] += count.ran
+                    kernels.setdefault(kernel, {})[device] = count.ran
+            moved = coherence.bytes_moved if coherence else {}
+            return Statistics(
+                seconds=seconds,
+                tasks=dict(tasks),
+                kernels=kernels,
+                bytes_moved=sum(moved.values()),
+                links={f"{source}->{target}": n for (source, target), n in moved.items()},
+                idle_seconds={w.name: max(seconds - w.busy_seconds, 0.0) for w in self.workers},
+            )
+
+    def stop(self) -> None:
+        """Start no further task, and save the history and the trace. It may be called again."""
+        if self.closed:
+            return
+        self._ended = self.executor.now()
+        self.scheduler.stop(
+            InputError("it is closed, so fetch results before its `with` block ends")
+        )
+        self.closed = True
+        if not self.executor.simulated:
+            self.predictor.history.save(self.predictor.profiles.values())
+        if self.trace is not None:
+            self.trace.write(self.scheduler, self._began)
 
 
-class Setting(NamedTuple):
-    platform: Platform
-    executor: Executor
-    history: History
-
-
-def this_machine(
-    model: Model | str | os.PathLike[str] | None,
+def local_session(
+    model: Model | None,
     workers: Mapping[str, int] | None,
     blas: Mapping[str, str] | None,
-) -> Setting:
-    loaded = None if model is None else load_model(model)
+    policy: Policy,
+    trace: Trace | None,
+) -> Session:
+    """A session on this machine, with its history. With no model, its calibration is looked for."""
     machine = devices.plan_workers(workers, blas=blas)
     here = devices.fingerprint(machine)
-    loaded = loaded or find_model(here)
-    warn_if_unfit(loaded, here)
-    return on_threads(machine, loaded, History(history_path(here)))
+    model = model or find_model(here)
+    warn_if_unfit(model, here)
+    return threaded_session(machine, model, History(history_path(here)), policy, trace)
 
 
-def on_threads(machine: devices.Machine, model: Model | None, history: History) -> Setting:
+def threaded_session(
+    machine: devices.Machine,
+    model: Model | None = None,
+    history: History | None = None,
+    policy: Policy | None = None,
+    trace: Trace | None = None,
+) -> Session:
+    """A session on these workers. By default it has no model and keeps no history."""
     executor = LocalExecutor(machine)
     try:
         capacities = executor.open_gpus()
     except BaseException:
         executor.close()  # the GPUs before the one that failed
         raise
-    platform = Platform(machine.workers, model, capacities=capacities, can_run=devices.can_run)
-    return Setting(platform, executor, history)
+    platform = Platform(machine.workers, model, capacities=capacities, can_run=can_run)
+    return Session(platform, executor, history or History(), make_policy(policy), trace)
 
 
-def on_cluster(
+def cluster_session(
     cluster: Cluster,
-    model: Model | str | os.PathLike[str] | None,
+    model: Model | None,
     workers: Mapping[str, int] | None,
     blas: Mapping[str, str] | None,
-) -> Setting:
-    """With no model, a calibration of these nodes serves, or else one of the first node alone."""
-    loaded = None if model is None else load_model(model)
+    policy: Policy,
+    trace: Trace | None,
+) -> Session:
+    """A session on Dask. With no model, a calibration of the nodes serves, or of the first one."""
     with ExitStack() as resources:
         client = resources.enter_context(connect(cluster))
         # These need Dask, whose absence `connect` has explained.
@@ -96,11 +218,12 @@ def on_cluster(
         from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 
         probes = probe_workers(client, blas)
-        fleet = plan_fleet(probes, workers, loaded.file.fingerprint if loaded else None)
+        fleet = plan_fleet(probes, workers, model.file.fingerprint if model else None)
         here, alone = fleet.fingerprint, probes[fleet.nodes[0].address].fingerprint
-        loaded = loaded or find_model(here) or find_model(alone)
+        model = model or find_model(here) or find_model(alone)
         both = Fingerprint(hardware=here.hardware | alone.hardware, libraries=here.libraries)
-        warn_if_unfit(loaded, both)
-        platform = Platform(fleet.workers, loaded, capacities={}, can_run=fleet.can_run)
+        warn_if_unfit(model, both)
+        platform = Platform(fleet.workers, model, capacities={}, can_run=fleet.can_run)
         history = History(history_path(here))
-        return Setting(platform, DaskExecutor(client, fleet, resources.pop_all()), history)
+        executor = DaskExecutor(client, fleet, resources.pop_all())
+        return Session(platform, executor, history, policy, trace)

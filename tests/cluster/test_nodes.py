@@ -5,8 +5,9 @@ import pytest
 
 from perfcal_runtime import InputError, Model, simulate
 from perfcal_runtime.devices.cpu.topology import Core, Topology
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.executors.dask.nodes import NodeLibrary, Probe, plan_fleet
-from perfcal_runtime.models.schema import Device, Fingerprint, Link
+from perfcal_runtime.models.schema import Device, Link
 from support.made_up import entry, model_file
 from support.programs import work
 

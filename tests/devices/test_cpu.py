@@ -14,10 +14,10 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from perfcal_runtime import kernels
+from perfcal_runtime.codelets import can_run
 from perfcal_runtime.devices import (
     Machine,
     blas_threads,
-    can_run,
     current_backend,
     fingerprint,
     open_backend,

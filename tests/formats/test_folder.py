@@ -10,9 +10,10 @@ import pytest
 
 from perfcal.formats.folder import publish, require_compatible, require_writable
 from perfcal.samples.table import read_samples
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import load_model
-from perfcal_runtime.models.schema import Conditions, Fingerprint
+from perfcal_runtime.models.schema import Conditions
 from support.made_up import GEMM, calibration, entry, model_file, samples
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import call_args, dimensions, variant
-from perfcal_runtime.devices import can_run
+from perfcal_runtime.codelets import call_args, can_run, dimensions, variant
 
 SIZES = {"m": 9, "n": 7, "k": 5, "l": 4, "ib": 3}
 EVERY = list({kernels.get(p + family): None for family in kernels.FAMILIES for p in "sdcz"})

@@ -11,9 +11,8 @@ import pytest
 
 from perfcal.measure.arena import Arena, HostMemory, Noise
 from perfcal.measure.bench import open_bench
-from perfcal.measure.layouts import layout_of, uses_stock
 from perfcal.measure.links import measure_links
-from perfcal.measure.operands import Supply, make_inputs
+from perfcal.measure.operands import Supply, layout_of, make_inputs, uses_stock
 from perfcal.measure.records import Timing, TimingJob
 from perfcal.measure.shapes import nearest_valid, small_shape, square
 from perfcal_runtime import RW, R, codelet

@@ -16,8 +16,8 @@ from perfcal.calibration.run import report_folder
 from perfcal.measure import plan, records
 from perfcal.report.rendering import Gallery, Picture
 from perfcal_runtime import load_model
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
-from perfcal_runtime.models.schema import Fingerprint
 from support.damage import damaged
 from support.fake_bench import FakeBench, plain_seconds
 

@@ -159,7 +159,7 @@ def test_a_codelet_for_each_task_takes_bounded_memory(rt, monkeypatch):
     for _ in range(50):
         rt.submit(codelet(modes=(RW,), name="once")(lambda x: None), handle)
     rt.wait()
-    assert len(rt._catalogue.profiles) <= 8
+    assert len(rt._predictor.profiles) <= 8
     assert rt.statistics().kernels == {"once": {"cpu": 50}}
 
 

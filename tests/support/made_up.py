@@ -5,17 +5,9 @@ import numpy as np
 import pandas as pd
 
 from perfcal.formats.folder import publish
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.models.formula import Formula, parse_monomial
-from perfcal_runtime.models.schema import (
-    VERSION,
-    Device,
-    Entry,
-    Fingerprint,
-    Link,
-    ModelFile,
-    Spread,
-    Term,
-)
+from perfcal_runtime.models.schema import VERSION, Device, Entry, Link, ModelFile, Spread, Term
 
 GEMM = {"transa": "N", "transb": "T", "beta": "1"}
 KERNELS = {

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from perfcal.fit.entries import fit_entries
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.schema import VERSION, Fingerprint, ModelFile
+from perfcal_runtime.models.schema import VERSION, ModelFile
 
 
 def gemm_law(m, n, k):

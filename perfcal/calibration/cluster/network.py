@@ -14,10 +14,11 @@ import numpy as np
 from distributed import Client, Future, get_worker
 
 from perfcal.measure.links import fit_link
+from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.executors.dask.members import QUICK_SECONDS
 from perfcal_runtime.executors.dask.nodes import Node
 from perfcal_runtime.executors.dask.remote import PREFIX, hold
-from perfcal_runtime.models.schema import HOST, Link
+from perfcal_runtime.models.schema import Link
 
 _SIZES = (2**12, 2**18, 2**21, 2**23)  # bytes
 _MOST_TOURS = 5

@@ -11,11 +11,12 @@ from distributed import Worker, get_worker
 
 from perfcal.calibration.budget import Fitting
 from perfcal.calibration.run import plan_for
-from perfcal.measure.records import Key, Sample
+from perfcal.measure.records import Sample
 from perfcal.measure.survey import survey
 from perfcal_runtime.errors import ModelWarning
 from perfcal_runtime.executors.dask.remote import MEASURING
 from perfcal_runtime.executors.dask.serialisation import serialise
+from perfcal_runtime.models.schema import Key
 
 _BATCH_SECONDS = 0.2
 

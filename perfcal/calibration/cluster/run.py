@@ -38,13 +38,13 @@ from perfcal.measure.records import Plan, Sample
 from perfcal.measure.runtime_costs import RuntimeCosts
 from perfcal.measure.survey import MEASURING_PART, MachineFacts
 from perfcal_runtime.devices import Machine
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask
 from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 from perfcal_runtime.executors.dask.remote import as_machine
 from perfcal_runtime.executors.dask.serialisation import serialise
 from perfcal_runtime.models import load_model
-from perfcal_runtime.models.schema import Fingerprint
 
 _NETWORK_PART = 0.08
 #: A guess at a node's samples for each second of the budget, to keep time for fitting them.

@@ -31,7 +31,7 @@ def format_header(model: Model, samples: pd.DataFrame) -> str:
     functions = lay_out(model, C)
     fits = fit_classic(model, samples)
     names = Names()
-    gpus = [device for device in model.file.devices if device.kind == "cuda"]
+    gpus = [device for device in model.file.devices if device.is_accelerator]
     return render(
         "generated_model.h",
         comment=c_comment,

@@ -28,6 +28,7 @@ from perfcal.samples.columns import Table
 from perfcal.samples.csv_dialect import MAX_BYTES as MAX_LOG_BYTES
 from perfcal.samples.csv_dialect import numbers_of, parse_number
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
+from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import (
     NEVER_CHOSEN,
@@ -106,7 +107,7 @@ def _device_in(text: str) -> str:
     """The first of the words CPU and GPU decides, since a node may well be called gpu03."""
     word = re.search(r"(?<![a-z])([cg])pu(?![a-z\d])", text.lower())
     on_gpu = word[1] == "g" if word else re.search("gpu|cuda|nvidia|tesla", text.lower())
-    return "cuda" if on_gpu else "cpu"
+    return CUDA.name if on_gpu else "cpu"
 
 
 def _preference(name: str) -> int:
@@ -151,7 +152,7 @@ def read_log(path: Path, device: str | None) -> ForeignModel:
         raise InputError(f"{table.cells.header}: expected the header Kernel;M;N;K;Time")
     letter, stated = _log_heading(path, table.cells.header_line or 0)
     samples = _log_samples(table, letter, device or stated)
-    dims = {kernel: ("n",) for kernel in set(samples.kernel) if kernel[1:] in ("hetrf", "pxtrf")}
+    dims = {kernel: ("n",) for kernel in set(samples.kernel) if kernel.endswith(("hetrf", "pxtrf"))}
     entries = [
         msgspec.structs.replace(entry, source="PaStiX log")
         for entry in fit_entries(samples, dims=dims)

@@ -20,6 +20,7 @@ from perfcal.formats.pastix.formulas import (
     Refitter,
     is_low_rank,
 )
+from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.formula import parse_monomial
@@ -28,7 +29,7 @@ HEADER, CPU_FILE, GPU_FILE = "perf.h", "pastix_cpu.csv", "pastix_gpu.csv"
 
 
 def write_pastix(model: Model, samples: pd.DataFrame) -> ExportFiles:
-    cpu, gpu = Refitter(model, samples, "cpu"), Refitter(model, samples, "cuda")
+    cpu, gpu = Refitter(model, samples, "cpu"), Refitter(model, samples, CUDA.name)
     letter = cpu.usual_precision()
     if letter is None and gpu.usual_precision() is None:
         raise InputError("PaStiX needs a model of gemm; add one with `perfcal calibrate`")
@@ -43,7 +44,7 @@ def write_pastix(model: Model, samples: pd.DataFrame) -> ExportFiles:
         notes += [f"{HEADER}, {name}: {each.remark}" for name, each in families.items()]
         notes.append(f"{HEADER}, communication constants: {NOT_MEASURED}: nominal values")
         notes += _csv_notes(CPU_FILE, cpu)
-    texts[GPU_FILE] = _format_csv(gpu, f"perfcal GPU model {hardware.get('cuda', '')}")
+    texts[GPU_FILE] = _format_csv(gpu, f"perfcal GPU model {hardware.get(CUDA.name, '')}")
     return ExportFiles(texts, [*notes, *_csv_notes(GPU_FILE, gpu)])
 
 

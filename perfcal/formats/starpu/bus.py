@@ -10,9 +10,10 @@ from pathlib import Path
 from perfcal.files import read_text
 from perfcal.formats.starpu.codelet_file import MAX_BYTES, DamagedFile
 from perfcal.remarks import Remarks
+from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import MICROSECOND
-from perfcal_runtime.models.schema import HOST, Link
+from perfcal_runtime.models.schema import Link
 
 MAX_GPUS = 256
 _COUNT = re.compile(r"\s*(\d{1,6})\s*#.*?\b(CPU|NUMA|CUDA)", re.IGNORECASE)

@@ -15,6 +15,8 @@ from perfcal_runtime.errors import InputError
 MAX_BYTES = 20_000_000
 VERSIONS = (42, 43, 44, 45)
 CPU, CUDA = 0, 1
+#: Our kind of device for each of StarPU's worker types.
+KIND_OF_TYPE = {CPU: "cpu", CUDA: "cuda"}
 _POSITIONAL_TYPES = 5  # formats 42 and 43 list CPU, CUDA, OpenCL, MIC and SCC devices in turn
 
 #: StarPU has no notion of device classes, so ours travel in a comment that it skips.

@@ -63,7 +63,7 @@ def _kernel(
     first = next(f for f in functions if f.entry and f.entry.kernel == kernel)
     assert first.entry is not None
     parameters = dict(zip(first.entry.dims, first.parameters, strict=True))
-    family = kernel[1:] if kernels.find(kernel) else ""
+    family = kernels.family_of(kernel) if kernels.find(kernel) else ""
     variant = LAYOUTS[family].variant if family in LAYOUTS else {}
     branches = []
     for device, condition in _conditions(workers):

@@ -25,7 +25,8 @@ from perfcal.remarks import Remarks
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.models.schema import MAX_SIZE, Entry, Exact
+from perfcal_runtime.models.schema import Entry, Exact
+from perfcal_runtime.records import MAX_SIZE
 
 Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
 _SLOW_WORKER = 1.3  # times the others of its class
@@ -84,7 +85,7 @@ def _syrk_from_gemm(timings: Sequence[HistoryTiming]) -> Iterator[HistoryTiming]
     """Up to StarPU 1.3, its Cholesky example updates the diagonal tiles with a full gemm."""
     timed = {(each.call.kernel, each.device) for each in timings}
     for each in timings:
-        kernel, dims = f"{each.call.kernel[0]}syrk", each.call.dims
+        kernel, dims = f"{kernels.get(each.call.kernel).precision}syrk", each.call.dims
         stands_in = each.symbol.name == GEMM_AS_SYRK and each.symbol.family == "gemm"
         if stands_in and (kernel, each.device) not in timed and dims["m"] == dims["n"]:
             symbol = replace(each.symbol, family="syrk")

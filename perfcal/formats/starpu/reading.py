@@ -13,8 +13,8 @@ from perfcal.fit.diagnostics import impossible_rate
 from perfcal.formats.base import ForeignModel
 from perfcal.formats.starpu.bus import MAX_GPUS, Bus, read_bus
 from perfcal.formats.starpu.codelet_file import (
-    CPU,
     CUDA,
+    KIND_OF_TYPE,
     Block,
     DamagedFile,
     HistoryEntry,
@@ -24,11 +24,11 @@ from perfcal.formats.starpu.histories import HistoryTiming, fit_histories
 from perfcal.formats.starpu.shape_recovery import ShapeRecovery
 from perfcal.formats.starpu.symbols import KNOWN, Symbol, kernel_flops, own_symbol
 from perfcal.remarks import Remarks
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import MICROSECOND, file_of_entries
-from perfcal_runtime.models.schema import Device, Fingerprint
+from perfcal_runtime.models.schema import Device
 
-_KINDS = {CPU: "cpu", CUDA: "cuda"}
 _ROOTS = (".", "sampling", ".starpu/sampling")
 # StarPU's examples add the name of their BLAS to some symbols.
 _BLAS_SUFFIX = re.compile(r"_(atlas|goto|openblas)$")
@@ -150,7 +150,7 @@ class _Reader:
             line=each.line,
             symbol=symbol,
             call=call,
-            device=worker.device or _KINDS[worker.type],
+            device=worker.device or KIND_OF_TYPE[worker.type],
             worker=worker,
             implementation=block.implementation,
             seconds=each.mean * MICROSECOND,
@@ -175,7 +175,7 @@ def _flag_impossible_rates(timings: Sequence[HistoryTiming], suspect: Remarks) -
 def _unusable(block: Block, history: HistoryEntry) -> str | None:
     if len(block.workers) != 1 or block.workers[0].cores != 1:
         return "timed on several workers at once"
-    if block.workers[0].type not in _KINDS or block.workers[0].id >= 1 << 16:
+    if block.workers[0].type not in KIND_OF_TYPE or block.workers[0].id >= 1 << 16:
         return "timed on a device that is neither a CPU nor a CUDA GPU"
     if history.count == 0:
         return "no measurement yet"
@@ -186,7 +186,7 @@ def _unusable(block: Block, history: HistoryEntry) -> str | None:
 
 def _devices(timings: Sequence[HistoryTiming], bus: Bus) -> Iterator[Device]:
     """With one class of a kind, it has all the host's workers; with more, those that were timed."""
-    for kind in _KINDS:
+    for kind in KIND_OF_TYPE:
         ids: dict[str, set[int]] = {}
         for each in timings:
             if each.worker.type == kind:
@@ -195,7 +195,9 @@ def _devices(timings: Sequence[HistoryTiming], bus: Bus) -> Iterator[Device]:
             if kind == CUDA:
                 gpus = range(bus.gpus) if len(ids) == 1 and bus.gpus else sorted(own)[:MAX_GPUS]
                 memories = tuple(f"cuda{gpu}" for gpu in gpus)
-                yield Device(name=name, kind="cuda", workers=len(memories), memories=memories)
+                yield Device(
+                    name=name, kind=KIND_OF_TYPE[CUDA], workers=len(memories), memories=memories
+                )
             else:
                 free = bus.cores - bus.gpus if len(ids) == 1 else 0  # a core drives each GPU
                 yield Device(name=name, kind="cpu", workers=free if free > 0 else len(own))

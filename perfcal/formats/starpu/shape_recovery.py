@@ -87,7 +87,7 @@ class ShapeRecovery:
         self, kernel: str, layout: BufferLayout, variants: Sequence[Variant], count: int
     ) -> Iterator[tuple[Variant, Dims]]:
         """Every m, n, k with mn + mk + nk = count, in about count / 4 divisions."""
-        if kernel[1:] != "gemm" or not self._affords(count, count // 4):
+        if kernels.family_of(kernel) != "gemm" or not self._affords(count, count // 4):
             return
         found = [np.empty((3, 0), dtype=np.int64)]
         for least in range(1, math.isqrt(count // 3) + 1):

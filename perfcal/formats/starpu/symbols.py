@@ -186,13 +186,13 @@ def own_symbol(name: str, kernel: str, *, any_interface: bool) -> Symbol:
     if not re.fullmatch(r"[\w+-]+", name, re.ASCII):
         raise InputError(f"a symbol has letters, digits, _ and - only, unlike {name!r}; rename it")
     found = kernels.find(kernel.lower())
-    if found is None or found.name[1:] not in LAYOUTS:
+    if found is None or found.family not in LAYOUTS:
         raise InputError(
             f"the buffers of {kernel!r} are not known; for {name}, write a precision "
             f"and then one of {', '.join(LAYOUTS)}, as in {name}=dgemm"
         )
     interfaces = _ANY_INTERFACE if any_interface else (MATRIX_INTERFACE,)
-    return Symbol(name, found.name[1:], found.name[0], interfaces=interfaces, rank=-1)
+    return Symbol(name, found.family, found.precision, interfaces=interfaces, rank=-1)
 
 
 def itemsize(letter: str) -> int:

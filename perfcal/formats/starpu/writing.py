@@ -14,6 +14,7 @@ from perfcal.formats.base import ExportFiles
 from perfcal.formats.starpu.codelet_file import (
     CPU,
     CUDA,
+    KIND_OF_TYPE,
     Block,
     HistoryEntry,
     StarpuWorker,
@@ -60,7 +61,7 @@ def write_histories(
                 wanted = symbol.precisions[0] + symbol.family
                 notes.append(f"{symbol.name} is not written: the model has no {wanted}")
             continue
-        if kernel[0] != symbol.precisions[0]:
+        if kernels.get(kernel).precision != symbol.precisions[0]:
             notes.append(f"{symbol.name} has {kernel}'s times, but StarPU's example uses floats")
         histories = {}
         for device in dict.fromkeys(str(worker.device) for worker in workers):
@@ -92,7 +93,7 @@ def workers_of(model: Model) -> Iterator[StarpuWorker]:
     for number, name in enumerate(cores if len(cpus) > 1 else cpus):
         yield StarpuWorker(CPU, number, device=name)
     gpus: dict[int, str] = {}
-    for name in devices_of_kind(model, "cuda"):
+    for name in devices_of_kind(model, KIND_OF_TYPE[CUDA]):
         for memory in devices[name].memories:
             if name in timed and (match := re.fullmatch(r"cuda(\d{1,4})", memory)):
                 gpus.setdefault(int(match[1]), name)
@@ -151,10 +152,11 @@ def _histories(symbol: Symbol, cost: Cost, shape: dict[str, int]) -> Iterator[Hi
     kernel = cost.entry.kernel
     seconds, _, high, _ = cost.estimate(shape)
     buffers = symbol.layout.buffers(symbol.variant, **shape)
+    item_bytes = itemsize(kernels.get(kernel).precision)
     for interface in symbol.interfaces:
         yield HistoryEntry(
-            footprint=int(footprint(buffers, itemsize(kernel[0]), interface)),
-            size=elements(buffers) * itemsize(kernel[0]),
+            footprint=int(footprint(buffers, item_bytes, interface)),
+            size=elements(buffers) * item_bytes,
             flops=kernel_flops(kernel, symbol.variant, shape),
             mean=seconds / MICROSECOND,
             deviation=max(high - seconds, 0) / Z90 / MICROSECOND,

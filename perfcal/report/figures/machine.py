@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 from perfcal.report import style
 from perfcal.samples.series import Series
 from perfcal.units import format_bytes
-from perfcal_runtime.models.schema import HOST, Link
+from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.models.schema import Link
 
 _DRIFT_BINS = 120
 _DIRECTIONS = {

@@ -34,7 +34,7 @@ class Coherence:
         self.others = tuple(others)
         self.staged: deque[Task] = deque()
         self.refused: deque[Task] = deque()  # too large, now that a memory has proved smaller
-        self.crowded = False  # whether any task waits for room
+        self.has_waiting = False  # whether any task waits for room
         self.bytes_moved: Counter[tuple[str, str]] = Counter()
         self._executor = executor
 
@@ -48,13 +48,13 @@ class Coherence:
             _give_private_scratch(task)
         if memory.waiting or not self._admit(task, memory):
             memory.waiting.append(task)
-            self.crowded = True
+            self.has_waiting = True
 
     def admit_waiting(self) -> None:
         for memory in self.others:
             while memory.waiting and self._admit(memory.waiting[0], memory):
                 memory.waiting.popleft()
-        self.crowded = any(memory.waiting for memory in self.others)
+        self.has_waiting = any(memory.waiting for memory in self.others)
 
     def prefetch(self, accesses: Sequence[tuple[Handle, Mode]], memory: Memory) -> None:
         """Start on what will be read, as far as that evicts nothing. No writer may be running."""
@@ -151,7 +151,7 @@ class Coherence:
                 transfer = self._fetch(handle, self.host)
                 transfer.evicting = True
                 memory.draining += handle.nbytes
-                self._hasten(transfer)
+                self._prioritise(transfer)
         return memory.used + needed <= memory.capacity
 
     def _drop(self, handle: Handle, memory: Memory) -> None:
@@ -166,7 +166,7 @@ class Coherence:
         for handle, mode in task.accesses:
             for transfer in handle.transfers:
                 if mode.writes or transfer.target.memory is memory:
-                    self._hasten(transfer)
+                    self._prioritise(transfer)
                     awaited = transfer
         if awaited is not None:
             awaited.waiters.append(task)
@@ -197,7 +197,7 @@ class Coherence:
         self._send_next(channel)
         return transfer
 
-    def _hasten(self, transfer: Transfer) -> None:
+    def _prioritise(self, transfer: Transfer) -> None:
         if not transfer.urgent:
             transfer.urgent = True
             transfer.channel.prefetches.remove(transfer)

@@ -47,7 +47,7 @@ class Profile:
     modelled: bool
     work: Callable[[Shape], float]
     first_rate: float
-    tally: TaskCount
+    task_count: TaskCount
     dispatch: float = 0.0  # Python's cost of the call, which models leave out
     spread: float = 0.0  # the deviation of the logarithm of single timings
     spreads: Mapping[Shape, float] = field(default_factory=dict)  # where a shape has its own
@@ -55,7 +55,7 @@ class Profile:
     rate: float = field(init=False)
     assigned: int = 0
     trusted: bool = field(init=False)  # whether the rate is more than a guess
-    surprised: bool = False  # whether the last call was far quicker than predicted
+    overestimated: bool = False  # whether the last call was far quicker than predicted
     shapes: dict[Shape, Estimate] = field(default_factory=dict)
     warm: set[Worker] = field(default_factory=set)
     _work_seen: float = 0.0
@@ -106,6 +106,25 @@ class Estimate:
         """The kernel's duration as it was predicted before this run."""
         return self.work * self.profile.first_rate
 
+    @property
+    def trusted(self) -> bool:
+        """Whether it rests on a model or on timings, and is more than a guess."""
+        return self.profile.trusted
+
+    @property
+    def needs_trial(self) -> bool:
+        """Whether the kernel has no model on this device class, and has not been tried enough."""
+        return self.profile.needs_trial()
+
+    @property
+    def overestimated(self) -> bool:
+        """Whether the kernel's last call on this device class was far quicker than predicted."""
+        return self.profile.overestimated
+
+    def initial_seconds(self) -> float:
+        """As `seconds`, without what this run has learned, so that a plan can be repeated."""
+        return self.prior() + self.profile.dispatch
+
     def record(self, seconds: float, worker: Worker) -> None:
         profile = self.profile
         if worker not in profile.warm:
@@ -121,7 +140,7 @@ class Estimate:
         durations = self.durations
         durations.append(seconds)
         self.count += 1
-        self.profile.surprised = 2 * seconds < (self.learned or self.seconds())
+        self.profile.overestimated = 2 * seconds < (self.learned or self.seconds())
         if self.count > KEPT and self.count % RECENT:
             return  # settled shapes are looked at now and then, to keep tasks cheap
         self.profile.learn(self.work, seconds)

@@ -133,6 +133,11 @@ class Memory:
     def __repr__(self) -> str:
         return f"<memory {self.name}>"
 
+    @property
+    def backlog(self) -> float:
+        """The predicted seconds of the transfers into it that have not ended."""
+        return self.inbound.backlog
+
     def seconds_from(self, source: Memory, nbytes: int) -> float:
         latency, seconds_per_byte = self.routes[source]
         return latency + nbytes * seconds_per_byte

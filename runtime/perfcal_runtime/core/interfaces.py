@@ -74,9 +74,14 @@ class Executor(ABC):
 class Policy(ABC):
     """Decides which worker runs each ready task, and in which order.
 
-    One call is made at a time, so a policy needs no lock, and it must not block. It may use a
-    task's `name`, `priority`, `runs_on`, `seconds`, `transfer_seconds` and `prefetch`, and a
-    worker's `name` and `device`. A task that is pinned to one worker never reaches it.
+    One call is made at a time, so a policy needs no lock, and it must not block. A task that is
+    pinned to one worker never reaches it. Built-in policies use no more than users' may:
+
+        task      id, name, priority, worker, workers, successors, runs_on, seconds, estimate_on,
+                  transfer_seconds, missing_bytes, bytes_from, prefetch
+        worker    name, device, memory, held, expected_free, is_saturated
+        memory    name, backlog, routes
+        estimate  seconds, initial_seconds, trusted, needs_trial, overestimated
     """
 
     #: How often `review` is called while a worker is idle and a task is queued. None is never.
@@ -84,6 +89,9 @@ class Policy(ABC):
 
     def start(self, workers: Sequence[Worker], now: Callable[[], float]) -> None:  # noqa: B027
         """A run begins. `now` is its clock, in seconds, which may be simulated."""
+
+    def on_submit(self, task: Task) -> None:  # noqa: B027
+        """A task has been submitted. It is pushed once its dependencies have finished."""
 
     @abstractmethod
     def push(self, task: Task) -> None:
@@ -97,7 +105,7 @@ class Policy(ABC):
         """A task has ended. Those that it makes ready are pushed next."""
 
     def review(self) -> None:  # noqa: B027
-        """Time has passed and nothing has ended."""
+        """Move queued tasks to idle workers, if that pays now that time has passed."""
 
     def flush(self) -> None:  # noqa: B027
         """The program is waiting, so no task may be held back for more to come."""

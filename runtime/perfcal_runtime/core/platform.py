@@ -11,20 +11,18 @@ from msgspec.structs import replace
 
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.core.handles import Memory, Route
-from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.devices import KINDS
+from perfcal_runtime.devices.base import HOST, NODE, WorkerSpec
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.schema import HOST, NODE, Device
+from perfcal_runtime.models.schema import Device
 
 if TYPE_CHECKING:
     from perfcal_runtime.core.task import Task
 
+
 #: Tasks that a GPU holds at once: one runs while the next are fetched and launched.
 GPU_DEPTH = 3
-#: Two tasks of this many seconds keep a GPU busy. A third would only stand before urgent ones.
-GPU_ENOUGH = 1e-3
-#: The same for a core of a cluster's node, where they must cover Dask's latency.
-NODE_ENOUGH = 0.15
 #: Placement's guess at a link that nobody measured, of the order of PCI Express.
 UNMEASURED_ROUTE = Route(latency=2e-5, seconds_per_byte=1e-10)
 #: The same through Dask.
@@ -43,7 +41,7 @@ class Worker:
         self.node = spec.memory if spec.memory.startswith(NODE) else None
         # Across any link, the next task's operands should travel while this one runs.
         self.depth = 1 if spec.memory == HOST else GPU_DEPTH
-        self.enough = GPU_ENOUGH if spec.kind == "cuda" else NODE_ENOUGH
+        self.queue_seconds = KINDS[spec.kind].queue_seconds
         self.held = 0  # tasks assigned and not finished
         self.load = 0.0  # their predicted seconds
         self.free_at = 0.0  # when they should end, or when the last one did
@@ -52,6 +50,10 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<worker {self.name}>"
+
+    def is_saturated(self) -> bool:
+        """Whether it holds enough work to hide its link, so that further tasks should wait."""
+        return self.held > 1 and self.load > self.queue_seconds
 
     def expected_free(self, now: float) -> float:
         """When it should be free. A task that is late is expected to be as late again."""

@@ -124,7 +124,7 @@ class Registry:
             return self._adopt(handle)
         with self._lock:
             others = [leaf for each in self._spans.overlapping(array) for leaf in each.leaves()]
-        self._bring_home(others)
+        self._write_back_and_wait(others)
         return self._adopt(handle)
 
     def partition(self, handle: Handle, by: int | Sequence[int] | Filter) -> NDArray[np.object_]:
@@ -200,9 +200,9 @@ class Registry:
         if coherence is not None:
             with self._lock:
                 away = {handle: None for memory in coherence.others for handle in memory.resident}
-            self._bring_home([handle for handle in away if not handle.temporary])
+            self._write_back_and_wait([handle for handle in away if not handle.temporary])
 
-    def send_home(self, handles: Sequence[Handle]) -> None:
+    def start_write_back(self, handles: Sequence[Handle]) -> None:
         """Have each copied to the host as soon as its tasks so far have ended. It does not wait."""
         if self._scheduler.coherence is not None:
             with self._lock:
@@ -248,7 +248,7 @@ class Registry:
         self._step("join", [handle, *children], [W] + [mode] * len(children))
         handle.children, handle.owner = None, self._scheduler
 
-    def _bring_home(self, handles: list[Handle]) -> None:
+    def _write_back_and_wait(self, handles: list[Handle]) -> None:
         with self._lock:
             held = {hold.handles[0] for hold in self._scheduler.holds}
             handles = [handle for handle in handles if handle not in held]

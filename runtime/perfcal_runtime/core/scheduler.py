@@ -62,7 +62,11 @@ class Wait:
         # Of threads that wait for each other's handles, one is told. Bystanders go on waiting.
         if theirs is None or self.thread not in self._scheduler.holds.values():
             return True
-        return theirs._gives_up or theirs._hopeless or theirs.came_true or theirs._done()
+        return theirs.may_end()
+
+    def may_end(self) -> bool:
+        """Whether this wait can end with no release by another thread."""
+        return self._gives_up or self._hopeless or self.came_true or self._done()
 
 
 _priority = attrgetter("priority")
@@ -87,8 +91,11 @@ class Scheduler:
         self._queued: dict[Task, None] = {}  # with the policy, or pinned to a worker
         self._lost: set[Worker] = set()
         self._pop = policy.pop
+        # Most policies have no such hook, and an empty call would add to every task's cost.
+        has_hook = type(policy).on_submit is not Policy.on_submit
+        self._on_submit = policy.on_submit if has_hook else None
         self._ready: list[Task] = []
-        self._hungry = list(reversed(platform.workers))  # the last one is served first
+        self._available = list(reversed(platform.workers))  # the last one is served first
         self._now = executor.now
         policy.start(platform.workers, executor.now)
 
@@ -101,6 +108,8 @@ class Scheduler:
             before = link(task)
             for observer in self.observers:
                 observer.submitted(task, before)
+            if self._on_submit is not None:
+                self._on_submit(task)
             if not task.waiting:
                 self._ready.append(task)
                 self._advance()
@@ -113,14 +122,14 @@ class Scheduler:
         worker = task.worker
         assert worker is not None
         if worker.held < worker.depth:
-            self._hungry.remove(worker)
-        self._hungry.append(worker)  # it is awake already, and its cache is warm
+            self._available.remove(worker)
+        self._available.append(worker)  # it is awake already, and its cache is warm
         worker.held -= 1
         worker.load = worker.load - task.predicted if worker.held else 0.0
         worker.free_at = end + worker.load
         worker.busy_seconds += end - start
         if error is None:
-            task.estimate.profile.tally.ran += 1
+            task.estimate.profile.task_count.ran += 1
             task.estimate.record(end - start, worker)
         else:
             task.failure = self.failures.add(f"task {task.name!r} on {worker.name}", error)
@@ -145,12 +154,12 @@ class Scheduler:
         for observer in self.observers:
             observer.copied(transfer, start, end)
         self.coherence.copied(transfer)
-        if self.coherence.staged or self.coherence.crowded:
+        if self.coherence.staged or self.coherence.has_waiting:
             self._advance()
 
     def review(self) -> None:
         """Time has passed, so the policy may have second thoughts."""
-        if self._queued and self._hungry:
+        if self._queued and self._available:
             self.policy.review()
             self._advance()
 
@@ -250,11 +259,11 @@ class Scheduler:
                 self._route_ready()
                 if self.waits:
                     self.policy.flush()
-            if self._queued and self._hungry:
-                self._feed()
+            if self._queued and self._available:
+                self._dispatch()
             if coherence is None:
                 return
-            if coherence.crowded:
+            if coherence.has_waiting:
                 coherence.admit_waiting()
             if not (coherence.staged or coherence.refused):
                 return
@@ -264,7 +273,7 @@ class Scheduler:
                 task = coherence.refused.popleft()
                 error = MemoryError("its operands do not fit in the memory that is left there")
                 self.finished(task, self._now(), self._now(), error)
-            if not (self._ready or coherence.crowded):
+            if not (self._ready or coherence.has_waiting):
                 return
 
     def _route_ready(self) -> None:
@@ -295,20 +304,20 @@ class Scheduler:
             task.workers -= self._lost
             task.worker = None if task.worker in self._lost else task.worker
 
-    def _feed(self) -> None:
+    def _dispatch(self) -> None:
         """Offer a task to each worker that has room, in turns, so that idle ones all get one."""
-        hungry, pop, fed = self._hungry, self._pop, True
-        while fed:
-            fed = False
-            for worker in hungry[::-1]:
+        available, pop, assigned = self._available, self._pop, True
+        while assigned:
+            assigned = False
+            for worker in available[::-1]:
                 task = heapq.heappop(worker.pinned)[2] if worker.pinned else pop(worker)
                 if task is None:
                     continue
                 self._assign(task, worker)
                 if worker.held == worker.depth:
-                    hungry.remove(worker)
+                    available.remove(worker)
                 else:
-                    fed = True
+                    assigned = True
                 if not self._queued:
                     return
 

@@ -90,7 +90,7 @@ NO_WORKERS: frozenset[Worker] = frozenset()
 
 
 class Task:
-    """A submitted task. `name`, `priority` and the methods are public; the rest is the runtime's.
+    """A submitted task, which is also its own future. `Policy` lists what a policy may use of it.
 
     One with no `call` is a step of the runtime's own, such as a join, which only brings its handles
     to the host.
@@ -186,6 +186,28 @@ class Task:
         assert self.call is not None
         return self.call.best(worker.device).seconds()
 
+    def estimate_on(self, worker: Worker) -> Estimate:
+        """Its predicted duration on a worker that it runs on, and how far that can be trusted."""
+        assert self.call is not None
+        return self.call.best(worker.device)
+
+    def missing_bytes(self, worker: Worker) -> int:
+        """The bytes that it reads and that have not arrived in the worker's memory."""
+        missing = 0
+        for handle, mode in self.accesses:
+            replica = handle.replicas.get(worker.memory)
+            if mode.reads and (replica is None or not replica.valid):
+                missing += handle.nbytes
+        return missing
+
+    def bytes_from(self, earlier: Task) -> int:
+        """The bytes that it reads of what an earlier task writes."""
+        return sum(handle.nbytes for handle, mode in self._shared(earlier) if mode.reads)
+
+    def _shared(self, earlier: Task) -> list[tuple[Handle, Mode]]:
+        written = {handle for handle, mode in earlier.accesses if mode.writes}
+        return [(handle, mode) for handle, mode in self.accesses if handle in written]
+
     def transfer_seconds(self, worker: Worker) -> float:
         """The predicted time to bring the worker what it lacks."""
         memory, total = worker.memory, 0.0
@@ -197,10 +219,15 @@ class Task:
                     break
         return total
 
-    def prefetch(self, worker: Worker) -> None:
-        """From a policy: start bringing a ready task's operands to the worker."""
+    def prefetch(self, worker: Worker, written_by: Task | None = None) -> None:
+        """From a policy: start bringing a ready task's operands to the worker.
+
+        For a task that is not ready, give the predecessor that has just finished as `written_by`.
+        Only what that one wrote is fetched.
+        """
         if self.scheduler.coherence is not None:
-            self.scheduler.coherence.prefetch(self.accesses, worker.memory)
+            accesses = self.accesses if written_by is None else self._shared(written_by)
+            self.scheduler.coherence.prefetch(accesses, worker.memory)
 
 
 def _merged(accesses: list[tuple[Handle, Mode]]) -> list[tuple[Handle, Mode]]:

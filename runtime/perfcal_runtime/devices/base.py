@@ -1,20 +1,26 @@
 """What a kind of device offers to calibration and to the runtime.
 
-A `WorkerSpec` says where a worker sits. `open_backend(spec)`, entered on the worker's own thread,
-gives its `Backend`, which built-in kernels reach through `current_backend()`. A worker with a
-memory of its own also has a `DeviceMemory`.
+A `DeviceKind` describes one kind, and `kinds.KINDS` lists them all. A `WorkerSpec` says where one
+worker runs. `open_backend(spec)`, entered on the worker's own thread, gives its `Backend`, which
+built-in kernels reach through `current_backend()`. A worker with a memory of its own also has a
+`DeviceMemory`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from perfcal_runtime.models.schema import HOST
+from perfcal_runtime.devices.routines import DType, Routine
+
+#: The memory that CPU workers use. A GPU's memory is `cuda0`, `cuda1`, ...
+HOST = "host"
+#: The memories of a cluster's nodes are `node0`, `node1`, ... and `host` is then the client's.
+NODE = "node"
 
 #: A NumPy array on the host or a CuPy array on a GPU.
 Array = Any
@@ -26,14 +32,18 @@ class WorkerSpec:
 
     name: str  # cpu0, cpu-ref0, cuda1
     device: str  # its class: cpu, cpu-ref, cuda, cuda-t4
-    kind: Literal["cpu", "cuda"]
+    kind: str  # the name of its `DeviceKind`
     memory: str = HOST
     cpus: tuple[int, ...] = ()  # where its thread is pinned; empty leaves it free
     numa_node: int = 0
     hardware: str = ""
     blas: str | None = None  # the library's path; None is SciPy's
     threads: int = 1
-    gpu: int | None = None  # CUDA's device number
+    gpu: int | None = None  # the driver's device number
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.kind != "cpu"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +51,7 @@ class Machine:
     """The workers chosen on this machine."""
 
     workers: tuple[WorkerSpec, ...]
-    no_gpu_reason: str | None = None  # one line, where CUDA was tried and is of no use
+    no_gpu_reason: str | None = None  # one line, where accelerators were looked for in vain
 
 
 class CallTime(NamedTuple):
@@ -86,3 +96,64 @@ class DeviceMemory(Protocol):
 
     def close(self) -> None:
         """Give back to the driver what has been freed."""
+
+
+class BlasBackend(Backend, Protocol):
+    """What built-in kernels need of a worker's backend."""
+
+    @property
+    def routines(self) -> Mapping[str, Routine]:
+        """The routines of `SIGNATURES` that the device has, in each precision."""
+
+    @property
+    def pivot_dtype(self) -> DType:
+        """The integer type in which the library writes pivots."""
+
+    def locate(self, array: Array, dtype: DType, written: bool = False) -> tuple[int, int]:
+        """The address and leading dimension of a column-major matrix or contiguous vector.
+
+        Raises TypeError for an array of another type or memory, ValueError for a read-only one
+        that is to be written, and LayoutError for other strides.
+        """
+
+    def packed(self, array: Array) -> Array:
+        """A column-major copy in the same memory."""
+
+    def accumulate(self, operation: np.ufunc, target: Array, operand: Array) -> None:
+        """target = operation(target, operand), element by element, timed like a routine."""
+
+
+class NoGpuError(Exception):
+    """A kind of accelerator is absent or unusable. The message says why, in one line."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceKind:
+    """All that differs between CPUs, CUDA GPUs and any further kind of device."""
+
+    name: str  # also that of its first device class, and the prefix of the others
+    open_backend: Callable[[WorkerSpec], AbstractContextManager[BlasBackend]]
+    describe_libraries: Callable[[WorkerSpec], str]  # for the fingerprint
+    #: The families of built-in kernels that it runs. None is all of them.
+    families: Collection[str] | None = None
+    #: For an accelerator: a worker for each visible device, or NoGpuError.
+    discover: Callable[[], list[WorkerSpec]] | None = None
+    open_memory: Callable[[WorkerSpec], DeviceMemory] | None = None
+    visibility_variable: str = ""  # the environment variable that hides devices
+
+    # Guesses that stand in for what has not been measured.
+    seconds_per_flop: float
+    seconds_per_byte: float
+    copy_bandwidth: float
+    dispatch_seconds: float
+
+    #: Predicted seconds of queued work that hide the latency of a link to the worker.
+    queue_seconds: float
+    #: The widest panel of a sparse factor. Wider ones scatter less, and leave fewer tasks.
+    sparse_tile: int
+
+    # Defaults of a calibration.
+    max_size: int  # the greatest dimension of a built-in kernel
+    max_operand_bytes: int  # which decide the greatest dimension of a user's kernel
+    reference_size: int  # of the gemm that tracks drift
+    warm_up_seconds: float

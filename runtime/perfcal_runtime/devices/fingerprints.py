@@ -8,11 +8,23 @@ from __future__ import annotations
 import os
 import platform
 
+import msgspec
+
 from perfcal_runtime.devices.base import Machine
 from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.devices.cpu.library import load_library
-from perfcal_runtime.devices.cuda.discovery import describe_libraries
-from perfcal_runtime.models.schema import Fingerprint
+from perfcal_runtime.devices.kinds import KINDS
+from perfcal_runtime.records import Record
+
+
+class Fingerprint(Record, frozen=True, kw_only=True):
+    """What a machine is, without its name, its users or its paths.
+
+    Other `hardware` is another machine. Other `libraries` make a model stale.
+    """
+
+    hardware: dict[str, str] = msgspec.field(default_factory=dict)
+    libraries: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 def fingerprint(machine: Machine) -> Fingerprint:
@@ -29,11 +41,10 @@ def fingerprint(machine: Machine) -> Fingerprint:
     }
     libraries = {"cpu": load_library(None).describe()}
     for worker in {worker.device: worker for worker in machine.workers}.values():
-        if worker.kind == "cuda":
+        if worker.is_accelerator:
             hardware[worker.device] = worker.hardware
-            libraries[worker.device] = describe_libraries(worker)
-        elif worker.blas is not None:
-            libraries[worker.device] = load_library(worker.blas).describe()
+        if worker.is_accelerator or worker.blas is not None:
+            libraries[worker.device] = KINDS[worker.kind].describe_libraries(worker)
     return Fingerprint(hardware=hardware, libraries=libraries)
 
 

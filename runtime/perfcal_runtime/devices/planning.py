@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
-from perfcal_runtime.devices.base import Machine, WorkerSpec
+from perfcal_runtime.devices.base import DeviceKind, Machine, NoGpuError, WorkerSpec
 from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.cpu.topology import Core, Topology
-from perfcal_runtime.devices.cuda.cupy_adapter import NoGpuError
-from perfcal_runtime.devices.cuda.discovery import gpu_workers
+from perfcal_runtime.devices.kinds import KINDS
 from perfcal_runtime.errors import InputError
 
 #: SciPy's OpenBLAS is built for this many callers. More can exhaust its buffers, which is fatal.
 MOST_CPU_WORKERS = 64
+_ACCELERATORS = {name: kind for name, kind in KINDS.items() if kind.discover is not None}
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,15 @@ def plan_workers(
     counts = None if workers is None else checked_counts(workers)
     host = topology.read_topology()
     classes = _cpu_classes(host, blas or {})
-    gpus, reason = _choose_gpus(counts)
+    gpus, reason = _choose_accelerators(counts)
     if counts is None:
         counts = _default_counts(host, classes, len(gpus), threads)
     for device in counts:
-        if device not in classes and not _is_cuda(device):
+        if device not in classes and _kind_name(device) not in _ACCELERATORS:
             raise InputError(
                 f"workers: no device class {device!r} here; choose from {', '.join(classes)} or "
-                "cuda. A class cpu-NAME needs its library, as in --blas NAME=PATH"
+                f"{', '.join(_ACCELERATORS)}. A class cpu-NAME needs its library, as in "
+                "--blas NAME=PATH"
             )
     wanted = _capped({classes[name]: n for name, n in counts.items() if name in classes})
     return Machine(workers=_assign_cores(host, wanted, gpus, threads), no_gpu_reason=reason)
@@ -66,8 +67,28 @@ def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
-def _is_cuda(device: str) -> bool:
-    return str(device).partition("-")[0] == "cuda"
+def _kind_name(device: str) -> str:
+    """The kind that a device class such as `cuda-t4` belongs to."""
+    return str(device).partition("-")[0]
+
+
+def _choose_accelerators(counts: Mapping[str, int] | None) -> tuple[list[WorkerSpec], str | None]:
+    """The accelerators' workers, and the reason if some were looked for and none was found."""
+    chosen, reasons = [], []
+    for kind in _ACCELERATORS.values():
+        wanted = {d: n for d, n in (counts or {}).items() if n and _kind_name(d) == kind.name}
+        if counts is not None and not wanted:
+            continue
+        try:
+            chosen += _choose_gpus(kind, wanted)
+        except NoGpuError as error:
+            if wanted:
+                raise InputError(
+                    f"workers: {next(iter(wanted))} was asked for, but {error}; "
+                    "leave it out to use the CPU"
+                ) from None
+            reasons.append(str(error))
+    return chosen, "; ".join(reasons) if reasons and not chosen else None
 
 
 def checked_counts(workers: Mapping[str, int]) -> dict[str, int]:
@@ -105,33 +126,23 @@ def _library_path(name: str, path: str) -> str:
     return located
 
 
-def _choose_gpus(counts: Mapping[str, int] | None) -> tuple[list[WorkerSpec], str | None]:
-    wanted = {device: n for device, n in (counts or {}).items() if n and _is_cuda(device)}
-    if counts is not None and not wanted:
-        return [], None
-    try:
-        gpus = gpu_workers()
-    except NoGpuError as error:
-        if wanted:
-            raise InputError(
-                f"workers: {next(iter(wanted))} was asked for, but {error}; "
-                "leave it out to use the CPU"
-            ) from None
-        return [], str(error)
+def _choose_gpus(kind: DeviceKind, wanted: Mapping[str, int]) -> list[WorkerSpec]:
+    """So many GPUs of each class of this kind, or all of them if no class is named."""
+    assert kind.discover is not None
+    gpus = kind.discover()
     present = Counter(gpu.device for gpu in gpus)
     for device, count in wanted.items():
         if count > present[device]:
             have = ",".join(f"{name}={n}" for name, n in present.items())
             raise InputError(
                 f"workers: {device}={count} was asked for, but the visible GPUs are {have}; "
-                "ask for those or change CUDA_VISIBLE_DEVICES"
+                f"ask for those or change {kind.visibility_variable}"
             )
-    chosen = [
+    return [
         gpu
         for device, count in (wanted or present).items()
         for gpu in [each for each in gpus if each.device == device][:count]
     ]
-    return chosen, None
 
 
 def _default_counts(
@@ -143,8 +154,8 @@ def _default_counts(
     counts: Counter[str] = Counter()
     for rank, (tier, count) in enumerate(cores.items()):
         sharing = [each.device for each in classes.values() if each.tier == tier]
-        seats = max(count // threads, 0 if rank else len(sharing))
-        counts.update(itertools.islice(itertools.cycle(sharing), seats))
+        count_of_tier = max(count // threads, 0 if rank else len(sharing))
+        counts.update(itertools.islice(itertools.cycle(sharing), count_of_tier))
     return counts
 
 
@@ -168,15 +179,17 @@ def _assign_cores(
     needed = Counter(each.tier for each, n in wanted.items() for _ in range(n))
     present = Counter(core.tier for core in host.cores)
     busy = needed.total() * threads
-    crowded = busy > host.quota or any(n * threads > present[tier] for tier, n in needed.items())
-    if crowded:
+    oversubscribed = busy > host.quota or any(
+        n * threads > present[tier] for tier, n in needed.items()
+    )
+    if oversubscribed:
         warnings.warn(
             f"{needed.total()} CPU workers of {threads} thread(s) each are more than the usable "
             "cores of their type; they are not pinned and will slow each other down",
             RuntimeWarning,
             stacklevel=3,
         )
-    free = [] if crowded else list(host.cores)
+    free = [] if oversubscribed else list(host.cores)
     specs = []
     for each, count in wanted.items():
         for index in range(count):

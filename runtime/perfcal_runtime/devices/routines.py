@@ -13,12 +13,10 @@ Routines check nothing. Their callers have validated every size, and pass no emp
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-
-from perfcal_runtime.devices.base import Array, Backend
 
 DType = np.dtype[Any]
 Routine = Callable[..., None]
@@ -70,31 +68,6 @@ class Routines(dict[str, Routine]):
         return routine
 
 
-class BlasBackend(Backend, Protocol):
-    """What built-in kernels need of a worker's backend."""
-
-    @property
-    def routines(self) -> Mapping[str, Routine]:
-        """The routines of `SIGNATURES` that the device has, in each precision."""
-
-    @property
-    def pivot_dtype(self) -> DType:
-        """The integer type in which the library writes pivots."""
-
-    def locate(self, array: Array, dtype: DType, written: bool = False) -> tuple[int, int]:
-        """The address and leading dimension of a column-major matrix or contiguous vector.
-
-        Raises TypeError for an array of another type or memory, ValueError for a read-only one
-        that is to be written, and LayoutError for other strides.
-        """
-
-    def packed(self, array: Array) -> Array:
-        """A column-major copy in the same memory."""
-
-    def accumulate(self, operation: np.ufunc, target: Array, operand: Array) -> None:
-        """target = operation(target, operand), element by element, timed like a routine."""
-
-
 def leading_dimension(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
     """BLAS's `ld`, or LayoutError. The stride of an axis of length 0 or 1 means nothing."""
     if len(shape) == 2 and strides[0] == itemsize:  # the usual tile, on every task's path
@@ -111,3 +84,8 @@ def leading_dimension(shape: tuple[int, ...], strides: tuple[int, ...], itemsize
     if rest or not rows <= ld <= _LARGEST_LD:
         raise LayoutError
     return ld
+
+
+def split_name(routine: str) -> tuple[str, str]:
+    """The precision letter and the family of a routine's name: `d` and `gemm` for `dgemm`."""
+    return routine[:1], routine[1:]

@@ -26,8 +26,7 @@ from perfcal_runtime.core.interfaces import Executor
 from perfcal_runtime.core.platform import Worker
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
-from perfcal_runtime.devices.base import Backend, DeviceMemory, Machine
-from perfcal_runtime.models.schema import HOST
+from perfcal_runtime.devices.base import HOST, Backend, DeviceMemory, Machine
 
 if TYPE_CHECKING:
     from perfcal_runtime.core.scheduler import Scheduler
@@ -195,7 +194,7 @@ class LocalExecutor(ThreadedExecutor):
             memory = scheduler.platform.memories[name]
             for channel in (memory.inbound, memory.outbound):
                 self._transfers[channel] = SimpleQueue()
-                self.spawn(channel.name, self._carry, gpu, self._transfers[channel])
+                self.spawn(channel.name, self._copy_transfers, gpu, self._transfers[channel])
         for _ in scheduler.platform.workers:
             if (error := started.get()) is not None:
                 raise error
@@ -266,7 +265,7 @@ class LocalExecutor(ThreadedExecutor):
 
     def _launch(self, worker: Worker, backend: Backend) -> None:
         in_flight: SimpleQueue[_Launched | None] = SimpleQueue()
-        self.spawn(f"{worker.name} events", self._reap, in_flight)
+        self.spawn(f"{worker.name} events", self._await_launches, in_flight)
         try:
             while (task := self._tasks[worker].get()) is not None and not self.scheduler.stopped:
                 try:
@@ -276,7 +275,7 @@ class LocalExecutor(ThreadedExecutor):
         finally:
             in_flight.put(None)
 
-    def _reap(self, in_flight: SimpleQueue[_Launched | None]) -> None:
+    def _await_launches(self, in_flight: SimpleQueue[_Launched | None]) -> None:
         while (launched := in_flight.get()) is not None:
             task, seconds, error = launched.task, 0.0, launched.error
             try:
@@ -290,7 +289,7 @@ class LocalExecutor(ThreadedExecutor):
             end = self.now()
             self.finish(task, end - seconds, end, error)
 
-    def _carry(self, gpu: DeviceMemory, transfers: SimpleQueue[Transfer | None]) -> None:
+    def _copy_transfers(self, gpu: DeviceMemory, transfers: SimpleQueue[Transfer | None]) -> None:
         while (transfer := transfers.get()) is not None and self.scheduler.stopped is None:
             handle = transfer.handle
             start = self.now()

@@ -75,3 +75,12 @@ def for_dtype(family: str, dtype: DTypeLike) -> Codelet:
             f"{family} has no version for {np.dtype(dtype)}; convert to one of {types}"
         )
     return get(letter + family)
+
+
+def family_of(name: str) -> str:
+    """The family of a built-in kernel, such as `gemm` for `dgemm`. Any other name is its own."""
+    return _KERNELS[name].family if name in _KERNELS else name
+
+
+def built_in_kernels() -> list[Codelet]:
+    return list(dict.fromkeys(_KERNELS.values()))

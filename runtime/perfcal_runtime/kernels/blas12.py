@@ -7,22 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from perfcal_runtime.codelets import RW, Codelet, R, Shape, W
-from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, Shape, W
 from perfcal_runtime.devices.base import Array
-from perfcal_runtime.kernels.define import CPU_ONLY, DIAG, UPLO, Precision, define, shape_error
+from perfcal_runtime.devices.kinds import current_backend
+from perfcal_runtime.kernels.define import DIAG, UPLO, Precision, define, shape_error
 from perfcal_runtime.kernels.operands import (
-    near_identity,
     op,
     relative_error,
     triangle,
-    uniform,
     update_error,
     wide,
 )
 
 Arrays = Sequence[Array]
-Rng = np.random.Generator
 
 
 def gemv(precision: Precision) -> Codelet:
@@ -47,9 +44,9 @@ def gemv(precision: Precision) -> Codelet:
         else:
             y[...] = beta * y if beta else 0  # BLAS would return without scaling it
 
-    def inputs(rng: Rng, m: int, n: int, trans: str = "N", **_: Any) -> Arrays:
-        lengths = (n, m) if op_a[trans] == b"N" else (m, n)
-        return [uniform(rng, dtype, m, n), *(uniform(rng, dtype, each) for each in lengths)]
+    def operands(m: int, n: int, trans: str = "N", **_: Any) -> list[OperandSpec]:
+        x, y = (n, m) if op_a[trans] == b"N" else (m, n)
+        return [OperandSpec(shape, dtype) for shape in ((m, n), (x,), (y,))]
 
     def check(
         before: Arrays, after: Arrays, trans: str = "N", alpha: complex = 1, beta: complex = 1
@@ -64,9 +61,9 @@ def gemv(precision: Precision) -> Codelet:
         dims="m n",
         flags=(op_a,),
         beta=True,
-        kinds=CPU_ONLY,
         sizes=sizes,
-        inputs=inputs,
+        operands=operands,
+        repeatable=True,
         flops=lambda m, n, **_: 2.0 * precision.weight * m * n,
         terms=lambda **_: ["m*n"],
         check=check,
@@ -102,9 +99,8 @@ def trsv(precision: Precision) -> Codelet:
         (R, RW),
         dims="n",
         flags=(UPLO, op_a, DIAG),
-        kinds=CPU_ONLY,
         sizes=sizes,
-        inputs=lambda rng, n, **_: [near_identity(rng, dtype, n), uniform(rng, dtype, n)],
+        operands=lambda n, **_: [OperandSpec((n, n), dtype, "dominant"), OperandSpec((n,), dtype)],
         flops=lambda n, **_: 1.0 * precision.weight * n * n,
         terms=lambda **_: ["n*n"],
         check=check,
@@ -201,17 +197,18 @@ def _elementwise(
 ) -> Codelet:
     axes = dims.split()
 
-    def inputs(rng: Rng, **sizes: int) -> Arrays:
-        return [uniform(rng, precision.dtype, *(sizes[axis] for axis in axes)) for _ in modes]
+    def operands(**sizes: int) -> list[OperandSpec]:
+        shape = tuple(sizes[axis] for axis in axes)
+        return [OperandSpec(shape, precision.dtype) for _ in modes]
 
     return define(
         name,
         run,
         modes,
         dims=dims,
-        kinds=CPU_ONLY,
         sizes=lambda *shapes, **_: _same_shape(name, len(axes), *shapes),
-        inputs=inputs,
+        operands=operands,
+        repeatable=True,
         terms=lambda **_: ["*".join(axes)],
         **description,
     )

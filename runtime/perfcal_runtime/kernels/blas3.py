@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from perfcal_runtime.codelets import RW, Codelet, R, Shape
-from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, Shape
 from perfcal_runtime.devices.base import Array
+from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.kernels.define import (
     DIAG,
     OTHER_TRIANGLE,
@@ -20,11 +20,10 @@ from perfcal_runtime.kernels.define import (
     shape_error,
 )
 from perfcal_runtime.kernels.operands import (
-    near_identity,
     op,
+    random_operands,
     relative_error,
     triangle,
-    uniform,
     update_error,
     wide,
 )
@@ -73,18 +72,12 @@ def gemm(precision: Precision) -> Codelet:
     def mirror(a: Array, b: Array, c: Array, transa: str = "N", transb: str = "T", **_: Any) -> Any:
         return (b, a, c), {"transa": transb, "transb": transa}
 
-    def inputs(
-        rng: np.random.Generator,
-        m: int,
-        n: int,
-        k: int,
-        transa: str = "N",
-        transb: str = "T",
-        **_: Any,
-    ) -> Arrays:
+    def operands(
+        m: int, n: int, k: int, transa: str = "N", transb: str = "T", **_: Any
+    ) -> list[OperandSpec]:
         a = (m, k) if op_a[transa] == b"N" else (k, m)
         b = (k, n) if op_b[transb] == b"N" else (n, k)
-        return [uniform(rng, dtype, *shape) for shape in (a, b, (m, n))]
+        return [OperandSpec(shape, dtype) for shape in (a, b, (m, n))]
 
     return define(
         name,
@@ -95,7 +88,8 @@ def gemm(precision: Precision) -> Codelet:
         beta=True,
         mirror=mirror,
         sizes=sizes,
-        inputs=inputs,
+        operands=operands,
+        repeatable=True,
         flops=lambda m, n, k, **_: 2.0 * precision.weight * m * n * k,
         terms=lambda **_: ["m*n*k"],
         check=_check_gemm,
@@ -174,9 +168,9 @@ def _triangular(precision: Precision, family: str, check: Any) -> Codelet:
         other_side = "R" if _SIDE[side] == b"L" else "L"
         return (a, b), {"side": other_side, "uplo": OTHER_TRIANGLE[UPLO[uplo]]}
 
-    def inputs(rng: np.random.Generator, m: int, n: int, side: str = "R", **_: Any) -> Arrays:
+    def operands(m: int, n: int, side: str = "R", **_: Any) -> list[OperandSpec]:
         order = m if _SIDE[side] == b"L" else n
-        return [near_identity(rng, dtype, order), uniform(rng, dtype, m, n)]
+        return [OperandSpec((order, order), dtype, "dominant"), OperandSpec((m, n), dtype)]
 
     def flops(m: int, n: int, side: str = "R", **_: Any) -> float:
         return float(precision.weight) * m * n * (m if _SIDE[side] == b"L" else n)
@@ -189,7 +183,7 @@ def _triangular(precision: Precision, family: str, check: Any) -> Codelet:
         flags=(_SIDE, UPLO, op_a, DIAG),
         mirror=mirror,
         sizes=sizes,
-        inputs=inputs,
+        operands=operands,
         flops=flops,
         terms=lambda side="R", **_: ["m*m*n" if _SIDE[side] == b"L" else "m*n*n"],
         check=check,
@@ -237,9 +231,12 @@ def _rank_k(precision: Precision, family: str, transposed: str) -> Codelet:
         other = transposed if op_a[trans] == b"N" else "N"
         return (a, c), {"uplo": OTHER_TRIANGLE[UPLO[uplo]], "trans": other}
 
-    def inputs(rng: np.random.Generator, n: int, k: int, trans: str = "N", **_: Any) -> Arrays:
-        a = uniform(rng, dtype, *((n, k) if op_a[trans] == b"N" else (k, n)))
-        c = uniform(rng, dtype, n, n)
+    def operands(n: int, k: int, trans: str = "N", **_: Any) -> list[OperandSpec]:
+        a = (n, k) if op_a[trans] == b"N" else (k, n)
+        return [OperandSpec(a, dtype), OperandSpec((n, n), dtype)]
+
+    def inputs(rng: np.random.Generator, **call: Any) -> Arrays:
+        a, c = random_operands(operands, rng, **call)
         np.fill_diagonal(c, c.diagonal().real)
         return [a, c]
 
@@ -265,6 +262,8 @@ def _rank_k(precision: Precision, family: str, transposed: str) -> Codelet:
         mirror=mirror,
         sizes=sizes,
         inputs=inputs,
+        operands=operands,
+        repeatable=True,
         flops=lambda n, k, **_: precision.weight * (n + 1.0) * n * k,
         terms=lambda **_: ["n*n*k"],
         check=check,

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from perfcal_runtime.codelets import Codelet, Function, Mode, Shape
-from perfcal_runtime.devices.backend import current_backend
-from perfcal_runtime.devices.base import Array
-from perfcal_runtime.devices.routines import BlasBackend, DType, LayoutError, leading_dimension
+from perfcal_runtime.codelets import Codelet, Function, Mode, OperandSpec, Shape
+from perfcal_runtime.devices import KINDS
+from perfcal_runtime.devices.base import Array, BlasBackend
+from perfcal_runtime.devices.kinds import current_backend
+from perfcal_runtime.devices.routines import DType, LayoutError, leading_dimension, split_name
 from perfcal_runtime.errors import InputError
-
-BOTH = ("cpu", "cuda")
-CPU_ONLY = ("cpu",)
+from perfcal_runtime.kernels.operands import random_operands
 
 #: Restates a call on row-major operands, given their transposes, as `(operands, args)`.
 Mirror = Callable[..., tuple[Sequence[Array], Mapping[str, Any]]]
@@ -98,7 +97,7 @@ def define(
     dims: str,
     flags: Sequence[Flag] = (),
     beta: bool = False,
-    kinds: Sequence[str] = BOTH,
+    operands: Callable[..., Sequence[OperandSpec]],
     mirror: Mirror | None = None,
     **description: Any,
 ) -> Codelet:
@@ -107,17 +106,26 @@ def define(
     `description` holds further fields of `Codelet`.
     """
     values = {flag.name: tuple(flag.letters) for flag in flags}
-    defaults: dict[str, Any] = {"routine": name, "valid": _any_size}
+    defaults: dict[str, Any] = {
+        "routine": name,
+        "valid": _any_size,
+        "inputs": functools.partial(random_operands, operands),
+    }
+    precision, family = split_name(name)
     made = Codelet(
         name=name,
+        family=family,
+        operands=operands,
+        precision=precision,
         modes=tuple(modes),
         dims=tuple(dims.split()),
         flags=values | ({"beta": ("1", "0")} if beta else {}),
         spellings={text: letter.decode() for flag in flags for text, letter in flag.items()},
         **defaults | description,
     )
-    for kind in kinds:
-        made.implement(kind)(_for_any_layout(function, modes, mirror))
+    for kind in KINDS.values():
+        if kind.families is None or family in kind.families:
+            made.implement(kind.name)(_for_any_layout(function, modes, mirror))
     return made
 
 

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from perfcal_runtime.codelets import RW, SCRATCH, Codelet, Shape, W
-from perfcal_runtime.devices.backend import current_backend
-from perfcal_runtime.devices.base import Array
-from perfcal_runtime.devices.routines import BlasBackend
+from perfcal_runtime.codelets import RW, SCRATCH, Codelet, OperandSpec, Shape, W
+from perfcal_runtime.devices.base import Array, BlasBackend
+from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.kernels.define import (
-    CPU_ONLY,
     OTHER_TRIANGLE,
     UPLO,
     Precision,
@@ -29,7 +27,6 @@ from perfcal_runtime.kernels.operands import (
     positive_definite,
     relative_error,
     triangle,
-    uniform,
     wide,
 )
 
@@ -75,6 +72,7 @@ def potrf(precision: Precision) -> Codelet:
         dims="n",
         flags=(UPLO,),
         mirror=lambda a, uplo="L", **_: ((a,), {"uplo": OTHER_TRIANGLE[UPLO[uplo]]}),
+        operands=lambda n, **_: [OperandSpec((n, n), dtype, "dominant")],
         sizes=sizes,
         inputs=inputs,
         flops=lambda n, **_: precision.weight * (n + 1.0) * (n + 0.5) * n / 3,
@@ -117,8 +115,8 @@ def getrf(precision: Precision) -> Codelet:
             routine = backend.routines[name]
             _with_pivots(backend, ipiv, lambda at: routine(m, n, pa, lda, at, _singular))
 
-    def inputs(rng: np.random.Generator, m: int, n: int) -> Sequence[Array]:
-        return [uniform(rng, dtype, m, n), np.zeros(min(m, n), _PIVOT)]
+    def operands(m: int, n: int) -> list[OperandSpec]:
+        return [OperandSpec((m, n), dtype), OperandSpec((np.minimum(m, n),), _PIVOT, "pivots")]
 
     def flops(m: int, n: int) -> Any:
         k = np.minimum(m, n) * 1.0
@@ -130,7 +128,7 @@ def getrf(precision: Precision) -> Codelet:
         (RW, W),
         dims="m n",
         sizes=sizes,
-        inputs=inputs,
+        operands=operands,
         flops=flops,
         terms=lambda **_: ["m*n*min(m,n)"],
         check=_check_getrf,
@@ -177,9 +175,13 @@ def sytrf(precision: Precision) -> Codelet:
         name,
         run,
         (RW, W, SCRATCH),
+        operands=lambda n, **_: [
+            OperandSpec((n, n), dtype, "dominant"),
+            OperandSpec((n,), _PIVOT, "pivots"),
+            OperandSpec((_SYTRF_BLOCK * n,), dtype, "workspace"),
+        ],
         dims="n",
         flags=(UPLO,),
-        kinds=CPU_ONLY,
         sizes=sizes,
         inputs=inputs,
         flops=lambda n, **_: precision.weight * (n + 1.0) * (n + 0.5) * n / 3,

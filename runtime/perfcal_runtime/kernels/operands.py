@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from perfcal_runtime.codelets import OperandSpec
 from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.routines import DType
 
@@ -58,3 +61,18 @@ def relative_error(found: Array, expected: Array, *terms: Array) -> float:
 def update_error(found: Array, product: Array, beta: complex, old: Array) -> float:
     """Of `product + beta * old`, where a zero beta ignores even a NaN."""
     return relative_error(found, product + beta * wide(old) if beta else product, product)
+
+
+def random_operands(
+    operands: Callable[..., Sequence[OperandSpec]], rng: np.random.Generator, **call: Any
+) -> list[Array]:
+    """Valid operands for a call, as `operands(**call)` describes them."""
+    return [_random_operand(spec, rng) for spec in operands(**call)]
+
+
+def _random_operand(spec: OperandSpec, rng: np.random.Generator) -> Array:
+    if spec.content == "dominant":
+        return near_identity(rng, spec.dtype, spec.shape[0])
+    if spec.content == "random":
+        return uniform(rng, spec.dtype, *spec.shape)
+    return np.zeros(spec.shape, spec.dtype, order="F")

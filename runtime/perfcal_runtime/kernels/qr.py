@@ -16,14 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R, Shape, W
-from perfcal_runtime.devices.backend import current_backend
+from perfcal_runtime.codelets import RW, SCRATCH, Codelet, OperandSpec, R, Shape, W
 from perfcal_runtime.devices.base import Array
+from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.devices.routines import DType
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.kernels import qr_checks
 from perfcal_runtime.kernels.define import (
-    CPU_ONLY,
     Flag,
     Precision,
     define,
@@ -133,6 +132,11 @@ def _reflectors(rng: Rng, dtype: DType, rows: int, k: int) -> Array:
     return v
 
 
+def _with_workspace(dtype: DType, length: int, *matrices: Shape) -> list[OperandSpec]:
+    work = OperandSpec((length,), dtype, "workspace")
+    return [*(OperandSpec(shape, dtype) for shape in matrices), work]
+
+
 def geqrt(precision: Precision) -> Codelet:
     name, dtype = f"{precision.letter}geqrt", precision.dtype
 
@@ -150,18 +154,16 @@ def geqrt(precision: Precision) -> Codelet:
         if m and n:
             backend.routines[name](m, n, ib, *tiles, room, RuntimeError)
 
-    def inputs(rng: Rng, m: int, n: int, ib: int) -> Arrays:
-        t = np.zeros((ib, min(m, n)), dtype, order="F")
-        return [uniform(rng, dtype, m, n), t, np.zeros(ib * n, dtype)]
+    def operands(m: int, n: int, ib: int) -> list[OperandSpec]:
+        return _with_workspace(dtype, ib * n, (m, n), (ib, np.minimum(m, n)))
 
     return define(
         name,
         run,
         (RW, W, SCRATCH),
         dims="m n ib",
-        kinds=CPU_ONLY,
         sizes=sizes,
-        inputs=inputs,
+        operands=operands,
         valid=lambda m, n, ib: 1 <= ib <= max(min(m, n), 1),
         adjust=typical_geqrt,
         flops=lambda m, n, **_: precision.weight * geqrt_flops(m, n),
@@ -204,6 +206,10 @@ def gemqrt(precision: Precision) -> Codelet:
         if m and n and k:
             backend.routines[name](_SIDE[side], op_q[trans], m, n, k, ib, *q, *rest, RuntimeError)
 
+    def operands(m: int, n: int, k: int, ib: int, side: str = "L", **_: Any) -> list[OperandSpec]:
+        rows, width = along(m, n, side)
+        return _with_workspace(dtype, ib * width, (rows, k), (ib, k), (m, n))
+
     def inputs(rng: Rng, m: int, n: int, k: int, ib: int, side: str = "L", **_: Any) -> Arrays:
         rows, width = along(m, n, side)
         v = _reflectors(rng, dtype, rows, k)
@@ -217,6 +223,7 @@ def gemqrt(precision: Precision) -> Codelet:
         dims="m n k ib",
         flags=(_SIDE, op_q),
         sizes=sizes,
+        operands=operands,
         inputs=inputs,
         valid=valid_gemqrt,
         adjust=typical_gemqrt,
@@ -250,6 +257,9 @@ def tpqrt(precision: Precision) -> Codelet:
         else:
             t[:ib, :n] = 0  # Q is the identity
 
+    def operands(m: int, n: int, ib: int, **_: Any) -> list[OperandSpec]:
+        return _with_workspace(dtype, ib * n, (n, n), (m, n), (ib, n))
+
     def inputs(rng: Rng, m: int, n: int, ib: int, **_: Any) -> Arrays:
         t, work = np.zeros((ib, n), dtype, order="F"), np.zeros(ib * n, dtype)
         return [near_identity(rng, dtype, n), uniform(rng, dtype, m, n), t, work]
@@ -259,8 +269,8 @@ def tpqrt(precision: Precision) -> Codelet:
         run,
         (RW, RW, W, SCRATCH),
         dims="m n l ib",
-        kinds=CPU_ONLY,
         sizes=sizes,
+        operands=operands,
         inputs=inputs,
         valid=lambda m, n, l, ib: 0 <= l <= min(m, n) and 1 <= ib <= max(n, 1),
         adjust=typical_tpqrt,
@@ -316,6 +326,10 @@ def tpmqrt(precision: Precision) -> Codelet:
         if all(dims[:3]):
             backend.routines[name](_SIDE[side], op_q[trans], *dims, *q, *tiles, room, RuntimeError)
 
+    def operands(m: int, n: int, k: int, ib: int, side: str = "L", **_: Any) -> list[OperandSpec]:
+        rows, width = along(m, n, side)
+        return _with_workspace(dtype, ib * width, (rows, k), (ib, k), along(k, width, side), (m, n))
+
     def inputs(
         rng: Rng, m: int, n: int, k: int, l: int, ib: int, side: str = "L", **_: Any
     ) -> Arrays:
@@ -334,6 +348,7 @@ def tpmqrt(precision: Precision) -> Codelet:
         dims="m n k l ib",
         flags=(_SIDE, op_q),
         sizes=sizes,
+        operands=operands,
         inputs=inputs,
         valid=valid_tpmqrt,
         adjust=typical_tpmqrt,

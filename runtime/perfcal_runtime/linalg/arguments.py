@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal_runtime.devices.cpu.topology import host_bytes
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.kernels import PRECISIONS
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 #: Kernel calls in one graph.
 MAX_TASKS = 2_000_000
@@ -28,18 +27,10 @@ def require_few_tasks(count: int, tile: int) -> None:
         )
 
 
-def require_room(what: str, nbytes: int, advice: str) -> None:
-    if nbytes > 0.9 * host_bytes():
-        raise InputError(
-            f"{what} needs {nbytes / 1e9:,.1f} GB, over 90% of the {host_bytes() / 1e9:,.1f} GB "
-            f"of memory here: {advice}"
-        )
-
-
 def require_runtime(runtime: object) -> None:
     if not isinstance(runtime, Runtime):
         raise InputError(f"the first argument must be a Runtime, not {type(runtime).__name__}")
-    runtime._scheduler.require_running()
+    session_of(runtime).scheduler.require_running()
 
 
 def as_array(value: object, name: str, *, vector: bool = False) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from perfcal_runtime.core.estimates import Call
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.errors import InputError, TaskError
-from perfcal_runtime.runtime import WINDOW, Runtime
+from perfcal_runtime.runtime import WINDOW, Runtime, session_of
 
 Step = tuple[Codelet, tuple[Handle, ...], Mapping[str, Any]]
 
@@ -51,6 +51,7 @@ def bottom_levels(steps: Sequence[Step], seconds: Sequence[float]) -> list[float
 class TaskGraph:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._session = session_of(runtime)
         self._steps: list[Step] = []
         self._watched: list[Task] = []  # in order; some that have succeeded are left out
 
@@ -61,12 +62,12 @@ class TaskGraph:
         """Hand over what has been added since the last time."""
         steps, self._steps = self._steps, []
         runtime, watched, limit = self._runtime, self._watched, 4 * WINDOW
-        homeless = {
-            kernel for kernel in {step[0] for step in steps} if not self._has_worker(kernel)
+        without_worker = {
+            kernel for kernel in {step[0] for step in steps} if not self._session.has_worker(kernel)
         }
-        levels = bottom_levels(steps, self._durations(steps, homeless))
+        levels = bottom_levels(steps, self._durations(steps, without_worker))
         for (kernel, handles, args), level in zip(steps, levels, strict=True):
-            if kernel in homeless:
+            if kernel in without_worker:
                 self._run_here(kernel, handles, args)
                 continue
             watched.append(runtime.submit(kernel, *handles, args=args, priority=level))
@@ -76,30 +77,19 @@ class TaskGraph:
 
     def wait(self) -> BaseException | None:
         """Wait for what was submitted. Gives the first failure, and counts them all as reported."""
-        scheduler = self._runtime._scheduler
         tasks, self._watched = self._watched, []
-        pending = list(tasks)
-
-        def done() -> bool:
-            while pending and pending[-1].finished:
-                pending.pop()
-            return not pending
-
-        if pending:
-            scheduler.block(done)
-        failures = dict.fromkeys(task.failure for task in tasks if task.failure is not None)
-        errors = [scheduler.report(failure) for failure in failures]
+        errors = self._session.wait_for(tasks)
         return plain_error(errors[0]) if errors else None
 
-    def _durations(self, steps: Sequence[Step], homeless: set[Codelet]) -> list[float]:
+    def _durations(self, steps: Sequence[Step], without_worker: set[Codelet]) -> list[float]:
         """Each on its quickest device, as predicted before the run."""
-        find = self._runtime._catalogue.call
+        find = self._session.predictor.call
         known: dict[Call, float] = {}
         durations = []
         for first in range(0, len(steps), 256):
-            with self._runtime._lock:  # in short turns, since workers need it too
+            with self._session.executor.lock:  # in short turns, since workers need it too
                 for step in steps[first : first + 256]:
-                    if step[0] in homeless:
+                    if step[0] in without_worker:
                         durations.append(0.0)
                         continue
                     call = find(*step)
@@ -107,12 +97,6 @@ class TaskGraph:
                         known[call] = min(each[0].prior() for each in call.options.values())
                     durations.append(known[call])
         return durations
-
-    def _has_worker(self, kernel: Codelet) -> bool:
-        platform = self._runtime._scheduler.platform
-        kinds = {each.kind for each in kernel.implementations}
-        specs = [worker.spec for worker in platform.workers]
-        return any(spec.kind in kinds and platform.can_run(spec, kernel) for spec in specs)
 
     def _run_here(
         self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
@@ -126,8 +110,7 @@ class TaskGraph:
                 else:
                     operands.append(runtime.acquire(handle, mode))
                     held.append(handle)
-            if not runtime._executor.simulated:
-                kernel(*operands, **args)
+            self._session.compute_on_host(lambda: kernel(*operands, **args))
         finally:
             for handle in held:
                 runtime.release(handle)

@@ -23,15 +23,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfcal_runtime.core.handles import Handle
-from perfcal_runtime.core.overlap import AddressIndex, overlaps_itself
+from perfcal_runtime.core.overlap import AddressIndex
 from perfcal_runtime.devices.routines import LayoutError, leading_dimension
 from perfcal_runtime.errors import TaskError
-from perfcal_runtime.executors.threads import LocalExecutor
-from perfcal_runtime.linalg.arguments import require_room
 from perfcal_runtime.linalg.elementwise import CHECK, COPY, Origin
 from perfcal_runtime.linalg.graph import TaskGraph, plain_error
 from perfcal_runtime.linalg.grid import Grid, Pair, Triangle
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 #: An array of two axes, or the grid of a tiled matrix.
 Operand = NDArray[Any] | Grid
@@ -44,14 +42,14 @@ class Job:
         operands: Iterable[Operand],
         *,
         blocking: bool = False,
-        upright: bool = False,
+        column_major: bool = False,
     ) -> None:
-        """An `upright` job transposes no grid, for kernels that have no flag to undo that."""
+        """A `column_major` job transposes no grid, for kernels that have no flag to undo that."""
         self.runtime = runtime
         self.graph = TaskGraph(runtime)
         self.blocking = blocking or any(isinstance(each, np.ndarray) for each in operands)
-        self._simulated = runtime._executor.simulated
-        self._upright = upright
+        self.session = session_of(runtime)
+        self._column_major = column_major
         self._borrowed: list[Handle] = []
         self._temporaries: dict[Handle, None] = {}
         self._kept: list[Grid] = []
@@ -69,9 +67,8 @@ class Job:
 
     def temporary(self, shape: Pair, dtype: np.dtype[Any]) -> Handle:
         """A handle that is not cut into tiles, and is dropped at the end."""
-        if isinstance(self.runtime._executor, LocalExecutor):  # elsewhere it need not fit here
-            what = f"a matrix of {shape[0]:,} x {shape[1]:,}"
-            require_room(what, math.prod(shape) * dtype.itemsize, "work on it in parts")
+        what, nbytes = f"a matrix of {shape[0]:,} x {shape[1]:,}", math.prod(shape) * dtype.itemsize
+        self.session.require_host_memory(what, nbytes, "work on it in parts", temporary=True)
         handle = self.runtime.register(shape=shape, dtype=dtype)
         self._temporaries[handle] = None
         return handle
@@ -80,8 +77,8 @@ class Job:
         """The operand where it lies, unchecked."""
         if isinstance(operand, Grid):
             return operand
-        transposed = is_row_major(operand) and not self._upright
-        root = self.runtime._data.borrow(operand.T if transposed else operand)
+        transposed = is_row_major(operand) and not self._column_major
+        root = self.session.data.borrow(operand.T if transposed else operand)
         self._borrowed.append(root)
         return Grid.cut(self.runtime, root, blocks, transposed)
 
@@ -122,7 +119,7 @@ class Job:
         """The operand, to be changed where it lies."""
         grid = self.view(operand, blocks)
         self._overwritten[grid.root] = operand
-        if isinstance(operand, np.ndarray) and not self._simulated:
+        if isinstance(operand, np.ndarray) and grid.root.array is not None:
             self._overwritten_memory.add(grid.root)
         self._check(operand, grid, name, part)
         return grid
@@ -164,14 +161,12 @@ class Job:
         return copy
 
     def can_write(self, operand: Operand) -> bool:
-        if isinstance(operand, Grid) or self._simulated:
-            return True
-        return operand.flags.writeable and not overlaps_itself(operand)
+        return isinstance(operand, Grid) or self.session.can_write(operand)
 
     def overwrites(self, operand: Operand) -> bool:
         if isinstance(operand, Grid):
             return operand.root in self._overwritten
-        return not self._simulated and bool(self._overwritten_memory.overlapping(operand))
+        return bool(self._overwritten_memory.overlapping(operand))
 
     def end_checks(self) -> None:
         """Where the caller's data is to be overwritten, see first that all the input is good."""
@@ -205,7 +200,7 @@ class Job:
                 self._submit()
             except Exception as raised:
                 error = raised
-        if self.runtime._scheduler.stopped is None:
+        if self.session.is_running:
             error = self._finish(error)
         if error is not None:
             raise plain_error(error) if isinstance(error, TaskError) else error
@@ -215,7 +210,9 @@ class Job:
         if self.blocking:
             # A join would fetch them all at the end. This way each travels once it is final.
             arrays = [grid for grid in self._kept if not self._stays_tiled(grid)]
-            self.runtime._data.send_home([tile for grid in arrays for tile in grid.root.leaves()])
+            self.session.data.start_write_back(
+                [tile for grid in arrays for tile in grid.root.leaves()]
+            )
 
     def _finish(self, error: BaseException | None) -> BaseException | None:
         runtime = self.runtime
@@ -233,7 +230,7 @@ class Job:
         error = error or failure
         for root in self._left if error is not None else ():
             runtime.unregister(root, write_back=False)
-        runtime._scheduler.require_running()
+        self.session.scheduler.require_running()
         return error
 
     def _stays_tiled(self, grid: Grid) -> bool:
@@ -242,7 +239,7 @@ class Job:
     def _suits_blas(self, operand: Operand, dtype: np.dtype[Any]) -> bool:
         if operand.dtype != dtype:
             return False
-        if isinstance(operand, Grid) or (self._simulated and not any(operand.strides)):
+        if isinstance(operand, Grid) or self.session.is_stand_in(operand):
             return True
         return _is_column_major(operand) or _is_column_major(operand.T)
 

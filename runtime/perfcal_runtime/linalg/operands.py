@@ -13,7 +13,7 @@ from perfcal_runtime.errors import InputError
 from perfcal_runtime.linalg.arguments import as_array, require_runtime, tile_size
 from perfcal_runtime.linalg.grid import Grid
 from perfcal_runtime.linalg.job import Operand
-from perfcal_runtime.linalg.tiled import TiledMatrix
+from perfcal_runtime.linalg.tiled import TiledMatrix, grid_of, usable_grid
 from perfcal_runtime.runtime import Runtime
 from perfcal_runtime.simulation.autotune import choose_tile
 
@@ -23,7 +23,7 @@ Matrix = ArrayLike | TiledMatrix
 def as_operand(runtime: Runtime, value: Matrix, name: str) -> Operand:
     require_runtime(runtime)
     if isinstance(value, TiledMatrix):
-        return value._usable(runtime, name)
+        return usable_grid(value, runtime, name)
     return as_array(value, name)
 
 
@@ -42,7 +42,7 @@ def as_operand_or_vector(
 def as_result(result: Operand, *given: object, vector: bool = False) -> Any:
     """The result in the caller's terms. One that was overwritten is the very object `given`."""
     if isinstance(result, Grid):
-        same = [each for each in given if isinstance(each, TiledMatrix) and each._grid is result]
+        same = [each for each in given if isinstance(each, TiledMatrix) and grid_of(each) is result]
         return same[0] if same else TiledMatrix(result)
     if vector:
         return result[:, 0] if result.shape[1] == 1 else result[0]

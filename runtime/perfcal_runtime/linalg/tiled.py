@@ -21,7 +21,7 @@ from perfcal_runtime.linalg.elementwise import FILL, Entries
 from perfcal_runtime.linalg.graph import plain_error
 from perfcal_runtime.linalg.grid import Grid
 from perfcal_runtime.linalg.job import Job
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 
 class TiledMatrix:
@@ -40,7 +40,7 @@ class TiledMatrix:
         require_runtime(runtime)
         source, blocks = as_array(array, "array"), (tile_size(tile),) * 2
         dtype = working_dtype(source.dtype)
-        with Job(runtime, [source], upright=True) as job:
+        with Job(runtime, [source], column_major=True) as job:
             grid = job.copied(source, "array", dtype, blocks)
             job.keep_tiled(grid)
         return cls(grid)
@@ -101,7 +101,7 @@ class TiledMatrix:
 
         Raises what went wrong in them, such as LinAlgError from a factorisation.
         """
-        grid = self._usable(self._grid.runtime, "the tiled matrix")
+        grid = usable_grid(self, self._grid.runtime, "the tiled matrix")
         with Job(grid.runtime, [], blocking=True) as job:
             copy = job.copied(grid, None, grid.dtype, grid.blocks)
             job.keep(copy)
@@ -109,18 +109,27 @@ class TiledMatrix:
 
     def free(self) -> None:
         """Give back its memory on every device once its tasks have ended. It does not wait."""
-        if not self._freed and self._grid.runtime._scheduler.stopped is None:
+        if not self._freed and session_of(self._grid.runtime).is_running:
             self._grid.runtime.unregister(self._grid.root, write_back=False)
         self._freed = True
 
-    def _usable(self, runtime: Runtime, name: str) -> Grid:
-        if self._freed:
-            raise InputError(f"{name} has been freed")
-        if self._grid.runtime is not runtime:
-            raise InputError(f"{name} belongs to another runtime: pass it through to_array()")
-        # A failure cancels nothing more once it has been reported, but the entries stay wrong.
-        for tile in self._grid.root.leaves():
-            failure = tile.writer.failure if tile.writer is not None else None
-            if failure is not None and failure not in runtime._scheduler.failures:
-                raise plain_error(failure.error())
-        return self._grid
+
+def grid_of(matrix: TiledMatrix) -> Grid:
+    """The grid behind a tiled matrix. It is not an attribute, since all of those are public."""
+    return matrix._grid  # noqa: SLF001
+
+
+def usable_grid(matrix: TiledMatrix, runtime: Runtime, name: str) -> Grid:
+    """The grid of an argument that is alive, of this runtime, and not the result of a failure."""
+    grid = grid_of(matrix)
+    if matrix._freed:  # noqa: SLF001
+        raise InputError(f"{name} has been freed")
+    if grid.runtime is not runtime:
+        raise InputError(f"{name} belongs to another runtime: pass it through to_array()")
+    # A failure cancels nothing more once it has been reported, but the entries stay wrong.
+    unreported = session_of(runtime).scheduler.failures
+    for tile in grid.root.leaves():
+        failure = tile.writer.failure if tile.writer is not None else None
+        if failure is not None and failure not in unreported:
+            raise plain_error(failure.error())
+    return grid

@@ -7,19 +7,14 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.devices.cuda.kind import CUDA
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import parse_monomial
-from perfcal_runtime.models.schema import (
-    HOST,
-    VERSION,
-    Device,
-    Entry,
-    Fingerprint,
-    ModelFile,
-    Term,
-)
+from perfcal_runtime.models.schema import VERSION, Device, Entry, ModelFile, Term
 
 MAX_BYTES = 64_000_000
 MICROSECOND = 1e-6
@@ -37,7 +32,7 @@ class MacroGroup(NamedTuple):
 
     prefix: str
     family: str
-    kind: Literal["cpu", "cuda"]
+    kind: str
     dims: tuple[str, ...]
     terms: tuple[str, ...]
 
@@ -46,8 +41,8 @@ _GEMM = ("m*n*k", "m*n", "n*k", "m", "n", "1")
 _TRSM = ("m^2*n", "m", "1")
 GROUPS = (
     MacroGroup("GEMM_CPU", "gemm", "cpu", ("m", "n", "k"), _GEMM),
-    MacroGroup("GEMM_GPU", "gemm", "cuda", ("m", "n", "k"), _GEMM),
-    MacroGroup("TRSM_GPU", "trsm", "cuda", ("m", "n"), _TRSM),
+    MacroGroup("GEMM_GPU", "gemm", CUDA.name, ("m", "n", "k"), _GEMM),
+    MacroGroup("TRSM_GPU", "trsm", CUDA.name, ("m", "n"), _TRSM),
     MacroGroup("TRSM_CPU", "trsm", "cpu", ("m", "n"), _TRSM),
 )
 
@@ -136,8 +131,8 @@ def file_of_entries(entries: Sequence[Entry], notes: Sequence[str] = ()) -> Mode
     devices = []
     gpus = 0
     for name in dict.fromkeys(entry.device for entry in entries):
-        if name.casefold().startswith(("cuda", "gpu")):
-            devices.append(Device(name=name, kind="cuda", workers=1, memories=(f"cuda{gpus}",)))
+        if name.casefold().startswith((CUDA.name, "gpu")):
+            devices.append(Device(name=name, kind=CUDA.name, workers=1, memories=(f"cuda{gpus}",)))
             gpus += 1
         else:
             devices.append(Device(name=name, kind="cpu", workers=1, memories=(HOST,)))

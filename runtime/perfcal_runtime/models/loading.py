@@ -9,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
+from perfcal_runtime.devices import KINDS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import extents
 from perfcal_runtime.models.model import Model
-from perfcal_runtime.models.schema import VERSION, Entry, ModelFile, Range, Term
+from perfcal_runtime.models.schema import VERSION, Entry, Key, ModelFile, Range, Term
 
 MODEL_NAME = "model.json"
 HEADER_NAME = "generated_model.h"
@@ -97,10 +98,13 @@ def read_model_file(path: Path) -> ModelFile:
 
 def _faults(file: ModelFile) -> Iterator[str]:
     """Where fields that are each valid contradict one another."""
+    for index, device in enumerate(file.devices):
+        if device.kind not in KINDS:
+            yield f"`$.devices[{index}].kind` is {device.kind!r:.40}, not {' or '.join(KINDS)}"
     seen = set()
     for index, entry in enumerate(file.entries):
         place = f"$.entries[{index}]"
-        key = entry.kernel, entry.device, frozenset(entry.variant.items())
+        key = Key.of(entry)
         if key in seen:
             yield f"`{place}` repeats the kernel, variant and device of an earlier entry"
         seen.add(key)

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats, Formula, closeness, rows_of
-from perfcal_runtime.models.schema import MAX_SIZE, Entry, Exact, Link, ModelFile
+from perfcal_runtime.models.schema import Entry, Exact, Link, ModelFile
+from perfcal_runtime.records import MAX_SIZE
 
 _Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
 # Nothing was measured out there, so these two only keep the interval from looking sure of itself.
@@ -123,7 +125,6 @@ _WEIGHTS = {IMPLEMENTATION_FLAG: 16.0, "side": 4.0, "trans": 2.0, "transa": 2.0,
 
 def builtin_flags(kernel: str) -> Mapping[str, Sequence[str]]:
     """The flags of a built-in kernel with their values, the main one first."""
-    from perfcal_runtime import kernels  # loads SciPy, which most predictions do not need
 
     found = kernels.find(kernel)
     return found.flags if found else {}
@@ -142,7 +143,9 @@ def builtin_value(kernel: str, flag: str, value: Any, allowed: Sequence[str]) ->
             return "1" if complex(value) else "0"
         except (TypeError, ValueError):
             raise InputError(f"{kernel}: {flag} must be a number, not {value!r:.60}") from None
-    if text == "C" and kernel[0] in "sd":  # real types have nothing to conjugate
+    if (
+        text == "C" and kernels.get(kernel).precision in "sd"
+    ):  # real types have nothing to conjugate
         text = "T"
     if text not in allowed:
         raise InputError(f"{kernel}: {flag} must be {' or '.join(allowed)}, not {value!r:.60}")

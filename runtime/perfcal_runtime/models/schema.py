@@ -7,31 +7,17 @@ Format history, kept beside the number because every version must stay readable:
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import msgspec
 
+from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.devices.fingerprints import Fingerprint
+from perfcal_runtime.records import MAX_SIZE, Count, NonNegative, Positive, Real, Record
+
 VERSION = 1
-
-#: The memory that CPU workers use. A GPU's memory is `cuda0`, `cuda1`, ...
-HOST = "host"
-#: The memories of a cluster's nodes are `node0`, `node1`, ... and `host` is then the client's.
-NODE = "node"
-
-#: The greatest dimension: every whole number up to here is exact in a C double.
-MAX_SIZE = 2**53
-
-# Checked when a file is read. The bounds shut out NaN and infinity, and keep products finite.
-MAX_VALUE = 1e30
-Real = Annotated[float, msgspec.Meta(ge=-MAX_VALUE, le=MAX_VALUE)]
-NonNegative = Annotated[float, msgspec.Meta(ge=0, le=MAX_VALUE)]
-Positive = Annotated[float, msgspec.Meta(gt=0, le=MAX_VALUE)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 Range = dict[str, tuple[Count, Count]]
-
-
-class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """An immutable part of a stored file."""
 
 
 class Factor(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -129,7 +115,7 @@ class Device(Record, frozen=True, kw_only=True):
     """A class of equal workers."""
 
     name: str
-    kind: Literal["cpu", "cuda"]
+    kind: str  # the name of a `DeviceKind`
     workers: Count
     hardware: str = ""
     memories: tuple[str, ...] = (HOST,)  # one for each GPU, or the one that its cores share
@@ -140,6 +126,10 @@ class Device(Record, frozen=True, kw_only=True):
     submit_seconds: NonNegative = 0.0  # the program's cost of making and submitting one
     mean_over_median: Positive = 1.0  # of timings: models give the median, and runs add up the mean
     copy_bandwidth: Positive | None = None  # of one worker copying tiles, while all do
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.kind != "cpu"
 
 
 class Link(Record, frozen=True, kw_only=True):
@@ -153,16 +143,6 @@ class Link(Record, frozen=True, kw_only=True):
     points: tuple[tuple[Count, Real], ...] = ()  # the (bytes, seconds) that it was fitted to
 
 
-class Fingerprint(Record, frozen=True, kw_only=True):
-    """What a machine is, without its name, its users or its paths.
-
-    Other `hardware` is another machine. Other `libraries` make a model stale.
-    """
-
-    hardware: dict[str, str] = {}
-    libraries: dict[str, str] = {}
-
-
 class ModelFile(Record, frozen=True, kw_only=True):
     """The whole of `model.json`."""
 
@@ -173,3 +153,23 @@ class ModelFile(Record, frozen=True, kw_only=True):
     links: tuple[Link, ...]
     entries: tuple[Entry, ...]
     notes: tuple[str, ...] = ()
+
+
+class Key(msgspec.Struct, frozen=True, array_like=True):
+    """The kernel, device class and variant that identify a model entry and its samples."""
+
+    kernel: str
+    device: str
+    variant: tuple[tuple[str, str], ...] = ()  # sorted by flag
+
+    @classmethod
+    def make(cls, kernel: str, device: str, variant: Mapping[str, str]) -> Key:
+        return cls(kernel, device, tuple(sorted(variant.items())))
+
+    @classmethod
+    def of(cls, entry: Entry) -> Key:
+        return cls.make(entry.kernel, entry.device, entry.variant)
+
+    def __str__(self) -> str:
+        flags = " ".join(f"{flag}={value}" for flag, value in self.variant)
+        return f"{self.kernel}{f' ({flags})' if flags else ''} on {self.device}"

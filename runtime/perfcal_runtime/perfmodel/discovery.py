@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from perfcal_runtime import devices
-from perfcal_runtime.devices.fingerprints import hardware_changes, library_changes
+from perfcal_runtime import devices, kernels
+from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Fingerprint
 from perfcal_runtime.perfmodel.history import home
 
 
@@ -61,8 +60,8 @@ def warn_if_unfit(model: Model | None, here: Fingerprint) -> None:
 def warn_of_gaps(model: Model, gaps: Iterable[tuple[str, str]]) -> None:
     """One warning for all the built-in kernels that ran on a device with no model of them."""
     missing = sorted(gaps)
-    families = ",".join(sorted({kernel[1:] for kernel, _ in missing}))
-    precisions = ",".join(sorted({kernel[0] for kernel, _ in missing}))
+    families = ",".join(sorted({kernels.get(kernel).family for kernel, _ in missing}))
+    precisions = ",".join(sorted({kernels.get(kernel).precision for kernel, _ in missing}))
     here = devices.fingerprint(devices.plan_workers({"cpu": 1}))
     ours = model.folder and not hardware_changes(model.file.fingerprint, here)
     out = f" --out {model.folder}" if ours else ""

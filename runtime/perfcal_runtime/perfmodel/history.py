@@ -19,8 +19,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from perfcal_runtime.core.estimates import RECENT, Profile
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
-from perfcal_runtime.models.schema import Fingerprint, Record
+from perfcal_runtime.records import Record, escape_cell
 
 #: Shapes stored for each profile, the latest ones.
 STORED_SHAPES = 256
@@ -128,7 +129,7 @@ def write_samples(path: Path, profiles: Iterable[Profile]) -> None:
     rows: list[dict[str, object]] = []
     for profile in profiles:
         labels = {"kernel": profile.kernel, "device": profile.device, **profile.variant}
-        cells = {column: as_cell(text) for column, text in labels.items()}
+        cells = {column: escape_cell(text) for column, text in labels.items()}
         for shape, estimate in profile.shapes.items():
             dims = dict(zip(profile.dims, shape, strict=True))
             rows += [
@@ -144,8 +145,3 @@ def write_samples(path: Path, profiles: Iterable[Profile]) -> None:
             table.writerows(rows)
     except OSError as error:
         raise InputError(f"cannot write the samples to {path}: {error.strerror}") from error
-
-
-def as_cell(text: str) -> str:
-    """Text that a spreadsheet will not take for a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else text

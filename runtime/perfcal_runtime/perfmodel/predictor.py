@@ -22,16 +22,13 @@ from perfcal_runtime.codelets import (
 from perfcal_runtime.core.estimates import MAX_SHAPES, Call, Estimate, Profile, TaskCount
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.platform import Platform, Worker
+from perfcal_runtime.devices import KINDS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.schema import Device
 from perfcal_runtime.perfmodel.history import MAX_SIZE, History
 
 #: The one dimension of a codelet that names none: the size of what it writes, or else reads.
 BYTES = ("bytes",)
-# First guesses, by kind of device, for a codelet that has neither a model nor a history. They
-# only order the first few tasks.
-_SECONDS_PER_FLOP = {"cpu": 3e-11, "cuda": 1e-12}
-_SECONDS_PER_BYTE = {"cpu": 3e-10, "cuda": 1e-11}
 _NORMAL_90 = 2 * 1.645  # the width of a 90% interval, in deviations
 _NORMAL_MEDIAN = 0.6745  # the median distance from the centre, likewise
 _shape = attrgetter("shape")
@@ -41,7 +38,7 @@ class Predictor:
     def __init__(self, platform: Platform, history: History) -> None:
         self.history = history
         self.profiles: dict[tuple[object, ...], Profile] = {}
-        self.tallies: dict[tuple[str, str], TaskCount] = {}  # by kernel and device
+        self.task_counts: dict[tuple[str, str], TaskCount] = {}  # by kernel and device
         self.gaps: set[tuple[str, str]] = set()  # built-in kernels and devices with no model
         self._platform = platform
         self._calls: dict[tuple[object, ...], Call] = {}
@@ -162,7 +159,7 @@ class Predictor:
                 modelled=True,
                 work=math.prod,
                 first_rate=1.0,
-                tally=self.tallies.setdefault((kernel.name, device), TaskCount()),
+                task_count=self.task_counts.setdefault((kernel.name, device), TaskCount()),
                 dispatch=record.dispatch_seconds,
             )
             if not priced and not self._use_model(profile, kernel):
@@ -204,11 +201,11 @@ def _guess(
     """Without a model, take time to grow with the flops, or else with the size."""
     if (flops := kernel.flops) is not None:
         profile.work = lambda shape: 1 + _ask(kernel, "flops", partial(flops, **flags), shape)
-        rate = _SECONDS_PER_FLOP[kind]
+        rate = KINDS[kind].seconds_per_flop
     else:
         profile.work = lambda shape: 1 + math.prod(shape)
         bandwidth = record.copy_bandwidth
-        rate = 1 / bandwidth if bandwidth else _SECONDS_PER_BYTE[kind]
+        rate = 1 / bandwidth if bandwidth else KINDS[kind].seconds_per_byte
     profile.rate = profile.first_rate = rate
     profile.modelled = profile.trusted = False
 

@@ -1,7 +1,7 @@
 """The `plan` policy: look at the whole graph, search for a schedule, and follow it.
 
-Tasks are held back until the program waits, when the graph is known. Each then has a lane and a
-planned start, which orders the lane's queue. Since a task's place is known before it is ready, its
+Tasks are held back until the program waits, when the graph is known. Each then has a queue and a
+planned start, which orders the queue's queue. Since a task's place is known before it is ready, its
 operands travel as soon as they are written. Once the run is far from the plan, dmdas takes over.
 """
 
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from perfcal_runtime.core.handles import Route
 from perfcal_runtime.core.platform import Worker
 from perfcal_runtime.core.task import Task
+from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.policies.dmda import Dmdas, WorkerQueue
 from perfcal_runtime.policies.heft import Edge, Schedule, TaskDag, search
 
@@ -28,12 +29,17 @@ DEPARTURE = 0.25
 
 
 class PlannedSlot(NamedTuple):
-    lane: WorkerQueue
+    queue: WorkerQueue
     start: float
     end: float
 
 
 class PlanPolicy(Dmdas):
+    _submitted = 0
+
+    def on_submit(self, task: Task) -> None:
+        self._submitted = task.id + 1
+
     def start(self, workers: Sequence[Worker], now: Callable[[], float]) -> None:
         super().start(workers, now)
         self.review_seconds = 0.01
@@ -45,31 +51,31 @@ class PlanPolicy(Dmdas):
         ] = {}  # not yet handed out, in planned order
         self._origin = self._tolerance = self._lag = 0.0
         self._seen = 0  # tasks submitted before the last one ended, which are never held
-        self._through: set[Task] = set()  # queued or running
+        self._in_progress: set[Task] = set()  # queued or running
 
     def push(self, task: Task) -> None:
         if task in self._slots:
             self._follow(task)
-        elif self._through or task.id < self._seen:
+        elif self._in_progress or task.id < self._seen:
             super().push(task)
         else:
             self._held_since = self._held_since if self._held else self._now()
             self._held.append(task)
             return
-        self._through.add(task)
+        self._in_progress.add(task)
 
     def pop(self, worker: Worker) -> Task | None:
-        lane = self._lane_of[worker]
-        if self._slots and lane.queue and self._would_delay(lane, worker):
+        queue = self._queue_of[worker]
+        if self._slots and queue.entries and self._would_delay(queue, worker):
             return None
         task = super().pop(worker)
         if task is not None and self._slots:
-            self._due[lane].pop(task, None)
+            self._due[queue].pop(task, None)
         return task
 
     def finished(self, task: Task, worker: Worker) -> None:
-        self._through.discard(task)
-        self._seen = task.scheduler.submitted
+        self._in_progress.discard(task)
+        self._seen = self._submitted
         slot = self._slots.pop(task, None)
         if slot is not None:
             self._lag = self._now() - self._origin - slot.end
@@ -94,12 +100,12 @@ class PlanPolicy(Dmdas):
         if not self._held:
             return
         held, self._held = self._held, []
-        self._through.update(held)
+        self._in_progress.update(held)
         tasks = _reachable(held)
         # On a cluster, all the workers that may run a task can have died.
-        stranded = any(task.call and task.workers.isdisjoint(self._lane_of) for task in tasks)
+        stranded = any(task.workers and task.workers.isdisjoint(self._queue_of) for task in tasks)
         if 1 < len(tasks) <= MAX_TASKS and not stranded:
-            self._adopt(tasks, _searched(_graph(tasks, self._lanes)))
+            self._adopt(tasks, _searched(_graph(tasks, self._queues)))
         for task in sorted(held, key=lambda task: -task.priority):
             if task in self._slots:
                 self._follow(task)
@@ -110,51 +116,47 @@ class PlanPolicy(Dmdas):
         self._origin, self._lag = self._now(), 0.0
         self._tolerance = DEPARTURE * schedule.length
         self._slots.clear()
-        self._due = {lane: {} for lane in self._lanes}
+        self._due = {queue: {} for queue in self._queues}
         for number in sorted(range(len(tasks)), key=schedule.starts.__getitem__):
             task = tasks[number]
-            if task.call is not None and task.worker is None:
-                lane = self._lanes[schedule.lanes[number]]
-                slot = PlannedSlot(lane, schedule.starts[number], schedule.ends[number])
-                self._slots[task] = self._due[lane][task] = slot
+            if task.workers and task.worker is None:
+                queue = self._queues[schedule.queues[number]]
+                slot = PlannedSlot(queue, schedule.starts[number], schedule.ends[number])
+                self._slots[task] = self._due[queue][task] = slot
 
     def _follow(self, task: Task) -> None:
         slot = self._slots[task]
-        slot.lane.add((-slot.start, -task.id, task.seconds(slot.lane.worker), task))
+        slot.queue.add((-slot.start, -task.id, task.seconds(slot.queue.worker), task))
         if self._moves_data:
-            task.prefetch(slot.lane.worker)
+            task.prefetch(slot.queue.worker)
 
-    def _would_delay(self, lane: WorkerQueue, worker: Worker) -> bool:
-        """Whether the lane's first ready task would be in the way of one planned before it."""
-        _, _, seconds, task = lane.queue[-1]
+    def _would_delay(self, queue: WorkerQueue, worker: Worker) -> bool:
+        """Whether the queue's first ready task would be in the way of one planned before it."""
+        _, _, seconds, task = queue.entries[-1]
         if task not in self._slots:
             return False
         now = self._now()
         origin = self._origin + max(self._lag, 0)
         end = worker.expected_free(now) + seconds
-        others = sorted(each.expected_free(now) for each in lane.workers if each is not worker)
-        for earlier, slot in self._due[lane].items():
+        others = sorted(each.expected_free(now) for each in queue.workers if each is not worker)
+        for earlier, slot in self._due[queue].items():
             if earlier is task or origin + slot.start >= end:
                 return False
             start = max(origin + slot.start, now)
             if not others or others[0] > start:
-                return any(each.held for each in self._lane_of)  # or nothing would ever end
+                return any(each.held for each in self._queue_of)  # or nothing would ever end
             heapq.heapreplace(others, max(start, others[0]) + slot.end - slot.start)
         return False
 
     def _send_ahead(self, task: Task) -> None:
         """What the task wrote is final until its readers have run, so it can go to them now."""
-        coherence = task.scheduler.coherence
-        written = [handle for handle, mode in task.accesses if mode.writes]
         readers = [each for each in task.successors if each in self._slots]
         for reader in sorted(readers, key=lambda each: self._slots[each].start):
-            accesses = [(handle, mode) for handle, mode in reader.accesses if handle in written]
-            assert coherence is not None
-            coherence.prefetch(accesses, self._slots[reader].lane.worker.memory)
+            reader.prefetch(self._slots[reader].queue.worker, written_by=task)
 
     def _abandon(self) -> None:
         self._slots.clear()
-        queued = [lane.take()[3] for lane in self._lanes for _ in range(len(lane.queue))]
+        queued = [queue.take()[3] for queue in self._queues for _ in range(len(queue.entries))]
         for task in sorted(queued, key=lambda task: -task.priority):
             super().push(task)
 
@@ -174,39 +176,38 @@ def _reachable(roots: Sequence[Task]) -> list[Task]:
     return sorted(found, key=lambda task: task.id)
 
 
-def _graph(tasks: Sequence[Task], lanes: Sequence[WorkerQueue]) -> TaskDag:
-    """The runtime's own steps take no time, on a further lane in the host's memory."""
+def _graph(tasks: Sequence[Task], queues: Sequence[WorkerQueue]) -> TaskDag:
+    """The runtime's own steps take no time, on a further queue in the host's memory."""
     numbers = {task: number for number, task in enumerate(tasks)}
-    memories = [*(lane.worker.memory for lane in lanes), tasks[0].scheduler.platform.host]
+    memories = [queue.worker.memory for queue in queues]
+    memories.append(next(each for each in (memories[0], *memories[0].routes) if each.name == HOST))
     routes = [route for memory in memories for route in memory.routes.values()] or [Route(0.0, 0.0)]
     latency, seconds_per_byte = map(statistics.fmean, zip(*routes, strict=True))
     before: list[list[Edge]] = [[] for _ in tasks]
     after: list[list[Edge]] = [[] for _ in tasks]
     for number, task in enumerate(tasks):
-        written = {handle for handle, mode in task.accesses if mode.writes}
         for later in task.successors:
-            nbytes = sum(h.nbytes for h, mode in later.accesses if mode.reads and h in written)
+            nbytes = later.bytes_from(task)
             delay = latency + nbytes * seconds_per_byte if nbytes else 0.0
             after[number].append(Edge(numbers[later], delay))
             before[numbers[later]].append(Edge(number, delay))
-    options = tuple(_options(task, lanes) for task in tasks)
-    devices = [*(lane.worker.device for lane in lanes), None]
+    options = tuple(_options(task, queues) for task in tasks)
+    devices = [*(queue.worker.device for queue in queues), None]
     return TaskDag(
         options=options,
         classes=tuple(devices.index(device) for device in devices),
         before=tuple(map(tuple, before)),
         after=tuple(map(tuple, after)),
-        widths=(*(len(lane.workers) for lane in lanes), 1),
+        widths=(*(len(queue.workers) for queue in queues), 1),
         memories=tuple(memories.index(memory) for memory in memories),
     )
 
 
-def _options(task: Task, lanes: Sequence[WorkerQueue]) -> tuple[tuple[int, float], ...]:
-    if task.call is None:
-        return ((len(lanes), 0.0),)
+def _options(task: Task, queues: Sequence[WorkerQueue]) -> tuple[tuple[int, float], ...]:
+    if not task.workers:
+        return ((len(queues), 0.0),)
     options = []
-    for number, lane in enumerate(lanes):
-        if not task.workers.isdisjoint(lane.workers):
-            estimate = task.call.best(lane.worker.device)
-            options.append((number, estimate.prior() + estimate.profile.dispatch))
+    for number, queue in enumerate(queues):
+        if not task.workers.isdisjoint(queue.workers):
+            options.append((number, task.estimate_on(queue.worker).initial_seconds()))
     return tuple(options)

@@ -15,7 +15,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.core.platform import Platform
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.policies import DEFAULT, POLICIES, make_policy, policy_name
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 from perfcal_runtime.simulation.run import UnmodelledError, simulate_once
 
 TiledProgram = Callable[[Runtime, int], object]
@@ -45,11 +45,11 @@ def choose_tile(
     time depends on besides the runtime, and the choice is cached under it. `guess` replaces the
     rule of thumb, which is meant for factorisations.
     """
-    platform = runtime._scheduler.platform
+    platform = session_of(runtime).platform
     model, guess = platform.model, guess or rule_of_thumb(platform, size)
     if model is None or size <= 4 * SMALLEST:
         return guess
-    policy = policy_name(runtime._scheduler.policy)
+    policy = policy_name(session_of(runtime).scheduler.policy)
     policy = policy if policy in POLICIES and policy != "plan" else DEFAULT
     key = (key, model.folder or model, model.file.created, policy, *runtime.workers.items())
     if key not in _chosen:

@@ -18,7 +18,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.core.interfaces import Policy
 from perfcal_runtime.core.platform import Platform
-from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.devices.base import HOST, NODE, WorkerSpec
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.simulated import (
     Durations,
@@ -27,11 +27,11 @@ from perfcal_runtime.executors.simulated import (
     with_noise,
 )
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import HOST, NODE, Device
+from perfcal_runtime.models.schema import Device
 from perfcal_runtime.perfmodel.history import History
 from perfcal_runtime.policies import make_policy
-from perfcal_runtime.runtime import Runtime
-from perfcal_runtime.session import Setting, Statistics
+from perfcal_runtime.runtime import Runtime, SessionRuntime, session_of
+from perfcal_runtime.session import Session, Statistics
 from perfcal_runtime.simulation.bounds import Bounds
 from perfcal_runtime.trace import Trace
 
@@ -60,7 +60,7 @@ def modelled_platform(model: Model, workers: Mapping[str, int] | None) -> Platfo
         device = records[name]
         memories = _memories(device, count, taken)
         for index, memory in enumerate(memories):
-            label = memory if device.kind == "cuda" else f"{name}{index}"
+            label = memory if device.is_accelerator else f"{name}{index}"
             specs.append(WorkerSpec(name=label, device=name, kind=device.kind, memory=memory))
             if memory not in device.memories and device.memories:
                 linked_like[memory] = device.memories[0]
@@ -77,8 +77,8 @@ def modelled_platform(model: Model, workers: Mapping[str, int] | None) -> Platfo
         if not any((kernel.name, device) in modelled for device in counts):
             raise UnmodelledError(
                 f"the model has no {kernel.name} on {' or '.join(counts)}, so it cannot be "
-                f"simulated. Measure it with: perfcal calibrate --kernels {kernel.name[1:]} "
-                f"--precisions {kernel.name[0]}"
+                f"simulated. Measure it with: perfcal calibrate --kernels {kernel.family} "
+                f"--precisions {kernel.precision}"
             )
         return False
 
@@ -103,7 +103,7 @@ def _memories(device: Device, count: int, taken: set[str]) -> list[str]:
     known = [memory for memory in device.memories if memory != HOST]
     if device.kind == "cpu" and not known:
         return [HOST] * count
-    stem, sharing = "cuda", 1
+    stem, sharing = device.kind, 1
     if device.kind == "cpu":
         stem, sharing = NODE, max(1, device.workers // len(known))
     unused = (name for number in itertools.count() if (name := f"{stem}{number}") not in taken)
@@ -191,7 +191,7 @@ def simulate_once(
         virtual_runtime(platform, policy, durations, history=history, trace=trace) as runtime,
     ):
         if bounds is not None:
-            runtime._scheduler.observers.append(bounds)
+            session_of(runtime).scheduler.observers.append(bounds)
         program(runtime)
         runtime.wait()
         return runtime.statistics()
@@ -219,5 +219,5 @@ def virtual_runtime(
     history: History | None = None,
     trace: Trace | None = None,
 ) -> Runtime:
-    setting = Setting(platform.twin(), SimulatedExecutor(durations), history or History())
-    return Runtime._within(setting, policy, trace)
+    executor = SimulatedExecutor(durations)
+    return SessionRuntime(Session(platform.twin(), executor, history or History(), policy, trace))

@@ -224,7 +224,7 @@ def test_a_bad_right_hand_side_is_refused(rt):
 
 
 def test_fill_past_the_memory_is_refused_before_the_supernodes_are_found(rt, monkeypatch):
-    monkeypatch.setattr("perfcal_runtime.linalg.arguments.host_bytes", lambda: 100_000)
+    monkeypatch.setattr("perfcal_runtime.devices.cpu.topology.host_bytes", lambda: 100_000)
     monkeypatch.setattr(analysis, "amalgamate", None)
     with pytest.raises(InputError, match=r"with [\d,]+ entries, needs .* of memory here"):
         linalg.sparse_factor(rt, laplacian(10, 10, 10))

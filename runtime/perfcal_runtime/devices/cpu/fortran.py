@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from perfcal_runtime.devices.cpu.library import Library
-from perfcal_runtime.devices.routines import PRECISIONS, SIGNATURES, Routine
+from perfcal_runtime.devices.routines import PRECISIONS, SIGNATURES, Routine, split_name
 from perfcal_runtime.errors import InputError
 
 _Function = ctypes.CFUNCTYPE(None)
@@ -72,7 +72,8 @@ def bind(library: Library, watch: Stopwatch, name: str) -> Routine:
     address = library.address(name)
     if address is None:
         raise InputError(f"{library.label} has no {name}; run it on a worker with another library")
-    signature, dtype = SIGNATURES[name[1:]], PRECISIONS[name[0]]
+    precision, family = split_name(name)
+    signature, dtype = SIGNATURES[family], PRECISIONS[precision]
     real = dtype.char.lower()
     integer = "i" if library.integer_bytes == 4 else "q"
     formats = dict.fromkeys(_FLAGS, "c") | {"i": integer, "!": integer, "p": "P", "r": real}

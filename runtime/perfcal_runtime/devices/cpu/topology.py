@@ -12,6 +12,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfcal_runtime.errors import InputError
+
 #: Favoured cores of one type turbo a few percent higher. Another type is slower by more than this.
 _SAME_TYPE = 0.85
 
@@ -123,3 +125,11 @@ def host_bytes() -> int:
     limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def require_host_memory(what: str, nbytes: int, advice: str) -> None:
+    if nbytes > 0.9 * host_bytes():
+        raise InputError(
+            f"{what} needs {nbytes / 1e9:,.1f} GB, over 90% of the {host_bytes() / 1e9:,.1f} GB "
+            f"of memory here: {advice}"
+        )

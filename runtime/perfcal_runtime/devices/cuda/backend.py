@@ -22,6 +22,7 @@ from perfcal_runtime.devices.routines import (
     Routine,
     Routines,
     leading_dimension,
+    split_name,
 )
 from perfcal_runtime.errors import InputError
 
@@ -49,7 +50,7 @@ class CudaBackend:
     def __init__(self, cuda: Cuda, gpu: int, stream: Stream) -> None:
         self._cuda, self._gpu, self._stream = cuda, gpu, stream
         self._flags = cuda.flag_values()
-        self._flight = _Launch()
+        self._pending = _Launch()
         self._in_flight: set[_Launch] = set()
         self.routines = Routines(self._bind)
 
@@ -72,8 +73,8 @@ class CudaBackend:
 
     def time_call(self, call: Callable[[], object]) -> CallTime:
         self._cuda.wait(self._stream)
-        flight = self._flight
-        flight.first_routine_at = None
+        pending = self._pending
+        pending.first_routine_at = None
         began = submission = 0.0
 
         def clocked() -> None:
@@ -84,12 +85,12 @@ class CudaBackend:
 
         seconds = self.launch(clocked)()
         # The idle GPU waits while Python checks the arguments; C code would not see that.
-        waiting = (flight.first_routine_at or began) - began
+        waiting = (pending.first_routine_at or began) - began
         return CallTime(max(seconds - waiting, _EVENT_RESOLUTION), submission)
 
     def launch(self, call: Callable[[], object]) -> Callable[[], float]:
-        flight = self._flight
-        flight.held.append(call)
+        pending = self._pending
+        pending.held.append(call)
         start = self._cuda.record(self._stream)
         try:
             call()
@@ -97,15 +98,15 @@ class CudaBackend:
             self._cuda.wait(self._stream)  # what it queued before failing still uses its operands
             raise
         finally:
-            self._flight = _Launch()
+            self._pending = _Launch()
         end = self._cuda.record(self._stream)
-        self._in_flight.add(flight)
+        self._in_flight.add(pending)
 
         def finish() -> float:
             seconds = self._cuda.seconds(self._gpu, start, end)
-            self._in_flight.discard(flight)
-            flight.held.clear()
-            for info, failure in flight.statuses:
+            self._in_flight.discard(pending)
+            pending.held.clear()
+            for info, failure in pending.statuses:
                 if info[0] > 0:
                     raise failure(int(info[0]))
                 if info[0] < 0:
@@ -126,12 +127,12 @@ class CudaBackend:
     def drain(self) -> None:
         """Wait for launches that nobody waited for, and let go of their buffers."""
         self._cuda.wait(self._stream)
-        for flight in [self._flight, *self._in_flight]:
-            flight.held.clear()
+        for pending in [self._pending, *self._in_flight]:
+            pending.held.clear()
         self._in_flight.clear()
 
     def _bind(self, name: str) -> Routine:
-        letter, family = name[0], name[1:]
+        letter, family = split_name(name)
         if family in _CUBLAS:
             return self._bind_blas(name, _CUBLAS[family])
         if family in _COMPOSED:
@@ -143,7 +144,7 @@ class CudaBackend:
 
     def _bind_blas(self, name: str, signature: str) -> Routine:
         function = self._cuda.blas(name, signature, self._stream)
-        dtype = PRECISIONS[name[0]]
+        dtype = PRECISIONS[split_name(name)[0]]
         flags = [(i, self._flags[each]) for i, each in enumerate(signature) if each in self._flags]
         # cuBLAS reads a host scalar before it returns, so one slot serves every call.
         slots = {
@@ -184,18 +185,18 @@ class CudaBackend:
     ) -> None:
         """Queue a factorisation, then a copy of its `info` to be read when the launch has ended."""
         cuda = self._cuda
-        work = cuda.empty((max(size, 1),), PRECISIONS[name[0]])
+        work = cuda.empty((max(size, 1),), PRECISIONS[split_name(name)[0]])
         info, on_host = cuda.empty((1,), _INFO), cuda.empty_pinned((1,), _INFO)
-        self._flight.held += work, info
-        self._flight.statuses.append((on_host, failure))
+        self._pending.held += work, info
+        self._pending.statuses.append((on_host, failure))
         function = cuda.solver(name)
         self._mark()
         function(*problem, cuda.address(work), after_work, cuda.address(info))
         cuda.copy(on_host, info, Runs(_INFO.itemsize, 1, 0, 0), self._stream)
 
     def _mark(self) -> None:
-        if self._flight.first_routine_at is None:
-            self._flight.first_routine_at = perf_counter()
+        if self._pending.first_routine_at is None:
+            self._pending.first_routine_at = perf_counter()
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfcal_runtime.devices.base import Array
-from perfcal_runtime.devices.routines import DType
+from perfcal_runtime.devices.base import Array, NoGpuError
+from perfcal_runtime.devices.routines import DType, split_name
 
 Stream = Any
 Event = Any
@@ -24,10 +24,6 @@ Event = Any
 _INVALID_VALUE = 1
 _NO_DEVICE = 100
 _PORTABLE = 1  # pinned for every GPU
-
-
-class NoGpuError(Exception):
-    """CUDA is of no use here. The message says why, in one line."""
 
 
 @dataclass(frozen=True)
@@ -183,10 +179,11 @@ class Cuda:
         """A cuBLAS function on this thread's handle. It takes scalars by their host address."""
         handle = self._cuda.device.get_cublas_handle()
         self._cublas.setPointerMode(handle, self._cublas.CUBLAS_POINTER_MODE_HOST)
-        if name[1:] == "trmm":
+        _, family = split_name(name)
+        if family == "trmm":
             trmm = self._unwrapped(name, signature + "pi", handle, stream)
             return lambda *values: trmm(*values, *values[-2:])  # in place: the result is b
-        if name[1:] == "herk":
+        if family == "herk":
             return self._unwrapped(name, signature, handle, stream)
         return partial(getattr(self._cublas, name), handle)
 

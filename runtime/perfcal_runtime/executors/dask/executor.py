@@ -35,20 +35,20 @@ from perfcal_runtime.core.handles import Handle, Transfer
 from perfcal_runtime.core.platform import Worker
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
+from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask import remote
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask, members
 from perfcal_runtime.executors.dask.nodes import Fleet
 from perfcal_runtime.executors.dask.serialisation import serialise
 from perfcal_runtime.executors.threads import ThreadedExecutor
-from perfcal_runtime.models.schema import HOST
 
 #: How long a run waits for a new worker once it has lost them all.
-DESERTED_SECONDS = 20.0
+NO_WORKER_SECONDS = 20.0
 _WATCH_SECONDS = 0.5
 _CLOSING_SECONDS = 2.0
 _BATCH_SECONDS = 0.002
-_MOST_CARRIERS = 8
+_MOST_COPIERS = 8
 
 
 class _Submission(NamedTuple):
@@ -67,30 +67,30 @@ class DaskExecutor(ThreadedExecutor):
         self._resources = resources
         self._session = f"{remote.PREFIX}-{uuid.uuid4().hex}"
         self._keys = itertools.count()
-        self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._actions: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._transfers: SimpleQueue[Transfer | None] = SimpleQueue()
-        self._flights: dict[int, _Submission] = {}
+        self._submissions: dict[int, _Submission] = {}
         self._clock_offsets: dict[str, float] = {}
-        self._carriers = min(2 * len(self._nodes), _MOST_CARRIERS)
+        self._copiers = min(2 * len(self._nodes), _MOST_COPIERS)
 
     def open(self, scheduler: Scheduler) -> None:
         super().open(scheduler)
         client, session = self._client, self._session
         self._resources.callback(self._leave)
         self._resources.enter_context(_tuned(client))
-        client.subscribe_topic(session, self._heard)
+        client.subscribe_topic(session, self._on_report)
         client.run_on_scheduler(remote.forbid_stealing)
-        seats = {node.address: (session, node.workers) for node in self._nodes.values()}
-        for address, error in ask(client, remote.open_slots, seats, SLOW_SECONDS).items():
+        slots = {node.address: (session, node.workers) for node in self._nodes.values()}
+        for address, error in ask(client, remote.open_slots, slots, SLOW_SECONDS).items():
             if error is not None:
                 raise InputError(f"cluster: worker {address} failed ({error!r}); see its log")
         self.spawn("dispatch", self._serve)
         self.spawn("watch", self._watch)
-        for _ in range(self._carriers):
-            self.spawn("carry", self._carry)
+        for _ in range(self._copiers):
+            self.spawn("carry", self._copy_transfers)
 
     def start(self, task: Task, worker: Worker) -> None:
-        self._chores.put(partial(self._submit, task, worker))
+        self._actions.put(partial(self._submit, task, worker))
 
     def copy(self, transfer: Transfer) -> None:
         handle, target = transfer.handle, transfer.target
@@ -108,17 +108,17 @@ class DaskExecutor(ThreadedExecutor):
             return
         else:
             transfer.blank = True
-        self._chores.put(partial(self._arrived, transfer, self.now()))
+        self._actions.put(partial(self._arrived, transfer, self.now()))
 
     def close(self) -> None:
         with self._resources:
-            self._chores.put(None)
-            for _ in range(self._carriers):
+            self._actions.put(None)
+            for _ in range(self._copiers):
                 self._transfers.put(None)
             super().close()
 
     def _leave(self) -> None:
-        self._flights.clear()
+        self._submissions.clear()
         if self.scheduler.coherence is not None:
             self.scheduler.coherence.clear()
         if self._client.status == "running":
@@ -127,9 +127,9 @@ class DaskExecutor(ThreadedExecutor):
             ask(self._client, remote.close_slots, everyone, _CLOSING_SECONDS)
 
     def _serve(self) -> None:
-        while (chore := self._chores.get()) is not None and self.scheduler.stopped is None:
-            chore()
-            del chore  # it may be the last to hold a future
+        while (action := self._actions.get()) is not None and self.scheduler.stopped is None:
+            action()
+            del action  # it may be the last to hold a future
 
     def _place(self, node: str, function: Callable[..., Any], *args: Any, priority: float) -> Any:
         return self._client.submit(
@@ -143,7 +143,7 @@ class DaskExecutor(ThreadedExecutor):
 
     def _submit(self, task: Task, worker: Worker) -> None:
         try:
-            order = self._order(task)
+            order = self._message(task)
         except Exception as error:  # the user's function or arguments cannot be pickled
             self.finish(task, self.now(), self.now(), error)
             return
@@ -151,13 +151,13 @@ class DaskExecutor(ThreadedExecutor):
         inputs = [replica.array if mode.reads else None for replica, mode in replicas]
         place = partial(self._place, worker.memory.name, priority=float(task.priority))
         future = place(remote.execute, order, *inputs)
-        self._flights[task.id] = _Submission(task, future, self.now())
+        self._submissions[task.id] = _Submission(task, future, self.now())
         written = [replica for replica, mode in replicas if mode.writes]
         for position, replica in enumerate(written):
             whole = len(written) == 1
             replica.array = future if whole else place(operator.getitem, future, position)
 
-    def _order(self, task: Task) -> bytes:
+    def _message(self, task: Task) -> bytes:
         assert task.call is not None
         handles = [handle for handle, _ in task.accesses]
         operands = [
@@ -177,18 +177,18 @@ class DaskExecutor(ThreadedExecutor):
         )
         return pickle.dumps(order)
 
-    def _heard(self, event: tuple[float, list[Any]]) -> None:
+    def _on_report(self, event: tuple[float, list[Any]]) -> None:
         """On the client's event loop."""
-        self._chores.put(partial(self._reported, remote.TaskReport(*event[1]), self.now()))
+        self._actions.put(partial(self._reported, remote.TaskReport(*event[1]), self.now()))
 
     def _reported(self, report: remote.TaskReport, heard: float) -> None:
-        flight = self._flights.pop(report.serial, None)
-        if flight is None:  # Dask has run it again, for a result that was lost
+        submission = self._submissions.pop(report.serial, None)
+        if submission is None:  # Dask has run it again, for a result that was lost
             return
         # No report arrives before it is sent, so the least difference is nearest the true one.
         offset = min(self._clock_offsets.get(report.address, math.inf), heard - report.end)
         self._clock_offsets[report.address] = offset
-        start = max(report.start + offset, flight.sent)
+        start = max(report.start + offset, submission.sent)
         try:
             outcome, failed = (
                 pickle.loads(report.outcome) if report.outcome else None,
@@ -196,11 +196,11 @@ class DaskExecutor(ThreadedExecutor):
             )
         except Exception as error:  # of a type that only the node can import
             outcome, failed = error, True
-        flight.task.value = None if failed else outcome
+        submission.task.value = None if failed else outcome
         end = start + report.end - report.start
-        self.finish(flight.task, start, end, outcome if failed else None)
+        self.finish(submission.task, start, end, outcome if failed else None)
 
-    def _carry(self) -> None:
+    def _copy_transfers(self) -> None:
         while (transfer := self._transfers.get()) is not None and self.scheduler.stopped is None:
             start, array = self.now(), transfer.handle.host_array()
             if transfer.target.memory.name == HOST:
@@ -224,18 +224,18 @@ class DaskExecutor(ThreadedExecutor):
                 self.wake()
 
     def _watch(self) -> None:
-        manned = self.now()
+        last_seen = self.now()
         while not self._closing.wait(_WATCH_SECONDS):
             if self._client.status != "running":
                 raise ConnectionError("the connection to the Dask scheduler is lost")
-            self._chores.put(self._fail_stranded)
+            self._actions.put(self._fail_stranded)
             with suppress(OSError):  # a busy scheduler, or one whose end the client will notice
                 present = members(self._client, _CLOSING_SECONDS)
                 for node in [each for each in self._alive.values() if each.address not in present]:
                     self._lose(node.name)
                 if present:
-                    manned = self.now()
-                elif self.now() - manned > DESERTED_SECONDS:
+                    last_seen = self.now()
+                elif self.now() - last_seen > NO_WORKER_SECONDS:
                     raise RuntimeError("every worker of the cluster has died")
 
     def _lose(self, name: str) -> None:
@@ -250,9 +250,9 @@ class DaskExecutor(ThreadedExecutor):
 
     def _fail_stranded(self) -> None:
         """End the tasks that Dask has given up on, such as one that kills its workers."""
-        for task, future, sent in list(self._flights.values()):
+        for task, future, sent in list(self._submissions.values()):
             if future.status in ("error", "cancelled"):
-                del self._flights[task.id]
+                del self._submissions[task.id]
                 gone = ConnectionError("Dask has cancelled it")
                 error = gone if future.status == "cancelled" else future.exception()
                 self.finish(task, sent, self.now(), error)

@@ -20,15 +20,15 @@ import numpy as np
 from distributed import Worker
 
 from perfcal_runtime import devices, kernels
-from perfcal_runtime.codelets import Codelet
-from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.codelets import Codelet, can_run
+from perfcal_runtime.devices.base import NODE, WorkerSpec
 from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.devices.cpu.topology import Core
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.devices.planning import MOST_CPU_WORKERS, checked_counts
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, answering_workers, ask
-from perfcal_runtime.executors.dask.serialisation import built_in_kernels
-from perfcal_runtime.models.schema import NODE, Fingerprint
+from perfcal_runtime.kernels import built_in_kernels
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -81,7 +81,7 @@ def _library(name: str, path: str) -> NodeLibrary | InputError:
     except InputError as error:
         return error
     (spec,) = machine.workers
-    usable = [each.routine for each in built_in_kernels() if devices.can_run(spec, each)]
+    usable = [each.routine for each in built_in_kernels() if can_run(spec, each)]
     description = devices.fingerprint(machine).libraries[spec.device]
     return NodeLibrary(spec.blas or path, description, frozenset(filter(None, usable)))
 
@@ -114,7 +114,7 @@ class Fleet:
         return [worker for node in self.nodes for worker in node.workers]
 
     def can_run(self, spec: WorkerSpec, kernel: Codelet) -> bool:
-        """As `devices.can_run`, with no need of the node's library on this machine."""
+        """As `can_run`, with no need of the node's library on this machine."""
         library = next(node.library for node in self.nodes if node.name == spec.memory)
         served = library is None or kernel.routine is None or kernel.routine in library.routines
         return served and any(each.kind == "cpu" for each in kernel.implementations)
@@ -126,7 +126,7 @@ class _Share(NamedTuple):
     address: str
     probe: Probe
     cores: list[Core]
-    seats: int  # how many of them may be busy
+    slots: int  # how many of them may be busy
 
     @property
     def hardware(self) -> str:
@@ -151,7 +151,7 @@ def plan_fleet(
     probes: Mapping[str, Probe], workers: Mapping[str, int] | None, known: Fingerprint | None
 ) -> Fleet:
     """Choose the nodes. `workers` counts cores by class, and classes keep their `known` names."""
-    shares = _deal(probes)
+    shares = _divide_cores(probes)
     names = _class_names(shares, known.hardware if known else {})
     numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
     nodes, libraries = [], {}
@@ -164,7 +164,7 @@ def plan_fleet(
         plain = share.probe.fingerprint.libraries["cpu"]
         libraries[device] = library.description if library else plain
         # Under a quota there are more cores than seats, and other containers use them too.
-        places = [[core] for core in share.cores] if share.seats == len(share.cores) else []
+        places = [[core] for core in share.cores] if share.slots == len(share.cores) else []
         specs = [
             WorkerSpec(
                 name=f"{device}{'.' if device[-1].isdigit() else ''}{next(numbers[device])}",
@@ -189,7 +189,7 @@ def plan_fleet(
     return Fleet(tuple(nodes), Fingerprint(hardware=hardware, libraries=libraries))
 
 
-def _deal(probes: Mapping[str, Probe]) -> list[_Share]:
+def _divide_cores(probes: Mapping[str, Probe]) -> list[_Share]:
     """In an order that does not depend on when the workers joined, or on their ports."""
 
     def mask(address: str) -> tuple[str, int, tuple[int, ...]]:
@@ -207,13 +207,13 @@ def _deal(probes: Mapping[str, Probe]) -> list[_Share]:
             free = [core for core in cores if (host, core.cpu) not in taken]
             part = free[: -(-len(free) // (len(addresses) - position))]
             part = [core for core in part if core.tier == part[0].tier]
-            seats = max(min(len(part), found.threads, MOST_CPU_WORKERS), 1)
+            slots = max(min(len(part), found.threads, MOST_CPU_WORKERS), 1)
             if quota < len(cores):
-                seats = max(min(seats, quota // len(addresses)), 1)
+                slots = max(min(slots, quota // len(addresses)), 1)
             else:
-                part = part[:seats]
+                part = part[:slots]
             taken.update((host, core.cpu) for core in part)
-            shares.append(_Share(address, found, part, seats))
+            shares.append(_Share(address, found, part, slots))
     return shares
 
 
@@ -245,11 +245,11 @@ def _assign(
     for share in shares:
         own = names[share.hardware]
         if left is None:
-            assigned.append((share, next(turns) if own == main else own, share.seats))
+            assigned.append((share, next(turns) if own == main else own, share.slots))
             continue
         able = [own, *libraries] if own == main else [own]
         device = next((each for each in able if left[each]), own)
-        assigned.append((share, device, min(left[device], share.seats)))
+        assigned.append((share, device, min(left[device], share.slots)))
         left[device] -= assigned[-1][2]
     for device in +left if left else ():
         if device not in (*names.values(), *libraries):
@@ -260,7 +260,7 @@ def _assign(
             )
         raise InputError(
             f"workers: too few cores are left for {device}. The cluster has "
-            f"{sum(share.seats for share in shares)} on {len(shares)} nodes, and each node takes "
+            f"{sum(share.slots for share in shares)} on {len(shares)} nodes, and each node takes "
             "one class; ask for fewer"
         )
     return assigned

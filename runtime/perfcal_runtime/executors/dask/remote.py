@@ -24,9 +24,9 @@ from numpy.typing import NDArray
 
 from perfcal_runtime import devices
 from perfcal_runtime.codelets import Function
+from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.executors.dask.serialisation import serialise
-from perfcal_runtime.models.schema import HOST
 
 #: Opens every key of ours, and is the name under which Dask's dashboard shows them.
 PREFIX = "perfcal"
@@ -74,14 +74,14 @@ class WorkerSlots:
 
     @contextmanager
     def taken(self, routine: str | None) -> Iterator[None]:
-        spec = seat = self._free.get()
+        spec = slot = self._free.get()
         try:
             if routine and spec.blas and load_library(spec.blas).address(routine) is None:
                 spec = replace(spec, blas=None)  # it is the work of a node that has died
             with devices.open_backend(spec):
                 yield
         finally:
-            self._free.put(seat)
+            self._free.put(slot)
 
     def close(self) -> None:
         self._limits.close()
@@ -116,10 +116,10 @@ def execute(packed: bytes, *inputs: NDArray[Any] | None) -> Any:
     """Gives the one operand that the task writes, or a tuple of them. No input means zeros."""
     order: TaskMessage = pickle.loads(packed)
     worker = get_worker()
-    seats = worker.extensions.get(order.session)  # one that joined later has none
+    slots = worker.extensions.get(order.session)  # one that joined later has none
     with MEASURING:
         pass
-    with seats.taken(order.routine) if seats else ExitStack():
+    with slots.taken(order.routine) if slots else ExitStack():
         operands = [_prepare(*each) for each in zip(order.operands, inputs, strict=True)]
         start = end = perf_counter()
         try:

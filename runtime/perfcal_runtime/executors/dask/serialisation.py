@@ -11,6 +11,7 @@ import cloudpickle
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Codelet, Function
+from perfcal_runtime.kernels import built_in_kernels
 
 
 def serialise(value: object) -> bytes:
@@ -41,9 +42,3 @@ def _built_in_functions() -> dict[int, tuple[str, int]]:
 
 def _built_in_function(kernel: str, position: int) -> Function:
     return kernels.get(kernel).implementations[position].function
-
-
-def built_in_kernels() -> list[Codelet]:
-    return [
-        kernels.get(letter + name) for name in kernels.FAMILIES for letter in kernels.PRECISIONS
-    ]

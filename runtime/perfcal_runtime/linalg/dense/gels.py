@@ -15,7 +15,7 @@ from perfcal_runtime.linalg.arguments import (
     working_dtype,
 )
 from perfcal_runtime.linalg.dense import qr_tasks
-from perfcal_runtime.linalg.dense.geqrf import QR
+from perfcal_runtime.linalg.dense.geqrf import QR, reflectors_of
 from perfcal_runtime.linalg.dense.qr_tasks import QrPanel
 from perfcal_runtime.linalg.dense.trsm import substitute
 from perfcal_runtime.linalg.elementwise import CHECK_RANK, RAISE_PEAKS
@@ -46,7 +46,7 @@ def lstsq(
 
     Raises `numpy.linalg.LinAlgError`, with the index, if `a` does not have full rank.
     """
-    matrix = a._operand(runtime) if isinstance(a, QR) else as_operand(runtime, a, "a")
+    matrix = reflectors_of(a).operand(runtime) if isinstance(a, QR) else as_operand(runtime, a, "a")
     given, vector = as_operand_or_vector(runtime, b, "b")
     rows, columns = matrix.shape
     others = require_length(given.shape, "b", "L", rows, f"a is {dimensions(matrix.shape)}")
@@ -61,14 +61,14 @@ def lstsq(
     widened = (max(rows, columns), min(rows, columns) + others)
     require_few_tasks(qr_tasks.count_qr_tasks(widened, size), size)
     blocks, eps = (size, size), float(np.finfo(working_dtype(matrix.dtype)).eps)
-    with Job(runtime, [matrix, given], upright=True) as job:
+    with Job(runtime, [matrix, given], column_major=True) as job:
         if rows < columns:
             grid = job.readable(matrix, "a", dtype, blocks)
             x = _least_norm(job, grid, job.copied(given, "b", dtype, blocks), eps)
         else:
             c = job.writable(given, "b", dtype, blocks, overwrite=overwrite)
             if isinstance(a, QR):
-                packed, panels = a._grids(job, dtype)
+                packed, panels = reflectors_of(a).grids(job, dtype)
                 job.end_checks()
             else:
                 packed = job.writable(matrix, "a", dtype, blocks, overwrite=overwrite)

@@ -30,7 +30,7 @@ from perfcal_runtime.linalg.operands import (
     tile_for,
 )
 from perfcal_runtime.linalg.tiled import TiledMatrix
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 from perfcal_runtime.simulation.autotune import SMALLEST, candidate_tiles
 
 Triple = tuple[int, int, int]  # along m, n and k
@@ -176,9 +176,7 @@ def product_tile(runtime: Runtime, product: Product, tile: int | None) -> int:
     # Only whether the scalars are zero or complex bears on the time.
     alpha, beta = (1j if product.dtype.kind == "c" else 1), int(product.beta != 0)
     flags = {"transa": product.transa, "transb": product.transb}
-    guess = (
-        _coarse_tile(product.sizes, runtime._scheduler.platform.workers) if tile is None else None
-    )
+    guess = _coarse_tile(product.sizes, session_of(runtime).workers) if tile is None else None
     return tile_for(runtime, tile, gemm, product.operands, guess, alpha=alpha, beta=beta, **flags)
 
 

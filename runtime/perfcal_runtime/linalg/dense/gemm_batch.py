@@ -20,7 +20,7 @@ from perfcal_runtime.linalg.arguments import MAX_TASKS, require_runtime
 from perfcal_runtime.linalg.dense.gemm import Product, Triple, as_operands, product_tasks
 from perfcal_runtime.linalg.job import Job
 from perfcal_runtime.linalg.operands import Matrix, as_result, given_tile
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 #: Pieces for each worker that splitting may add. Finer ones cannot improve the balance.
 MAX_PIECES = 64
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 class Splitter:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._platform = platform = runtime._scheduler.platform
+        self._platform = platform = session_of(runtime).platform
         devices = [platform.overheads(worker.spec) for worker in platform.workers]
         self._overhead = max(each.task_seconds for each in devices) or TASK_SECONDS
         self._known: dict[tuple[object, ...], Piece] = {}
@@ -74,16 +74,16 @@ class Splitter:
                 sizes = min(step[0], m - i), min(step[1], n - j), k
                 key = (product.dtype, sizes)
                 if key not in self._known:
-                    self._known[key] = self._price(product, sizes)
+                    self._known[key] = self._cost(product, sizes)
                 yield self._known[key]
 
-    def _price(self, product: Product, sizes: Triple) -> Piece:
+    def _cost(self, product: Product, sizes: Triple) -> Piece:
         m, n, k = sizes
         operands = [Handle(shape, product.dtype) for shape in ((m, k), (n, k), (m, n))]
         nbytes = sum(each.nbytes for each in operands)
-        with self._runtime._lock:
+        with session_of(self._runtime).executor.lock:
             kernel = kernels.for_dtype("gemm", product.dtype)
-            call = self._runtime._catalogue.call(kernel, operands, {})
+            call = session_of(self._runtime).predictor.call(kernel, operands, {})
         host, seconds = self._platform.host, []
         for worker in self._platform.workers:
             memory = worker.memory

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,27 @@ from perfcal_runtime.linalg.operands import (
     given_tile,
     tile_for,
 )
-from perfcal_runtime.linalg.tiled import TiledMatrix
+from perfcal_runtime.linalg.tiled import TiledMatrix, grid_of, usable_grid
 from perfcal_runtime.runtime import Runtime
+
+
+class Reflectors(NamedTuple):
+    """The contents of a QR factorisation."""
+
+    packed: Any  # R over the reflectors: an array or a tiled matrix
+    panels: Sequence[tuple[Sequence[EliminationStep], Operand]]
+    tile: int
+
+    def operand(self, runtime: Runtime) -> Operand:
+        return as_operand(runtime, self.packed, "the factorisation")
+
+    def grids(self, job: Job, dtype: np.dtype[Any]) -> tuple[Grid, list[QrPanel]]:
+        """The packed matrix and its panels, for a column-major job to read."""
+        packed = job.readable(self.operand(job.runtime), None, dtype, (self.tile, self.tile))
+        return packed, [
+            QrPanel(steps, job.readable(t, None, dtype, (t.shape[0], t.shape[1] // len(steps))))
+            for steps, t in self.panels
+        ]
 
 
 class QR:
@@ -56,9 +75,9 @@ class QR:
         """The upper triangular factor, min(m, n) x n. It is made on first use."""
         if not isinstance(self._packed, TiledMatrix):
             return np.triu(self._packed[: min(self.shape)])
-        runtime = self._packed._grid.runtime
+        runtime = grid_of(self._packed).runtime
         with Job(runtime, []) as job:
-            r = qr_tasks.copy_r(job, self._packed._usable(runtime, "the factorisation"))
+            r = qr_tasks.copy_r(job, usable_grid(self._packed, runtime, "the factorisation"))
             job.keep(r)
         return TiledMatrix(r)
 
@@ -70,16 +89,9 @@ class QR:
                 as_result(t).free()
             self._panels = ()
 
-    def _operand(self, runtime: Runtime) -> Operand:
-        return as_operand(runtime, self._packed, "the factorisation")
 
-    def _grids(self, job: Job, dtype: np.dtype[Any]) -> tuple[Grid, list[QrPanel]]:
-        """The packed matrix and its panels, for an upright job to read."""
-        packed = job.readable(self._operand(job.runtime), None, dtype, (self.tile, self.tile))
-        return packed, [
-            QrPanel(steps, job.readable(t, None, dtype, (t.shape[0], t.shape[1] // len(steps))))
-            for steps, t in self._panels
-        ]
+def reflectors_of(factors: QR) -> Reflectors:
+    return Reflectors(factors._packed, factors._panels, factors.tile)  # noqa: SLF001
 
 
 def qr(
@@ -103,7 +115,7 @@ def qr(
     size = tile_for(runtime, tile, qr, [matrix], tree=tree, overwrite=bool(overwrite))
     tasks = qr_tasks.count_qr_tasks(matrix.shape, size)
     require_few_tasks(2 * tasks if tree == "binary" else tasks, size)
-    with Job(runtime, [matrix], upright=True) as job:
+    with Job(runtime, [matrix], column_major=True) as job:
         packed = job.writable(matrix, "a", dtype, (size, size), overwrite=overwrite)
         job.end_checks()
         panels = qr_tasks.factorise(job, packed, tree)
@@ -132,17 +144,18 @@ def apply_q(
     trans = (
         "N" if flag("trans", trans, "NC" if factors.dtype.kind == "c" else "NTC") == "N" else "C"
     )
-    packed, order = factors._operand(runtime), factors.shape[0]
+    reflectors = reflectors_of(factors)
+    packed, order = reflectors.operand(runtime), factors.shape[0]
     given, vector = as_operand_or_vector(runtime, c, "c", row=side == "R")
     others = require_length(given.shape, "c", side, order, f"Q is {order} x {order}")
     size, dtype = factors.tile, working_dtype(factors.dtype, given.dtype)
     given_tile(size, [given])
     require_few_tasks(
-        sum(len(steps) for steps, _ in factors._panels) * tile_count(others, size), size
+        sum(len(steps) for steps, _ in reflectors.panels) * tile_count(others, size), size
     )
-    with Job(runtime, [packed, given], upright=True) as job:
+    with Job(runtime, [packed, given], column_major=True) as job:
         product = job.writable(given, "c", dtype, (size, size), overwrite=overwrite)
-        vectors, panels = factors._grids(job, dtype)
+        vectors, panels = reflectors.grids(job, dtype)
         job.end_checks()
         qr_tasks.multiply(job, vectors, panels, product, side, trans)
         job.keep(product)

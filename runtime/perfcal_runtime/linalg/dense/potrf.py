@@ -25,7 +25,7 @@ from perfcal_runtime.linalg.graph import TaskGraph
 from perfcal_runtime.linalg.grid import LOWER, UPPER, Grid, tile_count
 from perfcal_runtime.linalg.job import Job
 from perfcal_runtime.linalg.operands import Matrix, as_operand, as_result, tile_for
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 MOST_TILES, MOST_ROWS = 8, 4096
 #: Stacks leave at least this many tasks to each worker in each step.
@@ -88,7 +88,7 @@ def _factorise(runtime: Runtime, graph: TaskGraph, a: Grid) -> None:
 
 def stack_height(runtime: Runtime, tile: int, tiles: int) -> int:
     """How many to take together, of so many that a step updates."""
-    scheduler = runtime._scheduler
+    scheduler = session_of(runtime).scheduler
     if scheduler.coherence is not None or len(runtime.workers) > 1:
         return 1
     spare = tiles // (TASKS_PER_WORKER * len(scheduler.platform.workers))

@@ -88,7 +88,7 @@ def factorise(job: Job, a: Grid, tree: str | None) -> list[QrPanel]:
     """Leave R in the upper triangle of `a`, and the reflectors below it."""
     geqrt, tpqrt = kernels.for_dtype("geqrt", a.dtype), kernels.for_dtype("tpqrt", a.dtype)
     (rows, columns), tiles = a.tiles.shape, a.tiles
-    workers = len(job.runtime._scheduler.platform.workers)
+    workers = len(job.session.workers)
     work = job.temporary((inner_block(a.blocks[1]), min(a.blocks[1], a.shape[1])), a.dtype)
     panels = []
     for k in range(min(rows, columns)):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from perfcal_runtime.linalg.arguments import require_few_tasks, require_room
+from perfcal_runtime.devices import KINDS
+from perfcal_runtime.linalg.arguments import require_few_tasks
 from perfcal_runtime.linalg.sparse.cost import SupernodeTable, device_costs
 from perfcal_runtime.linalg.sparse.ldlt import pivot_scales
 from perfcal_runtime.linalg.sparse.matrices import Sparse, Symmetric
@@ -18,10 +19,8 @@ from perfcal_runtime.linalg.sparse.ordering import Indices, Ordering, inverse
 from perfcal_runtime.linalg.sparse.panels import PanelLayout, panel_counts
 from perfcal_runtime.linalg.sparse.symbolic import amalgamate, find_rows
 from perfcal_runtime.linalg.sparse.task_graph import Capacity, PanelGroup, plan_groups
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
-#: The widest panel, where the caller names none. Wider ones scatter less, and leave fewer tasks.
-CORE_TILE, GPU_TILE = 256, 512
 #: A task holds a source, its targets and a work block, each at most this part of a GPU.
 _GPU_SHARE = 0.25
 
@@ -40,27 +39,27 @@ class Analysis:
 
 
 def default_tile(runtime: Runtime) -> int:
-    kinds = {worker.spec.kind for worker in runtime._scheduler.platform.workers}
-    return GPU_TILE if "cuda" in kinds else CORE_TILE
+    """The widest panel where the caller names none: that of the most demanding worker."""
+    return max(KINDS[worker.spec.kind].sparse_tile for worker in session_of(runtime).workers)
 
 
 def analyse(runtime: Runtime, problem: Symmetric, elimination: Ordering, tile: int) -> Analysis:
-    dtype, platform = problem.matrix.dtype, runtime._scheduler.platform
-    _require_room(runtime, problem, elimination.entries)
-    prices = device_costs(runtime, dtype)
+    dtype, platform = problem.matrix.dtype, session_of(runtime).platform
+    _require_memory(runtime, problem, elimination.entries)
+    costs = device_costs(runtime, dtype)
     # Small supernodes, which are the ones to merge, will run where small calls cost least.
-    nimblest = min(prices.values(), key=lambda each: each.supernode(1, 1))
+    lowest_overhead = min(costs.values(), key=lambda each: each.supernode(1, 1))
     supernodes = amalgamate(
-        elimination, SupernodeTable(nimblest, int(elimination.counts.max(initial=0)))
+        elimination, SupernodeTable(lowest_overhead, int(elimination.counts.max(initial=0)))
     )
     cuts = panel_counts(supernodes, tile)
     require_few_tasks(int((cuts * (cuts + 1) // 2).sum()), tile)
     lower = _lower_triangle(problem.matrix, supernodes.order)
     layout = PanelLayout(supernodes, find_rows(supernodes, lower), tile)
-    _require_room(runtime, problem, int(layout.offsets[-1]))
+    _require_memory(runtime, problem, int(layout.offsets[-1]))
     gpu = min(platform.capacities.values(), default=math.inf)
     capacity = Capacity(len(platform.workers), _GPU_SHARE * gpu / dtype.itemsize)
-    groups = plan_groups(layout, prices, capacity)
+    groups = plan_groups(layout, costs, capacity)
     form = Form(problem.method == "ldlt", problem.hermitian)
     return Analysis(
         problem=problem,
@@ -75,13 +74,12 @@ def analyse(runtime: Runtime, problem: Symmetric, elimination: Ordering, tile: i
     )
 
 
-def _require_room(runtime: Runtime, problem: Symmetric, entries: int) -> None:
-    if not runtime._executor.simulated:
-        require_room(
-            f"the factor of {problem.source}, with {entries:,} entries,",
-            entries * problem.matrix.dtype.itemsize,
-            "use a larger machine, or an iterative solver such as scipy.sparse.linalg.cg",
-        )
+def _require_memory(runtime: Runtime, problem: Symmetric, entries: int) -> None:
+    session_of(runtime).require_host_memory(
+        f"the factor of {problem.source}, with {entries:,} entries,",
+        entries * problem.matrix.dtype.itemsize,
+        "use a larger machine, or an iterative solver such as scipy.sparse.linalg.cg",
+    )
 
 
 def _lower_triangle(matrix: Sparse, order: Indices) -> Sparse:

@@ -13,16 +13,12 @@ import numpy as np
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import variant
+from perfcal_runtime.devices import KINDS
 from perfcal_runtime.devices.base import WorkerSpec
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 #: A number, or an array of them.
 Sizes = Any
-
-# What stands in, by kind of device, for whatever has not been measured.
-_SECONDS_PER_FLOP = {"cpu": 3e-11, "cuda": 1e-12}
-_COPY_BANDWIDTH = {"cpu": 3e9, "cuda": 5e10}
-_DISPATCH_SECONDS = {"cpu": 4e-6, "cuda": 2e-5}
 _TASK_SECONDS = 3e-5
 
 # Python's work round the kernels, in calls: see `numeric` and `substitution`.
@@ -41,9 +37,9 @@ class KernelCost:
         self._flags = variant(self._codelet, flags)
         model = runtime.model
         self._cost = model.find(self._codelet.name, spec.device, self._flags) if model else None
-        self._rate, self._dispatch = _SECONDS_PER_FLOP[spec.kind], dispatch
+        self._rate, self._dispatch = KINDS[spec.kind].seconds_per_flop, dispatch
         if self._cost is None:
-            runtime._catalogue.gaps.add((self._codelet.name, spec.device))
+            session_of(runtime).predictor.gaps.add((self._codelet.name, spec.device))
 
     def __call__(self, **dims: Sizes) -> Sizes:
         if self._cost is not None:
@@ -54,10 +50,10 @@ class KernelCost:
 
 class SparseCosts:
     def __init__(self, runtime: Runtime, spec: WorkerSpec, dtype: np.dtype[Any]) -> None:
-        device = runtime._scheduler.platform.overheads(spec)
+        device = session_of(runtime).platform.overheads(spec)
         self.task = device.task_seconds or _TASK_SECONDS
-        self._call = device.dispatch_seconds or _DISPATCH_SECONDS[spec.kind]
-        self._entry = dtype.itemsize / (device.copy_bandwidth or _COPY_BANDWIDTH[spec.kind])
+        self._call = device.dispatch_seconds or KINDS[spec.kind].dispatch_seconds
+        self._entry = dtype.itemsize / (device.copy_bandwidth or KINDS[spec.kind].copy_bandwidth)
 
         def kernel(family: str, **flags: Any) -> KernelCost:
             name = kernels.for_dtype(family, dtype).name
@@ -99,11 +95,11 @@ class SparseCosts:
 class SupernodeTable:
     """`SparseCosts.supernode` by interpolation, since amalgamation asks for thousands of them."""
 
-    def __init__(self, prices: SparseCosts, largest: int) -> None:
+    def __init__(self, costs: SparseCosts, largest: int) -> None:
         steps = np.arange(2 * max(largest, 128).bit_length() + 1)
         sizes = np.unique(np.append(0, np.rint(2 ** (steps / 2))))
         self._sizes: list[float] = sizes.tolist()
-        self._seconds: list[list[float]] = prices.supernode(sizes[:, None], sizes).tolist()
+        self._seconds: list[list[float]] = costs.supernode(sizes[:, None], sizes).tolist()
 
     def __call__(self, width: int, height: int) -> float:
         (i, across), (j, down) = self._locate(width), self._locate(height)
@@ -117,5 +113,5 @@ class SupernodeTable:
 
 
 def device_costs(runtime: Runtime, dtype: np.dtype[Any]) -> dict[str, SparseCosts]:
-    specs = {worker.device: worker.spec for worker in runtime._scheduler.platform.workers}
+    specs = {worker.device: worker.spec for worker in session_of(runtime).workers}
     return {device: SparseCosts(runtime, spec, dtype) for device, spec in specs.items()}

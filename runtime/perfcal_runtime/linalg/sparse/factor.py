@@ -33,7 +33,7 @@ from perfcal_runtime.linalg.sparse.numeric import (
 )
 from perfcal_runtime.linalg.sparse.ordering import find_ordering
 from perfcal_runtime.linalg.sparse.task_graph import Seconds, submission_order
-from perfcal_runtime.runtime import Runtime
+from perfcal_runtime.runtime import Runtime, session_of
 
 MAX_REFINEMENTS = 10
 #: Backward errors, in units of eps: one that needs no refinement, and the least that is refused.
@@ -105,14 +105,17 @@ class SparseFactor:
         with np.errstate(all="ignore"):
             b = sides.astype(self.dtype, copy=False)
             x = self._substitute(b)
-            if self._runtime._executor.simulated or not x.size:
-                return x
-            if not np.isfinite(x).all():
-                raise LinAlgError(
-                    f"the solution overflows {self.dtype}: {self._analysis.problem.source} is "
-                    "nearly singular, or it and b need scaling"
-                )
-            return self._refine(x, b) if self._analysis.form.with_diagonal else x
+            checked = session_of(self._runtime).compute_on_host(lambda: self._checked(x, b))
+        return x if checked is None else checked
+
+    def _checked(self, x: Array, b: Array) -> Array:
+        """The solution, known to be finite, and refined if the factor is an LDL^T."""
+        if not np.isfinite(x).all():
+            raise LinAlgError(
+                f"the solution overflows {self.dtype}: {self._analysis.problem.source} is "
+                "nearly singular, or it and b need scaling"
+            )
+        return self._refine(x, b) if x.size and self._analysis.form.with_diagonal else x
 
     def _substitute(self, b: Array) -> Array:
         order = self._analysis.order
@@ -193,21 +196,21 @@ def substitute(runtime: Runtime, analysis: Analysis, stores: Stores, x: NDArray[
     form, groups = analysis.form, analysis.groups
     sweeps = [(FORWARD, each) for each in range(len(groups))]
     sweeps += [(BACKWARD, each) for each in reversed(range(len(groups)))]
-    if runtime._ended is not None:
+    if not session_of(runtime).is_open:
         for kernel, each in sweeps:
             kernel(stores[each], x, panels=groups[each].panels, form=form)
         return
-    columns, workers = x.shape[1], len(runtime._scheduler.platform.workers)
+    columns, workers = x.shape[1], len(session_of(runtime).workers)
     parts = np.array_split(x, min(workers, max(columns // _LEAST_COLUMNS, 1)), axis=1)
     seconds = {
-        device: prices.substitution(analysis.widths, analysis.heights, parts[0].shape[1])
-        for device, prices in device_costs(runtime, x.dtype).items()
+        device: costs.substitution(analysis.widths, analysis.heights, parts[0].shape[1])
+        for device, costs in device_costs(runtime, x.dtype).items()
     }
     priced = [
         {name: float(each[group.span].sum()) for name, each in seconds.items()} for group in groups
     ]
-    factor = [runtime._data.borrow(store) for store in stores]
-    sides = [runtime._data.borrow(part) for part in parts]
+    factor = [session_of(runtime).data.borrow(store) for store in stores]
+    sides = [session_of(runtime).data.borrow(part) for part in parts]
     with _dropping(runtime, factor + sides):
         steps = [
             SparseTask(
@@ -238,7 +241,7 @@ def _factor_steps(
         group, own = analysis.groups[each], handles[each]
         args = {"stages": analysis.stages[each], "form": form}
         yield SparseTask(_factor_codelet(dtype), (work(group.work), own), args, group.seconds)
-        for targets, updates, entries, seconds in group.deliveries:
+        for targets, updates, entries, seconds in group.update_tasks:
             operands = work(entries), own, *(handles[target] for target in targets)
             kernel = _update_codelet(len(targets))
             yield SparseTask(kernel, operands, {"updates": updates, "form": form}, seconds)
@@ -264,7 +267,7 @@ def _run(runtime: Runtime, steps: Sequence[SparseTask], results: Sequence[Handle
         runtime.submit(kernel, *handles, args=args, priority=level, seconds=seconds)
         for (kernel, handles, args, seconds), level in zip(steps, levels, strict=True)
     ]
-    runtime._data.send_home(results)
+    session_of(runtime).data.start_write_back(results)
     first = None
     for task in reversed(tasks):  # so that the first wait is nearly the only one
         try:

@@ -13,15 +13,18 @@ from numpy.typing import NDArray
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, SCRATCH, R, W, codelet
-from perfcal_runtime.devices.backend import current_backend
 from perfcal_runtime.devices.base import Array
-from perfcal_runtime.kernels.define import BOTH
+from perfcal_runtime.devices.cpu.kind import CPU
+from perfcal_runtime.devices.cuda.kind import CUDA
+from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.linalg.sparse.ldlt import factorise_block
 from perfcal_runtime.linalg.sparse.ordering import Indices
 from perfcal_runtime.linalg.sparse.panels import Panel, Update
 
 #: Entries that a core scatters at once, so that their addresses stay in its cache.
 _SCATTER_ENTRIES = 1 << 15
+#: The kinds of device whose arrays `beside` and `on_host` know.
+_ARRAY_KINDS = (CPU.name, CUDA.name)
 
 
 def beside(operand: Array, values: NDArray[Any]) -> Array:
@@ -159,9 +162,9 @@ def _scatter(columns: Array, positions: Indices, target: Panel, store: Array) ->
 
 
 # Not decorators: the functions keep their names, so they can be pickled for other processes.
-ASSEMBLE = codelet(modes=(W,), name="sparse_assemble", devices=BOTH)(_assemble)
-FACTOR = codelet(modes=(SCRATCH, RW), name="sparse_factor", devices=BOTH)(_factor)
-UPDATE = codelet(modes=(SCRATCH, R, RW), name="sparse_update", devices=BOTH)(_update)
+ASSEMBLE = codelet(modes=(W,), name="sparse_assemble", devices=_ARRAY_KINDS)(_assemble)
+FACTOR = codelet(modes=(SCRATCH, RW), name="sparse_factor", devices=_ARRAY_KINDS)(_factor)
+UPDATE = codelet(modes=(SCRATCH, R, RW), name="sparse_update", devices=_ARRAY_KINDS)(_update)
 
 
 def _forward(store: Array, x: Array, *, panels: Sequence[Panel], form: Form) -> None:
@@ -190,5 +193,5 @@ def _backward(store: Array, x: Array, *, panels: Sequence[Panel], form: Form) ->
         trsm(whole[:width], own, side="L", transa=form.adjoint, diag=form.diag)
 
 
-FORWARD = codelet(modes=(R, RW), name="sparse_forward", devices=BOTH)(_forward)
-BACKWARD = codelet(modes=(R, RW), name="sparse_backward", devices=BOTH)(_backward)
+FORWARD = codelet(modes=(R, RW), name="sparse_forward", devices=_ARRAY_KINDS)(_forward)
+BACKWARD = codelet(modes=(R, RW), name="sparse_backward", devices=_ARRAY_KINDS)(_backward)

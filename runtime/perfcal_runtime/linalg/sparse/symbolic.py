@@ -36,16 +36,16 @@ class Supernodes:
 class _Forest:
     """Supernodes that are being merged. The later of two stands for both."""
 
-    def __init__(self, widths: Indices, heights: Indices, price: SupernodeCost) -> None:
+    def __init__(self, widths: Indices, heights: Indices, cost: SupernodeCost) -> None:
         self.widths: list[int] = widths.tolist()
         self.heights: list[int] = heights.tolist()
         self.entries: list[int] = (widths * (widths + 1) // 2 + widths * heights).tolist()
         self.merged_into = list(range(len(widths)))
-        self._price = functools.cache(price)
+        self._cost = functools.cache(cost)
 
     def merge(self, earlier: int, later: int, height: int) -> bool:
         """Make one supernode of that height out of two, if it pays."""
-        widths, heights, price = self.widths, self.heights, self._price
+        widths, heights, cost = self.widths, self.heights, self._cost
         width, entries = (
             widths[earlier] + widths[later],
             self.entries[earlier] + self.entries[later],
@@ -53,8 +53,8 @@ class _Forest:
         zeros = width * (width + 1) // 2 + width * height - entries
         if zeros > FREE_ZEROS + ZEROS_PER_ENTRY * entries:
             return False
-        apart = price(widths[earlier], heights[earlier]) + price(widths[later], heights[later])
-        if price(width, height) > apart:
+        apart = cost(widths[earlier], heights[earlier]) + cost(widths[later], heights[later])
+        if cost(width, height) > apart:
             return False
         widths[later], heights[later], self.entries[later] = width, height, entries
         self.merged_into[earlier] = later
@@ -73,7 +73,7 @@ class _Forest:
         return into
 
 
-def amalgamate(elimination: Ordering, price: SupernodeCost) -> Supernodes:
+def amalgamate(elimination: Ordering, cost: SupernodeCost) -> Supernodes:
     counts, size = elimination.counts, len(elimination.counts)
     continues = np.zeros(size, bool)
     continues[:-1] = (elimination.parent[:-1] == np.arange(1, size)) & (np.diff(counts) == -1)
@@ -81,7 +81,7 @@ def amalgamate(elimination: Ordering, price: SupernodeCost) -> Supernodes:
     node_of = np.searchsorted(lasts, np.arange(size + 1))
     parent = node_of[elimination.parent[lasts]]
 
-    forest = _Forest(np.diff(lasts, prepend=-1), counts[lasts] - 1, price)
+    forest = _Forest(np.diff(lasts, prepend=-1), counts[lasts] - 1, cost)
     waiting: dict[int, list[int]] = {}
     for node, above in enumerate(parent.tolist()):
         if children := waiting.pop(node, None):

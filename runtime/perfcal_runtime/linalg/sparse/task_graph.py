@@ -47,7 +47,7 @@ class PanelGroup:
     work: int
     assembly_seconds: Seconds
     seconds: Seconds
-    deliveries: list[UpdateTask]
+    update_tasks: list[UpdateTask]
 
 
 class Capacity(NamedTuple):
@@ -56,9 +56,9 @@ class Capacity(NamedTuple):
 
 
 def plan_groups(
-    layout: PanelLayout, prices: Mapping[str, SparseCosts], capacity: Capacity
+    layout: PanelLayout, costs: Mapping[str, SparseCosts], capacity: Capacity
 ) -> list[PanelGroup]:
-    return _Planner(layout, prices, capacity).groups()
+    return _Planner(layout, costs, capacity).groups()
 
 
 def submission_order(groups: list[PanelGroup]) -> list[int]:
@@ -70,31 +70,31 @@ def submission_order(groups: list[PanelGroup]) -> list[int]:
     ends = [0.0] * len(groups)
     for number, group in enumerate(groups):
         ends[number] += min(group.seconds.values())
-        for delivery in group.deliveries:
-            arrival = ends[number] + min(delivery.seconds.values())
-            for target in delivery.targets:
+        for update_task in group.update_tasks:
+            arrival = ends[number] + min(update_task.seconds.values())
+            for target in update_task.targets:
                 ends[target] = max(ends[target], arrival)
     return sorted(range(len(groups)), key=ends.__getitem__)
 
 
 class _Planner:
     def __init__(
-        self, layout: PanelLayout, prices: Mapping[str, SparseCosts], capacity: Capacity
+        self, layout: PanelLayout, costs: Mapping[str, SparseCosts], capacity: Capacity
     ) -> None:
-        self._layout, self._capacity, self._prices = layout, capacity, prices
+        self._layout, self._capacity, self._costs = layout, capacity, costs
         self._table = table = layout.updates()
         m, n = layout.lengths[table.source] - table.lo, table.hi - table.lo
         k = layout.widths[table.source]
         self._work = np.where(table.scattered, m * n, 0)
         # A row for each device class.
         self._panel_seconds = np.array(
-            [each.panel(layout.widths, layout.heights) for each in prices.values()]
+            [each.panel(layout.widths, layout.heights) for each in costs.values()]
         )
         self._update_seconds = np.array(
-            [each.update(m, n, k, table.scattered) for each in prices.values()]
+            [each.update(m, n, k, table.scattered) for each in costs.values()]
         )
         self._least_seconds = self._update_seconds.min(axis=0)
-        self._grain = GRAIN * max(each.task for each in prices.values())
+        self._grain = GRAIN * max(each.task for each in costs.values())
         self._bounds = self._cut(table)
         self._sizes = np.diff(layout.offsets[self._bounds]).tolist()
         self._group_of = np.repeat(np.arange(len(self._sizes)), np.diff(self._bounds))
@@ -153,9 +153,9 @@ class _Planner:
             panels=self._panels[first:end],
             inner=inner,
             work=int(self._work[own[inside]].max(initial=0)),
-            assembly_seconds={name: each.assembly(size) for name, each in self._prices.items()},
+            assembly_seconds={name: each.assembly(size) for name, each in self._costs.items()},
             seconds=self._by_device(seconds),
-            deliveries=[self._delivery(batch) for batch in self._batches(own[~inside])],
+            update_tasks=[self._update_task(batch) for batch in self._batches(own[~inside])],
         )
 
     def _batches(self, outer: Indices) -> Iterator[dict[int, Indices]]:
@@ -177,7 +177,7 @@ class _Planner:
         if batch:
             yield batch
 
-    def _delivery(self, batch: dict[int, Indices]) -> UpdateTask:
+    def _update_task(self, batch: dict[int, Indices]) -> UpdateTask:
         together = np.concatenate(list(batch.values()))
         return UpdateTask(
             targets=list(batch),
@@ -190,4 +190,4 @@ class _Planner:
         return np.asarray(self._update_seconds[:, updates].sum(axis=1))
 
     def _by_device(self, seconds: Floats) -> Seconds:
-        return dict(zip(self._prices, seconds.tolist(), strict=True))
+        return dict(zip(self._costs, seconds.tolist(), strict=True))

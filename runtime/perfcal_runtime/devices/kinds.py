@@ -1,16 +1,19 @@
-"""Which worker the calling thread is."""
+"""The table of device kinds, and the backend that the calling thread has opened from it."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
-from perfcal_runtime.devices.base import WorkerSpec
+from perfcal_runtime.devices.base import BlasBackend, DeviceKind, DeviceMemory, WorkerSpec
 from perfcal_runtime.devices.cpu.backend import CpuBackend
+from perfcal_runtime.devices.cpu.kind import CPU
 from perfcal_runtime.devices.cpu.library import load_library
-from perfcal_runtime.devices.routines import BlasBackend
+from perfcal_runtime.devices.cuda.kind import CUDA
+
+KINDS: dict[str, DeviceKind] = {kind.name: kind for kind in (CPU, CUDA)}
 
 
 class _ThreadState(threading.local):
@@ -29,18 +32,23 @@ def current_backend() -> BlasBackend:
 
 
 @contextmanager
-def as_current(
-    spec: WorkerSpec, opening: AbstractContextManager[BlasBackend]
-) -> Iterator[BlasBackend]:
-    """Pin the calling thread and make that backend its own; undo both afterwards."""
+def open_backend(spec: WorkerSpec) -> Iterator[BlasBackend]:
+    """Pin the calling thread as that worker and give it the worker's backend, for the block."""
     previous = _thread.backend
     # Open first: threads that a library starts while it loads would inherit the pinning.
-    with opening as backend, _pinned(spec.cpus):
+    with KINDS[spec.kind].open_backend(spec) as backend, _pinned(spec.cpus):
         _thread.backend = backend
         try:
             yield backend
         finally:
             _thread.backend = previous
+
+
+def open_memory(spec: WorkerSpec) -> DeviceMemory:
+    """The memory of an accelerator's worker. The caller closes it."""
+    opener = KINDS[spec.kind].open_memory
+    assert opener is not None
+    return opener(spec)
 
 
 @contextmanager

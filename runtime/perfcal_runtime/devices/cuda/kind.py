@@ -1,12 +1,14 @@
-"""Which GPUs there are, and their device classes."""
+"""The `DeviceKind` of NVIDIA GPUs: finding them, and naming their device classes."""
 
 from __future__ import annotations
 
 import os
 import re
 
-from perfcal_runtime.devices.base import WorkerSpec
-from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, NoGpuError
+from perfcal_runtime.devices.base import DeviceKind, NoGpuError, WorkerSpec
+from perfcal_runtime.devices.cuda.backend import open_cuda
+from perfcal_runtime.devices.cuda.cupy_adapter import Cuda
+from perfcal_runtime.devices.cuda.memory import CudaMemory
 
 _BRANDS = ("nvidia", "tesla", "geforce", "quadro")
 
@@ -44,3 +46,24 @@ def describe_libraries(spec: WorkerSpec) -> str:
 def _suffix(name: str) -> str:
     words = re.findall("[a-z0-9]+", name.lower())
     return "-".join([word for word in words if word not in _BRANDS] or words)
+
+
+CUDA = DeviceKind(
+    name="cuda",
+    open_backend=open_cuda,
+    describe_libraries=describe_libraries,
+    families=("gemm", "trsm", "trmm", "syrk", "herk", "potrf", "getrf", "gemqrt", "tpmqrt"),
+    discover=gpu_workers,
+    open_memory=CudaMemory,
+    visibility_variable="CUDA_VISIBLE_DEVICES",
+    seconds_per_flop=1e-12,
+    seconds_per_byte=1e-11,
+    copy_bandwidth=5e10,
+    dispatch_seconds=2e-5,
+    queue_seconds=1e-3,  # a further task would only stand before urgent ones
+    sparse_tile=512,
+    max_size=8192,
+    max_operand_bytes=2**29,
+    reference_size=384,
+    warm_up_seconds=0.25,
+)
