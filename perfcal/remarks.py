@@ -21,7 +21,7 @@ class Remark:
             return f"{self.source}: {self.cause}"
         shown = ", ".join(map(str, self.places[:_SHOWN_PLACES]))
         hidden = len(self.places) - _SHOWN_PLACES
-        unit = self.unit + "s" * (len(self.places) > 1)
+        unit = f"{self.unit}s" if len(self.places) > 1 else self.unit
         more = f" and {hidden} more" if hidden > 0 else ""
         return f"{self.source}, {unit} {shown}{more}: {self.cause}"
 

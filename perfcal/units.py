@@ -1,5 +1,7 @@
 """Quantities as people read them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 
@@ -21,3 +23,7 @@ def format_bytes(count: float) -> str:
 
 def format_fraction(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -119,7 +119,7 @@ Planner = Callable[[Settings, Sequence[Choice]], Plan]
 
 
 def header_of(plan: Plan, settings: Settings) -> Header:
-    """`settings` as the plan settled them."""
+    """The journal's header, with the open settings filled in from the plan."""
     workers = plan.machine.workers
     settled = replace(
         settings,

@@ -16,7 +16,15 @@ from perfcal.measure.survey import MachineFacts
 from perfcal.measure.table import Readings
 from perfcal_runtime import kernels
 from perfcal_runtime.devices.base import HOST
-from perfcal_runtime.models.schema import VERSION, Device, Entry, Key, ModelFile
+from perfcal_runtime.models.schema import (
+    VERSION,
+    Device,
+    Diagnostic,
+    Entry,
+    Key,
+    ModelFile,
+    with_warnings,
+)
 
 Fit = Callable[[pd.DataFrame, Sequence[Key]], list[Entry]]
 
@@ -44,9 +52,9 @@ def conclude(plan: Plan, samples: Sequence[Sample], findings: MachineFacts, fit:
         if why := quality.too_noisy(entry.noise):
             failed[key] = why
             continue
-        remarks = (*entry.warnings, *_remarks(targets[key], entry, findings))
+        entry = with_warnings(entry, _remarks(targets[key], entry, findings))
         conditions = findings.conditions[key.device]
-        entries.append(replace(entry, conditions=conditions, seed=plan.seed, warnings=remarks))
+        entries.append(replace(entry, conditions=conditions, seed=plan.seed))
     if set_aside.any():
         raw = readings.table(frame.index[set_aside], findings.conditions)
         table = pd.concat([table, raw], ignore_index=True) if len(table) else raw
@@ -61,7 +69,7 @@ def conclude(plan: Plan, samples: Sequence[Sample], findings: MachineFacts, fit:
         fingerprint=plan.fingerprint,
         devices=tuple(devices),
         links=tuple(each for each in findings.links if {each.source, each.target} <= memories),
-        entries=tuple(replace(each, warnings=_with(each, warnings)) for each in entries),
+        entries=tuple(with_warnings(each, warnings.get(each.device, ())) for each in entries),
     )
     return Results(file, table, failed, used)
 
@@ -76,16 +84,14 @@ def faults(plan: Plan, readings: Readings, findings: MachineFacts) -> dict[Key, 
     return found
 
 
-def _with(entry: Entry, by_device: dict[str, list[str]]) -> tuple[str, ...]:
-    return (*entry.warnings, *by_device.get(entry.device, ()))
-
-
-def _remarks(target: Target, entry: Entry, findings: MachineFacts) -> list[str]:
+def _remarks(target: Target, entry: Entry, findings: MachineFacts) -> list[Diagnostic]:
     remarks = []
     if raised := findings.outcome.failures.get(target.key):
-        remarks.append(f"{len(raised)} shape(s) were left out; the first, {raised[0]}")
+        text = f"{len(raised)} shape(s) were left out; the first, {raised[0]}"
+        remarks.append(Diagnostic("failed-shapes", text))
     if max(high for _, high in entry.range.values()) < target.largest / 2:
-        remarks.append(f"the budget did not reach sizes near {target.largest}; raise --budget")
+        text = f"the budget did not reach sizes near {target.largest}; raise --budget"
+        remarks.append(Diagnostic("short-range", text))
     return remarks
 
 

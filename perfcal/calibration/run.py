@@ -91,7 +91,7 @@ def plan_for(machine: Machine, settings: Settings, choices: Sequence[Choice]) ->
 
 
 class CalibrationRun:
-    """Making one checks the input. `run` does the work."""
+    """A calibration of this machine. The constructor checks the input, and `run` does the work."""
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ from perfcal.measure.quality import SHARED
 from perfcal.measure.records import Cache, Plan, Sample, Target
 from perfcal.measure.survey import MEASURING_PART, survey
 from perfcal.measure.table import SECONDS_PER_SAMPLE, Readings
-from perfcal.samples.table import read_samples, rows_of
+from perfcal.samples.table import read_samples, rows_of, shape_medians
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
 from perfcal_runtime.devices import fingerprint, plan_workers
@@ -271,12 +271,12 @@ class Validation(Record, frozen=True, kw_only=True):
 def validate_entry(entry: Entry, rows: pd.DataFrame) -> Validation:
     """`rows` are fresh samples of this entry, in the columns of `samples.csv`."""
     estimate = Cost(entry).estimate({dim: rows[dim].to_numpy(float) for dim in entry.dims})
-    shape_of = rows.groupby(list(entry.dims)).ngroup().to_numpy()
     seconds, raw = rows.time_s.to_numpy(float), rows.raw_s.to_numpy(float)
     if (load := raw.sum() / seconds.sum()) > SHARED:
         # Other processes interrupt long calls more often than short ones, but slow all work alike.
         seconds = seconds * load
-    ratios = pd.Series(seconds / estimate.seconds).groupby(shape_of).median().to_numpy()
+    medians = shape_medians([rows[dim] for dim in entry.dims], seconds / estimate.seconds)
+    ratios, shape_of = medians.seconds, medians.shape_of
     ratio = float(np.median(ratios))
     error, rest = spread(1 / ratios - 1), spread(ratio / ratios - 1)
     noise = round_noise(seconds, shape_of, rows["round"].to_numpy(float))

@@ -83,9 +83,9 @@ def curves_of(pairs: Sequence[Pair], old_label: str, colours: Colours) -> list[C
 def draw_ratio_by_shape(ax: Axes, pairs: Sequence[Pair], title: str, colours: Colours) -> None:
     dims = pairs[0].old.entry.dims
     for pair in pairs:
-        evidence, colour = log_ratios(pair), colours[pair.side.label]
-        shown = slice(None, None, math.ceil(len(evidence.logs) / _MOST_POINTS))
-        sizes, ratios = space.size(dims, evidence.shapes[shown]), math.e ** evidence.logs[shown]
+        measured, colour = log_ratios(pair), colours[pair.side.label]
+        shown = slice(None, None, math.ceil(len(measured.logs) / _MOST_POINTS))
+        sizes, ratios = space.size(dims, measured.shapes[shown]), math.e ** measured.logs[shown]
         ax.plot(sizes, ratios, style.marker_of(colour), color=colour, alpha=0.7, ms=4, mew=0)
     ax.axhline(1, color=style.INK, lw=0.8)
     style.log_axis(ax, "x", space.size_label(dims))

@@ -9,11 +9,13 @@ from pathlib import Path
 from perfcal.comparison import figures, text
 from perfcal.comparison.pairing import Pair, Side
 from perfcal.comparison.records import Comparison
+from perfcal.fit.diagnostics import Tone
 from perfcal.report import style
 from perfcal.report.figures.kernel import Curve, draw_curves
 from perfcal.report.rendering import Drawing, Gallery, write_page
-from perfcal.report.summary import Finding, PageSummary, Tone, counted
+from perfcal.report.summary import Finding, PageSummary
 from perfcal.samples.series import Series
+from perfcal.units import counted
 
 _MOST_REGIONS = 3
 
@@ -33,7 +35,7 @@ def write_comparison_page(
     sections: list[tuple[str, list[Drawing]]] = []
     groups: list[tuple[str, Sequence[Curve]]] = []
     for old, own in by_old.items():
-        title = old.title + f" on {old.entry.device}" * (len(sides[0].devices) > 1)
+        title = f"{old.title} on {old.entry.device}" if len(sides[0].devices) > 1 else old.title
         curves = figures.curves_of(own, sides[0].label, colours)
         groups.append((title, curves))
         rate = Drawing(
@@ -80,7 +82,7 @@ def _answer(comparison: Comparison) -> PageSummary:
     several = len(comparison.sides) > 2
     findings = [
         Finding(
-            text.subject(change) + f" in {change.new}" * several,
+            text.subject(change) + (f" in {change.new}" if several else ""),
             f"{text.verdict(region)} at {text.shapes(region)}",
         )
         for change, region in text.ranked_regions(comparison)[:_MOST_REGIONS]

@@ -92,7 +92,7 @@ def match(old: Side, new: Side) -> tuple[list[Pair], list[str]]:
     """The pairs that can be compared, and a line for each model that cannot."""
     # With one device class each, those are what is meant, whatever they are called.
     any_device = len(old.devices) == len(new.devices) == 1
-    pairs, left_out, used = [], [], set()
+    pairs, left_out, disjoint, used = [], [], set(), set()
     for series in new.series:
         alike = [each for each in old.series if _alike(each, series, any_device)]
         if not alike:
@@ -108,22 +108,24 @@ def match(old: Side, new: Side) -> tuple[list[Pair], list[str]]:
                 f"{space.range_text(partner.entry.range)}; {new.label} has "
                 f"{space.range_text(series.entry.range)})"
             )
+            disjoint.add(left_out[-1])
         else:
             pairs.append(Pair(new, partner, series, box))
     unused = [each for each in old.series if each not in used]
     left_out += [f"{_subject(each)}: in {old.label}, not in {new.label}" for each in unused]
     if not pairs:
-        left_out.sort(key=lambda line: "do not meet" not in line)  # the nearest misses first
+        left_out.sort(key=lambda line: line not in disjoint)  # the nearest misses first
         raise InputError(
             f"{old.label} and {new.label} have nothing to compare: {'; '.join(left_out[:4])}"
-            f"{'; and more' * (len(left_out) > 4)}. Measure the same kernels and sizes in both, "
+            f"{'; and more' if len(left_out) > 4 else ''}. "
+            "Measure the same kernels and sizes in both, "
             "or pair device classes of other names with --devices"
         )
     return pairs, left_out
 
 
 def _alike(old: Series, new: Series, any_device: bool) -> bool:
-    """A flag that only one of them states is no obstacle: tables and imports often state none."""
+    """Whether two models are of the same call. A flag that only one states is ignored."""
     a, b = old.entry, new.entry
     return (
         (a.kernel, a.dims) == (b.kernel, b.dims)

@@ -36,7 +36,7 @@ class LogRatios:
 
 
 def log_ratios(pair: Pair) -> LogRatios:
-    """The most direct evidence that there is.
+    """The log ratio of new to old time at each shape, from the most direct data that there is.
 
     That is shapes that both measured; or else one side's measurements against the other's model,
     choosing the better model, since a formula smooths over steps; or else the two models.
@@ -88,7 +88,7 @@ def _deviation(series: Series) -> float:
 
 
 def _bias(series: Series) -> float:
-    """A fit's mean error over its range shrinks with the shapes that it saw."""
+    """The variance of a fit's mean error over its range, which shrinks with its shapes."""
     if series.entry.error is None and not series.entry.exact:
         return 0.0  # a bare formula is compared as it stands
     return _deviation(series) ** 2 / max(series.entry.shapes, 1)

@@ -43,7 +43,7 @@ class RatioInterval(NamedTuple):
 class _Test:
     """One pair's evidence, with the variance that all its shapes have in common."""
 
-    evidence: LogRatios
+    ratios: LogRatios
     shared_variance: float
     drift_known: bool
 
@@ -53,12 +53,12 @@ class _Test:
         Scatter is taken within each stratum, so that a region that really changed does not
         pass for noise.
         """
-        parts = [self.evidence.logs[members] for members in strata]
+        parts = [self.ratios.logs[members] for members in strata]
         logs = np.concatenate(parts)
         count, normal = len(logs), float(ndtri(1 - chance / 2))
         freedom = count - len(parts)
-        if len(self.evidence.logs) < ENOUGH_SHAPES:
-            variance = sum(self.evidence.variances[members].sum() for members in strata)
+        if len(self.ratios.logs) < ENOUGH_SHAPES:
+            variance = sum(self.ratios.variances[members].sum() for members in strata)
             sampling = normal * math.sqrt(variance) / count
         else:
             scatter = sum(part.var() * len(part) for part in parts) / freedom
@@ -77,26 +77,27 @@ def assess(old_label: str, pairs: Sequence[Pair]) -> list[Change]:
 
 
 def _change(old_label: str, pair: Pair, chance: float) -> Change:
-    evidence = log_ratios(pair)
+    ratios = log_ratios(pair)
     drifts = [drift(pair.old), drift(pair.new)]
     between_runs = sum(
         max(seen or 0, _LEAST_DRIFT, _disturbance(pair, series)) ** 2
         for seen, series in zip(drifts, (pair.old, pair.new), strict=True)
     )
-    test = _Test(evidence, between_runs + evidence.bias, None not in drifts)
+    test = _Test(ratios, between_runs + ratios.bias, None not in drifts)
 
-    enough = len(evidence.logs) >= ENOUGH_SHAPES
-    found = find_regions(evidence.shapes, evidence.logs) if enough else []
-    rest = np.ones(len(evidence.logs), bool)
+    enough = len(ratios.logs) >= ENOUGH_SHAPES
+    found = find_regions(ratios.shapes, ratios.logs) if enough else []
+    rest = np.ones(len(ratios.logs), bool)
     for each in found:
         rest &= ~each.members
     whole = test.estimate([*(each.members for each in found), rest], chance)
-    local = replace(test, shared_variance=between_runs + evidence.local_bias)
+    local = replace(test, shared_variance=between_runs + ratios.local_bias)
     regions = [_region(pair, local, each, chance / (len(found) + 1)) for each in found]
     if found:
         # The mean can hide that the other shapes changed too, perhaps the opposite way.
         others = _region(pair, local, Found({}, rest), chance / (len(found) + 1))
-        regions += [others] * others.significant
+        if others.significant:
+            regions.append(others)
     entry = pair.new.entry
     return Change(
         kernel=entry.kernel,
@@ -106,7 +107,7 @@ def _change(old_label: str, pair: Pair, chance: float) -> Change:
         new=pair.side.label,
         old_device=pair.old.entry.device,
         range=dict(pair.box),
-        shapes=len(evidence.logs) if evidence.measured else 0,
+        shapes=len(ratios.logs) if ratios.measured else 0,
         drift_known=test.drift_known,
         regions=tuple(sorted(regions, key=lambda region: -abs(math.log(region.ratio)))),
         significant=whole.significant,
@@ -115,7 +116,7 @@ def _change(old_label: str, pair: Pair, chance: float) -> Change:
 
 
 def _disturbance(pair: Pair, series: Series) -> float:
-    """The noise beyond a quiet machine's, as a sign of other jobs.
+    """The noise beyond a quiet machine's, which is taken as a sign of other jobs.
 
     Their load may be steady through one run, so that it shows no drift, and gone in the next.
     Two device classes of one calibration were measured under the same load.
@@ -129,7 +130,7 @@ def _region(pair: Pair, test: _Test, found: Found, chance: float) -> Region:
     estimate = test.estimate([found.members], chance)
     return Region(
         range={pair.new.entry.dims[axis]: bounds for axis, bounds in found.bounds.items()},
-        shapes=int(found.members.sum()) if test.evidence.measured else 0,
+        shapes=int(found.members.sum()) if test.ratios.measured else 0,
         significant=estimate.significant,
         **estimate._asdict(),
     )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from perfcal.comparison.records import Change, Comparison, Region
 from perfcal.report.space import range_text
-from perfcal.report.summary import counted
 from perfcal.samples.series import kernel_title
+from perfcal.units import counted
 
 _MOST_REGIONS = 12
 _MOST_OPEN_REMARKS = 5
@@ -67,17 +67,19 @@ def ranked_regions(comparison: Comparison) -> list[tuple[Change, Region]]:
 def tables(comparison: Comparison) -> list[TextTable]:
     """Those that have rows."""
     several = len(comparison.sides) > 2
-    lead = ["Kernel", "Device", *["Side"] * several]
+    lead = ["Kernel", "Device", "Side"] if several else ["Kernel", "Device"]
     figures = ["Time ratio", "95% interval", "Verdict"]
 
     def cells(change: Change, where: Change | Region) -> list[str]:
         devices = " vs ".join(dict.fromkeys((change.device, change.old_device)))
-        names = [kernel_title(change.kernel, change.variant), devices, *[change.new] * several]
+        names = [kernel_title(change.kernel, change.variant), devices]
+        if several:
+            names.append(change.new)
         interval = f"{where.low:#.3g} to {where.high:#.3g}"
         return [*names, f"{where.ratio:#.3g}", interval, verdict(where), shapes(where)]
 
     regions = ranked_regions(comparison)
-    shown = f" ({_MOST_REGIONS} of {len(regions)})" * (len(regions) > _MOST_REGIONS)
+    shown = f" ({_MOST_REGIONS} of {len(regions)})" if len(regions) > _MOST_REGIONS else ""
     made = [
         TextTable(
             f"Time relative to {comparison.sides[0]}",

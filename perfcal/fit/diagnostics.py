@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from perfcal.fit.selection import ENOUGH_SHAPES
-from perfcal.report.summary import Tone
-from perfcal.units import format_fraction
-from perfcal_runtime.models.schema import Entry, Spread
+from perfcal.units import counted, format_fraction
+from perfcal_runtime.models.schema import Diagnostic, Entry, Spread
 
-_NOISY = 0.10  # median noise
-_POOR = 0.15  # median error
 # Flop/s with room above the fastest dense hardware, matrix units included.
 _CPU_THREAD_LIMIT = 5e12
 _DOUBLE_LIMIT = 2e14
 _SINGLE_LIMIT = 5e14
 #: An error within this multiple of the noise is the machine's and not the formula's.
 _NOISE_MULTIPLE = 1.5
+
+Tone = Literal["good", "warn", "bad"]
 
 
 def impossible_rate(
@@ -35,30 +35,42 @@ def impossible_rate(
     )
 
 
-def doubts(entry: Entry, *, borrowed: bool) -> Iterator[str]:
+def diagnose(entry: Entry, *, borrowed: bool) -> Iterator[Diagnostic]:
     """Warnings for an entry. `borrowed` tells that other variants' samples helped to fit it."""
     threads = entry.conditions.threads
     if warning := impossible_rate(entry.kernel, entry.device, entry.peak_flops or 0, threads):
-        yield warning
+        yield Diagnostic("impossible-rate", warning)
     if entry.dims and entry.shapes < ENOUGH_SHAPES:
-        count = f"only {entry.shapes} distinct shape{'s' * (entry.shapes > 1)}"
+        count = counted(entry.shapes, "distinct shape")
         model = "follows the other variants" if borrowed else "is a simpler one"
-        yield f"{count}, so the model {model}; time {ENOUGH_SHAPES} or more for a full fit"
-    if entry.noise and entry.noise.median > _NOISY:
-        noise = format_fraction(entry.noise.median)
-        yield (
-            f"noisy: repeated timings of one shape differ by {noise}; "
-            "measure for longer, or on a quieter machine"
+        yield Diagnostic(
+            "few-shapes",
+            f"only {count}, so the model {model}; time {ENOUGH_SHAPES} or more for a full fit",
         )
-    elif entry.error and entry.error.median > _POOR:
-        yield (
-            f"the model misses unseen shapes by {format_fraction(entry.error.median)}; time more "
-            "shapes, and check that nothing but the dimensions changes between samples"
+    grade = _grade(entry.error, entry.noise)
+    if grade is NOISY and entry.noise:
+        yield Diagnostic(
+            NOISY.word,
+            f"noisy: repeated timings of one shape differ by {_past_fair(entry.noise)}; "
+            "measure for longer, or on a quieter machine",
+        )
+    elif grade is POOR and entry.error:
+        yield Diagnostic(
+            POOR.word,
+            f"the model misses unseen shapes by {_past_fair(entry.error)}; time more "
+            "shapes, and check that nothing but the dimensions changes between samples",
         )
 
 
-_GOOD = Spread(median=0.05, p95=0.20)
-_FAIR = Spread(median=0.10, p95=0.40)
+def _past_fair(spread: Spread) -> str:
+    """The median or, where only the tail is too large, the 95th percentile."""
+    if spread.median > FAIR_ERROR.median:
+        return format_fraction(spread.median)
+    return f"{format_fraction(spread.p95)} at the 95th percentile"
+
+
+GOOD_ERROR = Spread(median=0.05, p95=0.20)
+FAIR_ERROR = Spread(median=0.10, p95=0.40)
 
 
 @dataclass(frozen=True)
@@ -96,21 +108,27 @@ UNCHECKED = Verdict(
 FLAGGED = Verdict("see warning", "warn", "")
 
 
-def judge(entry: Entry) -> Verdict:
-    error, noise = entry.error, entry.noise
+def verdict_of(entry: Entry) -> Verdict:
+    """The entry's grade, unless it is a passing one and the entry has a warning."""
+    grade = _grade(entry.error, entry.noise)
+    return FLAGGED if grade in (GOOD, FAIR) and entry.warnings else grade
+
+
+def _grade(error: Spread | None, noise: Spread | None) -> Verdict:
+    """The one rule for how good a model is, from its cross-validated error and the noise."""
+    if noise is not None and noise.median > FAIR_ERROR.median:
+        return NOISY
     if error is None:
         return UNCHECKED
-    if _within(error, _FAIR):
-        if entry.warnings:
-            return FLAGGED
-        return GOOD if _within(error, _GOOD) else FAIR
+    if _within(error, FAIR_ERROR):
+        return GOOD if _within(error, GOOD_ERROR) else FAIR
     if noise is None:
         return POOR
     explained = Spread(
-        median=max(_FAIR.median, _NOISE_MULTIPLE * noise.median),
-        p95=max(_FAIR.p95, _NOISE_MULTIPLE * noise.p95),
+        median=max(FAIR_ERROR.median, _NOISE_MULTIPLE * noise.median),
+        p95=max(FAIR_ERROR.p95, _NOISE_MULTIPLE * noise.p95),
     )
-    return NOISY if _within(error, explained) or not _within(noise, _FAIR) else POOR
+    return NOISY if _within(error, explained) or not _within(noise, FAIR_ERROR) else POOR
 
 
 def _within(error: Spread, limit: Spread) -> bool:

@@ -13,7 +13,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from perfcal.fit.curve import Fitter, HeldOut
-from perfcal.fit.diagnostics import doubts
+from perfcal.fit.diagnostics import diagnose
 from perfcal.fit.interval import interval
 from perfcal.fit.layout import KernelColumns, layout_of
 from perfcal.fit.linear import spread
@@ -22,7 +22,7 @@ from perfcal.fit.timings import VariantSamples, timings_by_variant
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Formula, extents
-from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.models.schema import Entry, with_warnings
 from perfcal_runtime.records import MAX_VALUE
 
 _MOST_SHAPES = 1500  # more would cost time, and move a dozen coefficients by nothing
@@ -97,7 +97,7 @@ def _entry(
         interval=interval(timings, held_out),
         peak_flops=_peak_flops(layout, entry, own),
     )
-    return msgspec.structs.replace(entry, warnings=tuple(doubts(entry, borrowed=bool(lent))))
+    return with_warnings(entry, diagnose(entry, borrowed=bool(lent)))
 
 
 def _blank(layout: KernelColumns, device: str, timings: VariantSamples) -> Entry:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from perfcal.fit.linear import fit_terms
-from perfcal.samples.table import rows_of
+from perfcal.samples.table import rows_of, shape_medians
 from perfcal.units import format_fraction
 from perfcal_runtime.models import Cost
 from perfcal_runtime.models.formula import Floats, parse_monomial
@@ -80,10 +80,10 @@ def _medians(entry: Entry, samples: pd.DataFrame) -> tuple[Floats, Floats]:
         return np.empty((0, len(entry.dims))), np.empty(0)
     rows = samples.loc[rows_of(samples, [entry]), [*entry.dims, "time_s"]].astype(float)
     rows = rows[np.isfinite(rows).all(axis=1) & (rows > 0).all(axis=1)]
-    medians = rows.groupby(list(entry.dims), as_index=False).median()
-    if len(medians) > _MOST_SHAPES:
-        medians = medians.sample(_MOST_SHAPES, random_state=0)
-    return medians[list(entry.dims)].to_numpy(), medians["time_s"].to_numpy()
+    medians = shape_medians([rows[dim] for dim in entry.dims], rows["time_s"])
+    kept = np.random.default_rng(0).permutation(len(medians.seconds))[:_MOST_SHAPES]
+    kept.sort()
+    return medians.sizes[kept], medians.seconds[kept]
 
 
 def grid(bounds: Range) -> dict[str, Floats]:

@@ -12,6 +12,7 @@ import pandas as pd
 from perfcal.fit.layout import KernelColumns
 from perfcal.fit.linear import spread
 from perfcal.fit.points import Indices, Points
+from perfcal.samples.table import shape_medians
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats
 from perfcal_runtime.models.schema import Conditions, Spread
@@ -54,16 +55,12 @@ def _timings(
 ) -> VariantSamples:
     seconds = _numbers(rows, "time_s", _LEAST_SECONDS, _MOST_SECONDS, name)
     columns = [_numbers(rows, dim, 0, MAX_SIZE, name) for dim in layout.dims]
-    by_shape = pd.Series(seconds).groupby(columns or np.zeros(len(rows)), sort=True)
-    shape_of = by_shape.ngroup().to_numpy()
-    counts = np.bincount(shape_of)
-    sizes = np.empty((len(counts), len(columns)))
-    for axis, column in enumerate(columns):
-        sizes[shape_of, axis] = column
+    medians = shape_medians(columns, seconds)
+    shape_of, counts = medians.shape_of, medians.counts
     # Repeats remove a shape's noise but not the model's own error, so their worth levels off.
     weights = counts / (counts + 1)
     lender = np.zeros(len(counts), dtype=np.intp)
-    points = Points(layout.dims, sizes, by_shape.median().to_numpy(), weights, lender)
+    points = Points(layout.dims, medians.sizes, medians.seconds, weights, lender)
     raw = _optional(rows, "raw_s")
     singles = np.where((raw > _LEAST_SECONDS) & (raw < _MOST_SECONDS), raw, seconds)
     noise = round_noise(seconds, shape_of, _optional(rows, "round"))

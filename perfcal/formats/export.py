@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import pandas as pd
@@ -22,8 +23,6 @@ from perfcal.samples.table import read_samples
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 
-FORMATS = ("c", "python", "starpu", "pastix")
-
 
 @dataclass(frozen=True)
 class Exported:
@@ -31,6 +30,40 @@ class Exported:
 
     files: list[Path]
     notes: list[str]
+
+
+class StarpuOptions(NamedTuple):
+    """The options of an export, which so far only StarPU's takes."""
+
+    host: str | None
+    tiles: Sequence[int]
+    symbols: str | Mapping[str, str]
+
+
+def _c(model: Model, options: StarpuOptions) -> ExportFiles:
+    return ExportFiles({HEADER: format_header(model, _samples(model))})
+
+
+def _python(model: Model, options: StarpuOptions) -> ExportFiles:
+    return ExportFiles({"generated_model.py": format_module(model)})
+
+
+def _starpu(model: Model, options: StarpuOptions) -> ExportFiles:
+    headers = _c(model, options).texts | {"perfcal_starpu.h": format_cost_header(model)}
+    histories = write_histories(model, *options)
+    return ExportFiles(histories.texts | headers, histories.notes)
+
+
+def _pastix(model: Model, options: StarpuOptions) -> ExportFiles:
+    return write_pastix(model, _samples(model))
+
+
+EXPORTERS: Mapping[str, Callable[[Model, StarpuOptions], ExportFiles]] = {
+    "c": _c,
+    "python": _python,
+    "starpu": _starpu,
+    "pastix": _pastix,
+}
 
 
 def export_model(
@@ -52,22 +85,13 @@ def export_model(
     force: replace files that exist and differ. Otherwise nothing is written if one does.
     """
     format = format.lower()
-    if format not in FORMATS:
-        raise InputError(f"there is no format {format!r}; choose one of {', '.join(FORMATS)}")
+    if format not in EXPORTERS:
+        raise InputError(f"there is no format {format!r}; choose one of {', '.join(EXPORTERS)}")
     if format != "starpu" and (host or len(tiles) or symbols):
         raise InputError("--host, --tiles and --symbols belong to --format starpu; leave them out")
     loaded = load_model(model) if device is None else _narrowed(load_model(model), device)
     require_writable(out)
-    if format == "python":
-        output = ExportFiles({"generated_model.py": format_module(loaded)})
-    elif format == "pastix":
-        output = write_pastix(loaded, _samples(loaded))
-    else:
-        output = ExportFiles({HEADER: format_header(loaded, _samples(loaded))})
-    if format == "starpu":
-        histories = write_histories(loaded, host, list(tiles), symbols or "cholesky")
-        headers = output.texts | {"perfcal_starpu.h": format_cost_header(loaded)}
-        output = ExportFiles(histories.texts | headers, histories.notes)
+    output = EXPORTERS[format](loaded, StarpuOptions(host, list(tiles), symbols or "cholesky"))
     files = {Path(out, name): text for name, text in output.texts.items()}
     if not force:
         _require_no_loss(files)

@@ -29,7 +29,7 @@ from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.loading import HEADER_NAME, MODEL_NAME
 from perfcal_runtime.models.model import default_flags
-from perfcal_runtime.models.schema import VERSION, Entry, ModelFile
+from perfcal_runtime.models.schema import VERSION, Diagnostic, Entry, Key, ModelFile, with_warnings
 
 MODEL, HEADER = MODEL_NAME, HEADER_NAME
 #: Samples that no entry was fitted to, kept apart so that they are never pooled with good ones.
@@ -104,7 +104,7 @@ def _read_model(folder: Path) -> ModelFile | None:
 
 
 def _keep_foreign_files(folder: Path) -> None:
-    """Without a model.json beside them, files of our names are the user's own."""
+    """Back up a user's own samples.csv or header, which has no model.json beside it."""
     for path in (folder / SAMPLES, folder / HEADER):
         if path.is_file():
             copy = path
@@ -125,9 +125,9 @@ def _require_same_hardware(folder: Path, old: Fingerprint, new: Fingerprint) -> 
         )
 
 
-def _key(entry: Entry) -> tuple[str, str, frozenset[tuple[str, str]]]:
-    flags = default_flags(entry.kernel) | entry.variant
-    return entry.kernel, entry.device, frozenset(flags.items())
+def _key(entry: Entry) -> Key:
+    """The entry's key, with the default for each flag that it does not state."""
+    return Key.make(entry.kernel, entry.device, default_flags(entry.kernel) | entry.variant)
 
 
 def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
@@ -140,7 +140,7 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
         remark = f"measured before the libraries changed ({stale})"
         if kept:
             _warn(f"{folder} keeps {_names(kept)}, {remark}; calibrate those again")
-        kept = [msgspec.structs.replace(each, warnings=(*each.warnings, remark)) for each in kept]
+        kept = [with_warnings(each, [Diagnostic("stale", remark)]) for each in kept]
     entries = {_key(entry): entry for entry in (*old.entries, *kept, *new.entries)}
     devices = {device.name: device for device in old.devices}
     for device in new.devices:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from perfcal.fit.summary import Summary, summarise
 from perfcal.formats.base import ForeignModel
@@ -44,6 +45,20 @@ class Imported:
     suspect: list[Remark]
 
 
+class ImportOptions(NamedTuple):
+    host: str | None
+    symbols: Mapping[str, str]
+    device: str | None
+
+
+class Importer(NamedTuple):
+    """One format that `import` reads."""
+
+    recognises: Callable[[Path, str], object]  # given the path, and the beginning of a file
+    read: Callable[[Path, ImportOptions], ForeignModel]
+    names_devices: str = ""  # why --device does not apply, if it does not
+
+
 def import_model(
     path: str | os.PathLike[str],
     *,
@@ -60,7 +75,7 @@ def import_model(
     """
     if out is not None:
         require_writable(out)
-    found = _read(Path(path).expanduser(), host, symbols or {}, device)
+    found = _read(Path(path).expanduser(), ImportOptions(host, symbols or {}, device))
     if not found.file.entries:
         causes = "; ".join(map(str, found.left_out[:3])) or f"{path} holds no model"
         raise InputError(f"nothing can be imported: {causes}")
@@ -69,32 +84,26 @@ def import_model(
     return Imported(model, found.format, summaries, found.left_out, found.suspect)
 
 
-def _read(
-    path: Path, host: str | None, symbols: Mapping[str, str], device: str | None
-) -> ForeignModel:
+def _read(path: Path, options: ImportOptions) -> ForeignModel:
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{path}: no such file or folder; {_EXPECTED}")
     top = "" if path.is_dir() else _beginning(path)
-    data = next((line for line in top.split("\n") if line.strip()[:1] not in ("", "#")), "")
-    if codelet_files(path) if path.is_dir() else _STARPU.fullmatch(data) and "define" not in top:
-        if device:
-            raise InputError("StarPU's files name their devices; leave out --device")
-        return read_starpu(path, host, symbols)
-    if host or symbols:
+    importer = next((each for each in IMPORTERS if each.recognises(path, top)), None)
+    if (options.host or options.symbols) and importer is not STARPU:
         raise InputError(f"{path} is not StarPU's, so --host and --symbols do not apply")
+    if importer is None:
+        raise InputError(f"{path} is in no known format; {_EXPECTED}")
+    if options.device and importer.names_devices:
+        raise InputError(f"{importer.names_devices}; leave out --device")
+    return importer.read(path, options)
+
+
+def _is_starpu(path: Path, top: str) -> bool:
+    """A folder with codelet files, or a file whose first datum is a format number."""
     if path.is_dir():
-        return _read_folder(path, device)
-    if _CLASSIC.search(top):
-        if device:
-            raise InputError("the classic header names its devices; leave out --device")
-        return ForeignModel(format="classic header", file=read_classic_header(path))
-    if _PERF_HEADER.search(top):
-        return pastix.read_perf_header(path, device)
-    if pastix.CSV_LINE.search(top):
-        return pastix.read_model_csvs([path], device)
-    if _LOG.search(top):
-        return pastix.read_log(path, device)
-    raise InputError(f"{path} is in no known format; {_EXPECTED}")
+        return bool(codelet_files(path))
+    data = next((line for line in top.split("\n") if line.strip()[:1] not in ("", "#")), "")
+    return bool(_STARPU.fullmatch(data)) and "define" not in top
 
 
 def _beginning(path: Path) -> str:
@@ -115,5 +124,35 @@ def _read_folder(folder: Path, device: str | None) -> ForeignModel:
             raise InputError(f"--device is for one file; give {paths[0]}, or leave it out")
         return pastix.read_model_csvs(paths, None)
     if (folder / HEADER).is_file():
-        return _read(folder / HEADER, None, {}, device)
+        return _read(folder / HEADER, ImportOptions(None, {}, device))
     raise InputError(f"{folder} holds no codelets folder; {_EXPECTED}")
+
+
+STARPU = Importer(
+    _is_starpu,
+    lambda path, options: read_starpu(path, options.host, options.symbols),
+    "StarPU's files name their devices",
+)
+#: The first that recognises a path reads it.
+IMPORTERS = (
+    STARPU,
+    Importer(
+        lambda path, _: path.is_dir(), lambda path, options: _read_folder(path, options.device)
+    ),
+    Importer(
+        lambda _, top: _CLASSIC.search(top),
+        lambda path, _: ForeignModel(format="classic header", file=read_classic_header(path)),
+        "the classic header names its devices",
+    ),
+    Importer(
+        lambda _, top: _PERF_HEADER.search(top),
+        lambda path, options: pastix.read_perf_header(path, options.device),
+    ),
+    Importer(
+        lambda _, top: pastix.CSV_LINE.search(top),
+        lambda path, options: pastix.read_model_csvs([path], options.device),
+    ),
+    Importer(
+        lambda _, top: _LOG.search(top), lambda path, options: pastix.read_log(path, options.device)
+    ),
+)

@@ -19,8 +19,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from perfcal.samples.table import RESERVED
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
+from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.errors import InputError
 
 KernelNames = str | Codelet | Sequence[str | Codelet]
@@ -28,10 +29,6 @@ KernelNames = str | Codelet | Sequence[str | Codelet]
 #: What a tiled Cholesky needs. A real herk is syrk.
 DEFAULT_KERNELS = ("gemm", "trsm", "herk", "potrf")
 DEFAULT_PRECISIONS = ("s", "d")
-_COLUMNS = (
-    *("kernel", "device", "time_s", "raw_s", "round", "at_s", "drift", "worker"),
-    *("cache", "threads", "busy", IMPLEMENTATION_FLAG),
-)
 
 
 class Choice(NamedTuple):
@@ -202,7 +199,7 @@ def _require_calibratable(kernel: Codelet) -> None:
             "@codelet(modes=(RW,), dims=('n',), inputs=lambda rng, n: [rng.random(n)])"
         )
     for name in (*kernel.dims, *kernel.flags):
-        if name in _COLUMNS:
+        if name in RESERVED:
             raise InputError(
                 f"kernels: {kernel.name}: {name!r} is a column of samples.csv; "
                 "give that dimension or flag another name"

@@ -51,8 +51,8 @@ def make_targets(
         limits = size_limits(found, worker, max_size, insist=True)
         targets += [_bounded(target, limits[target]) for target in found]
     covered = {target.kernel for target in targets}
-    lacking = ", ".join({each.kernel.name: 0 for each in choices if each.kernel not in covered})
-    devices = ", ".join({worker.device: 0 for worker in machine.workers})
+    lacking = ", ".join(dict.fromkeys(c.kernel.name for c in choices if c.kernel not in covered))
+    devices = ", ".join(dict.fromkeys(worker.device for worker in machine.workers))
     if not targets:
         raise InputError(f"kernels: {lacking} cannot run on {devices}; choose others, or --workers")
     if lacking:

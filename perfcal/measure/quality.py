@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from perfcal.measure.table import within_shape
-from perfcal_runtime.models.schema import Spread
+from perfcal_runtime.models.schema import Diagnostic, Spread
 
 #: Median noise past which a model is not published. Well before that, the fit warns.
 _USELESS = 0.50
@@ -33,22 +33,29 @@ def too_noisy(noise: Spread | None) -> str | None:
     return f"repeats of one shape differ by {noise.median:.0%}; stop other work on the machine"
 
 
-def device_warnings(frame: pd.DataFrame) -> dict[str, list[str]]:
+def device_warnings(frame: pd.DataFrame) -> dict[str, list[Diagnostic]]:
     """What is amiss with the workers behind `Readings.frame`, by device class."""
     found = {}
     for device, rows in frame[frame.settled].groupby("device"):
         found[device] = _slow_workers(str(device), rows)
         if (load := rows.raw_s.sum() / rows.own_s.sum()) > SHARED:
             found[device].append(
-                f"other processes held the cores of {device} for {1 - 1 / load:.0%} of the timed "
-                "span; the models leave that time out, but an idle machine gives better ones"
+                Diagnostic(
+                    "preempted",
+                    f"other processes held the cores of {device} for {1 - 1 / load:.0%} of the "
+                    "timed span; the models leave that time out, but an idle machine gives "
+                    "better ones",
+                )
             )
         own = rows.speed / rows.groupby("worker").speed.transform("median")
         low, high = np.quantile(own, [0.05, 0.95])
         if high / low > _DRIFTING:
             found[device].append(
-                f"the speed of {device} varied by a factor of {high / low:.1f} while it was "
-                "measured; the models give its typical speed"
+                Diagnostic(
+                    "drift",
+                    f"the speed of {device} varied by a factor of {high / low:.1f} while it was "
+                    "measured; the models give its typical speed",
+                )
             )
     return found
 
@@ -65,8 +72,12 @@ def slow_workers(rows: pd.DataFrame) -> dict[str, float]:
     return {str(worker): ratio - 1 for worker, ratio in ratios.items() if ratio > _SLOW_WORKER}
 
 
-def _slow_workers(device: str, rows: pd.DataFrame) -> list[str]:
+def _slow_workers(device: str, rows: pd.DataFrame) -> list[Diagnostic]:
     return [
-        f"{worker} takes {lag:.0%} longer than the other {device} workers, which share one model"
+        Diagnostic(
+            "slow-worker",
+            f"{worker} takes {lag:.0%} longer than the other {device} workers, "
+            "which share one model",
+        )
         for worker, lag in slow_workers(rows).items()
     ]

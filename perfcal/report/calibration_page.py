@@ -11,12 +11,13 @@ import pandas as pd
 
 from perfcal.fit import diagnostics
 from perfcal.fit.classic import fit_classic
-from perfcal.fit.diagnostics import Verdict
+from perfcal.fit.diagnostics import Tone, Verdict
 from perfcal.report import crossover, space, style
 from perfcal.report.figures import drawings
 from perfcal.report.rendering import Drawing, Gallery, write_page
-from perfcal.report.summary import Finding, PageSummary, Tone, counted, group_remarks
+from perfcal.report.summary import Finding, PageSummary, group_remarks
 from perfcal.samples.series import Series, by_kernel, load_series, name_of
+from perfcal.units import counted
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.formula import describe
 from perfcal_runtime.models.schema import Entry
@@ -97,7 +98,7 @@ def _section(
     fits = [
         Fit(
             entry=each.entry,
-            verdict=diagnostics.judge(each.entry),
+            verdict=diagnostics.verdict_of(each.entry),
             formula=describe(each.entry),
             basis=_basis(each.entry),
             classic=classics.get(each),
@@ -126,18 +127,18 @@ def _basis(entry: Entry) -> str:
 
 def _answer(series: Sequence[Series], notes: Sequence[str]) -> PageSummary:
     def advice(each: Series) -> list[str]:
-        verdict = diagnostics.judge(each.entry)
-        warned = any(warning.startswith(verdict.word) for warning in each.entry.warnings)
+        verdict = diagnostics.verdict_of(each.entry)
+        warned = verdict.word in each.entry.warning_codes
         return [f"{verdict.word}. {verdict.advice}"] if verdict.advice and not warned else []
 
-    worst_first = sorted(series, key=lambda each: diagnostics.judge(each.entry).tone != "bad")
+    worst_first = sorted(series, key=lambda each: diagnostics.verdict_of(each.entry).tone != "bad")
     findings = [
         *(Finding("", note) for note in notes),
         *group_remarks(series, lambda each: each.entry.warnings),
         *group_remarks(worst_first, advice),
     ]
     entries = [each.entry for each in series]
-    tones = {diagnostics.judge(entry).tone for entry in entries}
+    tones = {diagnostics.verdict_of(entry).tone for entry in entries}
     tone: Tone = "bad" if "bad" in tones else "good" if tones == {"good"} else "warn"
     return PageSummary("warn" if tone == "good" and notes else tone, _headline(entries), findings)
 
@@ -148,13 +149,14 @@ def _headline(entries: Sequence[Entry]) -> str:
         return "This calibration holds no models."
     if not errors:
         return "No model here has been checked on shapes outside its fit."
-    trusted = sum(diagnostics.judge(entry).tone == "good" for entry in entries)
+    trusted = sum(diagnostics.verdict_of(entry).tone == "good" for entry in entries)
     if len(entries) == 1:
         lead = "The model can be trusted" if trusted else "The model needs a look before use"
     elif trusted == len(entries):
         lead = f"{'Both' if trusted == 2 else f'All {trusted}'} models can be trusted"
     else:
         doubted = len(entries) - trusted
-        lead = f"{doubted} of {len(entries)} models need{'s' * (doubted == 1)} a look before use"
+        verb = "needs" if doubted == 1 else "need"
+        lead = f"{doubted} of {len(entries)} models {verb} a look before use"
     span = " to ".join(dict.fromkeys(f"{error:.1%}" for error in (min(errors), max(errors))))
     return f"{lead}. Median error on unseen shapes: {span}."

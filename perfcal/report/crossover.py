@@ -17,6 +17,8 @@ from perfcal_runtime.models.schema import Device
 
 @dataclass(frozen=True)
 class DeviceTimes:
+    """The time of a kernel on one device class, with and without its transfers."""
+
     series: Series
 
     @cached_property

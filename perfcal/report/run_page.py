@@ -12,8 +12,9 @@ import numpy as np
 from perfcal.report import style, timeline
 from perfcal.report.figures import gantt
 from perfcal.report.rendering import Drawing, Gallery, write_page
-from perfcal.report.summary import Finding, PageSummary, counted
+from perfcal.report.summary import Finding, PageSummary
 from perfcal.report.trace import Indices, ParsedTrace
+from perfcal.units import counted
 
 _LISTED_TASKS = 10
 _LISTED_KERNELS = 40
@@ -116,7 +117,7 @@ def _answer(runs: Sequence[TracedRun]) -> PageSummary:
     findings = []
     failed = [event.name for event in trace.tasks.events if event.has_failed]
     if failed:
-        names = ", ".join(dict.fromkeys(failed[:5])) + ", ..." * (len(failed) > 5)
+        names = ", ".join(dict.fromkeys(failed[:5])) + (", ..." if len(failed) > 5 else "")
         findings.append(Finding(f"{counted(len(failed), 'task')} failed", names))
     findings.append(_limit(run))
     doubtful = run.idle > _MUCH_IDLE

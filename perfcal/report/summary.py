@@ -5,11 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from perfcal.fit.diagnostics import Tone
 from perfcal.samples.series import Series
-
-Tone = Literal["good", "warn", "bad"]
 
 _MOST_NAMED = 8
 _PERCENTAGE = re.compile(r"(?<![\d.+-])\d+(?:\.\d+)?%")
@@ -26,10 +24,6 @@ class PageSummary:
     tone: Tone
     headline: str
     findings: Sequence[Finding]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def group_remarks(

@@ -65,7 +65,7 @@ class _Header(NamedTuple):
 
     @property
     def delimited(self) -> bool:
-        """A title is words between spaces too, and may well hold "kernel" or "time"."""
+        """Whether a separator other than spaces sets it apart from a title line."""
         return self.separator != " " and self.known > 1
 
 
@@ -198,7 +198,7 @@ def _records(path: Path, text: str, after: int, separator: str) -> Iterator[tupl
 
 
 def _swallows_rows(row: list[str], separator: str) -> bool:
-    """A note may run over several lines, but then they do not look like rows."""
+    """Whether an open quotation mark has taken later rows into one cell."""
     inner = (line for cell in row for line in cell.split("\n")[1:])
     return any(line.count(separator) >= max(len(row) - 1, 1) for line in inner)
 

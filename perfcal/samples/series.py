@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from perfcal.samples.table import read_samples, rows_of
+from perfcal.samples.table import read_samples, rows_of, shape_medians
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.models.schema import Entry, Exact
 
 Floats = NDArray[np.float64]
 #: One row for each shape, one column for each of the entry's dimensions.
@@ -72,28 +72,17 @@ class Series:
     @cached_property
     def timings(self) -> ShapeTimes:
         """An import's recorded times, which know their spread, or else from the samples."""
-        dims = list(self.entry.dims)
-        if not dims or len(self.samples) <= len(self.entry.exact):
-            exact = self.entry.exact
+        dims, exact = self.entry.dims, self.entry.exact
+        if not dims or len(self.samples) <= len(exact):
             return ShapeTimes(
                 np.array([each.shape for each in exact], np.int64).reshape(len(exact), len(dims)),
                 np.array([each.seconds for each in exact], float),
-                np.array(
-                    [
-                        each.deviation / each.seconds / each.count**0.5
-                        if each.count > 1
-                        else np.nan
-                        for each in exact
-                    ]
-                ),
+                np.array([_standard_error(each) for each in exact], float),
             )
-        logs = np.log(self.samples["time_s"]).groupby([self.samples[dim] for dim in dims])
-        table = logs.agg(["median", "sem"])
-        return ShapeTimes(
-            table.index.to_frame().to_numpy(np.int64),
-            np.exp(table["median"].to_numpy(float)),
-            table["sem"].to_numpy(float),
-        )
+        seconds = self.samples["time_s"]
+        medians = shape_medians([self.samples[dim] for dim in dims], seconds)
+        errors = np.log(seconds).groupby(medians.shape_of).sem().to_numpy(float)
+        return ShapeTimes(medians.sizes.astype(np.int64), medians.seconds, errors)
 
     def named(self, shapes: Shapes) -> dict[str, Any]:
         return dict(zip(self.entry.dims, shapes.T, strict=True))
@@ -119,6 +108,10 @@ class Series:
         valid, dims, flags = self.codelet.valid, self.entry.dims, self.flags
         rows = shapes.tolist()
         return np.array([valid(**dict(zip(dims, row, strict=True)), **flags) for row in rows], bool)
+
+
+def _standard_error(exact: Exact) -> float:
+    return exact.deviation / exact.seconds / exact.count**0.5 if exact.count > 1 else np.nan
 
 
 def load_series(model: Model) -> list[Series]:
@@ -152,7 +145,7 @@ def by_kernel(series: Sequence[Series]) -> list[list[Series]]:
 
 
 def name_of(model: Model) -> str:
-    """What a page calls a calibration. A whole path would give away a user's name."""
+    """The calibration's name on a page: its folder's, since a path would reveal a user's name."""
     return model.folder.resolve().name if model.folder else "calibration"
 
 

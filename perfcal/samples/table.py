@@ -1,36 +1,38 @@
-"""`samples.csv`: every timing behind a calibration, one to a row."""
+"""The sample table, `samples.csv`: every timing behind a calibration, one to a row.
+
+This module owns its columns, its file, the rows of each `Key`, and the reduction to one time for
+each shape.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.loading import MODEL_NAME, load_model
-from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.models.schema import Entry, Key
 from perfcal_runtime.records import escape_cell, unescape_cell
 
 SAMPLES = "samples.csv"
 #: Columns that are flags wherever they appear.
 FLAGS = ("transa", "transb", "trans", "side", "uplo", "diag", "beta", IMPLEMENTATION_FLAG)
-
-#: Columns that say how a sample was taken, and so are never dimensions.
-METADATA = frozenset(
-    {"kernel", "device", "time_s", "time_ms", "time_us", "time_ns", "raw_s", "at_s", "drift"}
-    | {"round", "worker", "cache", "threads", "busy", "seed", "alpha", "calls"}
-    | {"run", "rep", "repeat", "repeats", "trial", "iteration", "sample", "id", "index", "line"}
-    | {"flops", "gflops", "timestamp"}
-)
-
-
-#: Columns of measured samples that hold numbers, beside the dimensions.
+#: The columns that hold numbers, beside the dimensions.
 NUMBERS = ("time_s", "raw_s", "round", "at_s", "drift", "threads", "busy")
+#: The table's own columns, which no dimension or flag of a kernel may be named after.
+RESERVED = frozenset({"kernel", "device", "worker", "cache", IMPLEMENTATION_FLAG, *NUMBERS})
+#: Those, and what else other people's tables record beside the dimensions.
+METADATA = RESERVED.union(
+    {"time_ms", "time_us", "time_ns", "seed", "alpha", "calls", "flops", "gflops", "timestamp"},
+    {"run", "rep", "repeat", "repeats", "trial", "iteration", "sample", "id", "index", "line"},
+)
 
 
 def format_samples(samples: pd.DataFrame) -> str:
@@ -81,23 +83,46 @@ def load_samples(path: Path, numbers: Collection[str]) -> pd.DataFrame:
 
 
 def rows_of(samples: pd.DataFrame, entries: Iterable[Entry]) -> NDArray[np.bool_]:
-    """Which rows have the kernel, variant and device of one of the entries."""
+    """Which rows have the `Key` of one of the entries."""
     entries = list(entries)
-    if samples.empty or not entries:
-        return np.zeros(len(samples), dtype=bool)
-    flags = set(FLAGS).union(*(entry.variant for entry in entries))
-    columns = ["kernel", "device", *(flag for flag in flags if flag in samples)]
-    groups = samples.groupby(columns, sort=False, dropna=False, observed=True).indices
     chosen = np.zeros(len(samples), dtype=bool)
-    for values, rows in groups.items():
-        given = {c: "" if pd.isna(v) else str(v) for c, v in zip(columns, values, strict=True)}
-        chosen[rows] = any(_describes(entry, given) for entry in entries)
+    if samples.empty or not entries:
+        return chosen
+    flags = [f for f in set(FLAGS).union(*(entry.variant for entry in entries)) if f in samples]
+    groups = samples.groupby(["kernel", "device", *flags], sort=False, dropna=False, observed=True)
+    for (kernel, device, *cells), rows in groups.indices.items():
+        given = {f: str(v) for f, v in zip(flags, cells, strict=True) if not pd.isna(v) and v != ""}
+        # One kernel's flag may be another's dimension.
+        chosen[rows] = any(
+            Key.of(entry)
+            == Key.make(kernel, device, {f: v for f, v in given.items() if f not in entry.dims})
+            for entry in entries
+            if entry.kernel == kernel
+        )
     return chosen
 
 
-def _describes(entry: Entry, given: dict[str, str]) -> bool:
-    key = {"kernel": entry.kernel, "device": entry.device, **entry.variant}
-    return all(key.get(name, "") == cell for name, cell in given.items() if name not in entry.dims)
+@dataclass(frozen=True)
+class ShapeMedians:
+    """Samples reduced to one time for each distinct shape. Shapes are in ascending order."""
+
+    sizes: NDArray[np.float64]  # a row for each shape, a column for each dimension
+    seconds: NDArray[np.float64]
+    counts: NDArray[np.intp]
+    shape_of: NDArray[np.intp]  # for each sample, the row of its shape
+
+
+def shape_medians(columns: Sequence[ArrayLike], seconds: ArrayLike) -> ShapeMedians:
+    """The median time of each shape, given the samples' sizes as a column for each dimension."""
+    times = pd.Series(np.asarray(seconds, dtype=float))
+    keys = [np.asarray(column, dtype=float) for column in columns]
+    by_shape = times.groupby(keys or np.zeros(len(times)), sort=True)
+    shape_of = by_shape.ngroup().to_numpy(np.intp)
+    counts = np.bincount(shape_of)
+    sizes = np.empty((len(counts), len(keys)))
+    for axis, column in enumerate(keys):
+        sizes[shape_of, axis] = column
+    return ShapeMedians(sizes, by_shape.median().to_numpy(), counts, shape_of)
 
 
 def read_sample_file(path: Path, entries: Iterable[Entry]) -> pd.DataFrame:

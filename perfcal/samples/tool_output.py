@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from perfcal.remarks import Remark
 from perfcal.samples.columns import BLAS_DIMS, Rows, Source, Table, described
 from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of
-from perfcal.samples.table import FLAGS, METADATA, NUMBERS
+from perfcal.samples.table import FLAGS, METADATA, NUMBERS, RESERVED
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -137,9 +137,7 @@ def _own_kernel(table: Table, name: str, rows: Rows, dims: Sequence[str]) -> Cod
 
 
 def _can_be_dim(name: str) -> bool:
-    taken = name in ("kernel", "device", "worker", "cache", *NUMBERS, *FLAGS) or _TIME.fullmatch(
-        name
-    )
+    taken = name in RESERVED or name in FLAGS or _TIME.fullmatch(name)
     return name.isascii() and name.isidentifier() and not taken
 
 

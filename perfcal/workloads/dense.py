@@ -90,9 +90,10 @@ class Cholesky(Dense):
     name = "cholesky"
 
     def inputs(self, seed: int) -> Inputs:
-        """The eigenvalues of a random Hermitian matrix lie within 0.82 sqrt(n) of zero.
+        """A positive definite matrix whose diagonal is only just large enough.
 
-        A diagonal of n, the usual choice, would hide wrong entries elsewhere from the residual.
+        The eigenvalues of a random Hermitian matrix lie within 0.82 sqrt(n) of zero. A diagonal of
+        n, the usual choice, would hide wrong entries elsewhere from the residual.
         """
         (a,), order = super().inputs(seed), self.longest
         for first in range(0, order, 64):

@@ -83,11 +83,11 @@ class SparseCholesky(Workload):
 
     @property
     def tolerance(self) -> float:
-        """By the order, since a row may be far longer than any column."""
+        """The greatest residual. It grows with the order, which bounds a row's length."""
         return float(10 * np.finfo(self.dtype).eps * max(self.shape[0], 16) ** 0.5)
 
     def pick_tile(self, runtime: Runtime, tile: int | None = None) -> int:
-        """Each candidate would need an analysis of its own, which costs more than it could gain."""
+        """The tile asked for, or the default. Trying others would need an analysis for each."""
         return default_tile(runtime) if tile is None else tile
 
     @functools.cached_property

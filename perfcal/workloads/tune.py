@@ -122,7 +122,7 @@ def _sweep(job: Workload, platform: Platform, policy: str) -> list[Trial]:
 
 
 def _rivals(platform: Platform) -> Iterable[str]:
-    """Among equal workers that share a memory, the dm policies differ only in their order."""
+    """The other policies worth trying. On equal workers the dm policies differ only in order."""
     alike = len({(worker.device, worker.memory) for worker in platform.workers}) == 1
     return ("ws", "dmda") if alike else (name for name in POLICIES if name != DEFAULT)
 

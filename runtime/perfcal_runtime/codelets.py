@@ -207,7 +207,7 @@ def codelet(
 
 
 def _name_of(function: Function) -> str:
-    """Histories are kept by name, so none is made up."""
+    """The function's name. None is invented, since histories are stored under it."""
     if not hasattr(function, "__name__"):
         raise InputError(f"{function!r} has no name: give the codelet one with name=")
     return function.__name__

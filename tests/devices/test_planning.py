@@ -110,7 +110,7 @@ def test_gpu_models_are_classes_and_the_fastest_keeps_the_plain_name(host):
     host(8)
     with fake_gpus(names=["Tesla T4", "NVIDIA A100-SXM4-40GB", "NVIDIA A100-SXM4-40GB"]):
         workers = plan_workers({"cuda": 2, "cuda-t4": 1}).workers
-        assert [(w.device, w.memory, w.one_gpu) for w in workers] == [
+        assert [(w.device, w.memory, w.gpu) for w in workers] == [
             ("cuda", "cuda1", 1),
             ("cuda", "cuda2", 2),
             ("cuda-t4", "cuda0", 0),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from perfcal_runtime import RW, InputError, R, Runtime, TaskError
-from perfcal_runtime.executors import threads
+from perfcal_runtime.executors import wall_clock
 from perfcal_runtime.policies import POLICIES, plan
 from support.gpu_double import fake_gpus
 from support.programs import call, fill, work, xpay
@@ -18,7 +18,7 @@ from support.programs import call, fill, work, xpay
 
 @pytest.fixture
 def rt(monkeypatch):
-    monkeypatch.setattr(threads, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(wall_clock, "POLL_SECONDS", 0.01)
     with Runtime(workers={"cpu": 1}) as runtime:
         yield runtime
 
@@ -171,7 +171,7 @@ def test_a_running_task_is_given_its_grace_once(monkeypatch):
     end.set()
     for thread in rt._executor._threads:
         thread.join()
-    assert sum(waits) == threads.GRACE_SECONDS
+    assert sum(waits) == wall_clock.GRACE_SECONDS
 
 
 def test_closing_can_be_finished_after_an_interrupt(rt, monkeypatch):

@@ -15,6 +15,7 @@ from distributed import Client, Future, get_worker
 
 from perfcal.measure.links import fit_link
 from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import QUICK_SECONDS
 from perfcal_runtime.executors.dask.nodes import Node
 from perfcal_runtime.executors.dask.remote import PREFIX, hold
@@ -94,7 +95,7 @@ def _tour(client: Client, node: Node, neighbour: Node, timings: _Timings) -> Non
 
 def _fetch_seconds(array: object) -> float:
     """On a node: how long Dask took to bring it the array, which is its latest transfer."""
-    return float(get_worker().transfer_incoming_log[-1]["duration"])
+    return compat.last_transfer_seconds(get_worker())
 
 
 def _nothing(*operands: object) -> None:

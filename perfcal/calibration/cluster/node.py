@@ -14,6 +14,7 @@ from perfcal.calibration.run import plan_for
 from perfcal.measure.records import Sample
 from perfcal.measure.survey import survey
 from perfcal_runtime.errors import ModelWarning
+from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.remote import MEASURING
 from perfcal_runtime.executors.dask.serialisation import serialise
 from perfcal_runtime.models.schema import Key
@@ -35,7 +36,7 @@ class Abandoned(BaseException):
 
 
 def plan_node(packed: bytes) -> bytes:
-    """The node's own plan, since it alone knows its memory and its library."""
+    """Plan a node's part on that node, which alone knows its memory and its library."""
     with warnings.catch_warnings(action="ignore", category=ModelWarning):  # the client warns
         return serialise(plan_for(*pickle.loads(packed)))
 
@@ -44,7 +45,7 @@ def measure_node(packed: bytes, place: str, topic: str, seconds: float) -> Finis
     """Measure for `seconds`, going on from any earlier samples, and send new ones to `topic`."""
     plan, earlier = pickle.loads(packed)
     worker = get_worker()
-    stream = _Stream(worker, worker.get_current_task(), place, topic)
+    stream = _Stream(worker, place, topic)
     with MEASURING:
         try:
             findings = survey(
@@ -71,16 +72,16 @@ def measure_node(packed: bytes, place: str, topic: str, seconds: float) -> Finis
 class _Stream:
     """Sends samples in batches, since sending takes the GIL from the calls that follow."""
 
-    def __init__(self, worker: Worker, key: object, place: str, topic: str) -> None:
+    def __init__(self, worker: Worker, place: str, topic: str) -> None:
         self._worker, self._place, self._topic = worker, place, topic
-        self._task = next(task for task in worker.state.executing.copy() if task.key == key)
+        self._is_cancelled = compat.cancellation_check(worker)
         self._batch: list[Sample] = []
         self._due = 0.0
 
     def add(self, sample: Sample) -> None:
         self._batch.append(msgspec.structs.replace(sample, worker=self._place))
         if perf_counter() >= self._due:
-            if self._task.state == "cancelled":  # Dask cannot stop a running task itself
+            if self._is_cancelled():  # Dask cannot stop a running task itself
                 raise Abandoned
             self.flush()
 

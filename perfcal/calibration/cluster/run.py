@@ -45,6 +45,7 @@ from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 from perfcal_runtime.executors.dask.remote import as_machine
 from perfcal_runtime.executors.dask.serialisation import serialise
 from perfcal_runtime.models import load_model
+from perfcal_runtime.models.schema import Diagnostic, with_warnings
 
 _NETWORK_PART = 0.08
 #: A guess at a node's samples for each second of the budget, to keep time for fitting them.
@@ -173,7 +174,7 @@ def _known_classes(out: Path) -> Fingerprint | None:
 
 
 def _send_by_value(choices: Sequence[Choice]) -> None:
-    """A file named in `--kernels` is a module that the nodes cannot import."""
+    """Have kernels from files pickled by value, since the nodes cannot import those modules."""
     for name in {each.function.__module__ for c in choices for each in c.kernel.implementations}:
         if name in sys.modules and name.startswith("perfcal_kernels_"):
             cloudpickle.register_pickle_by_value(sys.modules[name])
@@ -216,9 +217,11 @@ def _left_off(part: Part) -> str:
 
 
 def _with_remarks(results: Results, parts: Sequence[Part]) -> Results:
-    """A class's entries name its unfinished nodes, so the remark goes when they are refitted."""
+    """Add a warning to the entries of each class that has an unfinished node."""
     entries = []
     for entry in results.file.entries:
         short = [part for part in parts if part.problem and part.node.device == entry.device]
-        entries.append(replace(entry, warnings=(*entry.warnings, *map(_left_off, short))))
+        entries.append(
+            with_warnings(entry, [Diagnostic("unfinished", _left_off(p)) for p in short])
+        )
     return dataclasses.replace(results, file=replace(results.file, entries=tuple(entries)))

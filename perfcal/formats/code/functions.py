@@ -93,7 +93,9 @@ def _link_function(link: Link, names: Names, syntax: Syntax) -> Function:
     return Function(
         name=names.claim("transfer", link.source, link.target, paging),
         parameters=("bytes",),
-        remarks=(f"A copy from {link.source} to {link.target}{paging and ', not pinned'}.",),
+        remarks=(
+            f"A copy from {link.source} to {link.target}{'' if link.pinned else ', not pinned'}.",
+        ),
         body=(syntax.result.format(value=f"{link.latency!r} + bytes / {link.bandwidth!r}"),),
     )
 

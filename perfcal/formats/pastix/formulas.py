@@ -77,7 +77,7 @@ _AS_GEMM: Mapping[str, tuple[Callable[..., tuple[object, object, object]], float
 
 
 def is_low_rank(name: str) -> bool:
-    """Such a kernel's time depends on ranks, which no file records."""
+    """Whether a PaStiX kernel is a low-rank one, whose time depends on ranks that no file has."""
     return name.endswith("lr")
 
 

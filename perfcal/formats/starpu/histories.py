@@ -25,7 +25,7 @@ from perfcal.remarks import Remarks
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.models.schema import Entry, Exact
+from perfcal_runtime.models.schema import Diagnostic, Entry, Exact, with_warnings
 from perfcal_runtime.records import MAX_SIZE
 
 Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
@@ -157,16 +157,15 @@ def _entry(timings: Sequence[HistoryTiming]) -> tuple[Entry, pd.DataFrame]:
         largest = max(exact, key=lambda each: math.prod(size + 1 for size in each.shape))
         (by_flops,) = fit_entries(rows.iloc[[exact.index(largest)]])
         entry = msgspec.structs.replace(entry, terms=by_flops.terms)
-    remarks = list(entry.warnings)
     if first.symbol.name == GEMM_AS_SYRK and first.symbol.family == "syrk":
-        remarks.insert(0, f"gemm's times stand in, since {GEMM_AS_SYRK} did the work of both")
+        remark = f"gemm's times stand in, since {GEMM_AS_SYRK} did the work of both"
+        entry = with_warnings(entry, [Diagnostic("stand-in", remark)])
     names = ", ".join(dict.fromkeys(each.symbol.name for each in timings))
     described = msgspec.structs.replace(
         entry,
         exact=exact,
         interval=_interval(entry, exact),
         source=f"StarPU {names}",
-        warnings=tuple(remarks),
     )
     return described, rows
 

@@ -28,7 +28,7 @@ def _rate(group: Sequence[Series], colours: Colours) -> list[Drawing]:
 
 
 def _checkable(series: Series) -> bool:
-    """A recorded time stands in for the formula at its shape, so it would always look right."""
+    """Whether it has timings besides the recorded ones, at which the model is always right."""
     return bool(series.entry.dims) and len(series.timings) > len(series.entry.exact)
 
 

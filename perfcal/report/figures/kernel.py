@@ -81,7 +81,7 @@ def draw_curves(ax: Axes, curves: Sequence[Curve], title: str, *, bare: bool = F
 
 
 def _measured_diagonal(series: Series) -> Shapes:
-    """The corners of the measured range can lie far from any measured shape."""
+    """The square shapes near measured ones. The range's corners can lie far from any."""
     dims = series.entry.dims
     line = space.diagonal(dims, series.entry.range)
     if len(series.timings) < 2:

@@ -66,7 +66,7 @@ def draw_winners(
             ax.plot(x, seconds, color=colour, lw=1.8)
         ax.set_ylim(times.min() / 1.5, times.max() * 1.5)
         style.log_axis(ax, "y", "time", style.seconds)
-    style.log_axis(ax, "x", " = ".join(across) + f", at {space.range_text(held)}" * bool(held))
+    style.log_axis(ax, "x", " = ".join(across) + (f", at {space.range_text(held)}" if held else ""))
     ax.set_xlim(x_edges[0], x_edges[-1])
 
     keys: list[tuple[str, Artist]] = [

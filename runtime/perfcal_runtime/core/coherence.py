@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class Coherence:
+    """The coherence protocol of one run: replicas, transfers and eviction."""
+
     def __init__(self, host: Memory, others: Sequence[Memory], executor: Executor) -> None:
         self.host = host
         self.others = tuple(others)
@@ -57,7 +59,7 @@ class Coherence:
         self.has_waiting = any(memory.waiting for memory in self.others)
 
     def prefetch(self, accesses: Sequence[tuple[Handle, Mode]], memory: Memory) -> None:
-        """Start on what will be read, as far as that evicts nothing. No writer may be running."""
+        """Start fetching what will be read, where that evicts nothing. No writer may be running."""
         for handle, mode in accesses:
             if memory not in handle.replicas and mode.reads:
                 fits = memory.used + handle.nbytes <= memory.capacity
@@ -134,7 +136,7 @@ class Coherence:
         return True
 
     def _evict(self, memory: Memory, needed: int, task: Task) -> bool:
-        """Drop or write back enough for the task. True if the room is there already."""
+        """Drop or write back enough replicas for the task. True if it fits without waiting."""
         excess = memory.used - memory.draining + needed - memory.capacity
         victims = []
         for handle, replica in memory.resident.items():
@@ -212,7 +214,7 @@ class Coherence:
 
 
 def _give_private_scratch(task: Task) -> None:
-    """A workspace takes room like any operand, under a handle that only this task knows."""
+    """Give each SCRATCH operand a handle of its own, so that it counts against the memory."""
     handles = list(task.handles)
     for position, (handle, mode) in enumerate(zip(task.handles, task.modes, strict=True)):
         if mode is SCRATCH:

@@ -39,6 +39,8 @@ class TaskCount:
 
 @dataclass(eq=False, kw_only=True)
 class Profile:
+    """The performance model of one implementation of one variant on one device class."""
+
     kernel: str
     variant: Mapping[str, str]
     device: str
@@ -87,6 +89,8 @@ class Profile:
 
 
 class Estimate:
+    """The predicted duration of one shape, which the latest real durations correct."""
+
     __slots__ = ("count", "durations", "function", "learned", "profile", "spread", "work")
 
     def __init__(self, profile: Profile, work: float, spread: float | None = None) -> None:

@@ -77,7 +77,7 @@ class Handle:
         return f"<handle {'x'.join(map(str, self.shape)) or 'scalar'} {self.dtype}>"
 
     def host_array(self) -> NDArray[Any]:
-        """Its place on the host. A handle with only a shape gets zeros there on first need."""
+        """The handle's array on the host. A temporary gets an array of zeros when first needed."""
         if self.array is None:
             if self.parent is None:
                 self.array = np.zeros(self.shape, self.dtype, "F" if self.order == "F" else "C")
@@ -89,7 +89,7 @@ class Handle:
         return self if self.parent is None else self.parent.root()
 
     def leaves(self) -> Iterator[Handle]:
-        """The handles that stand for its data at present: itself, or its innermost parts."""
+        """The handles that hold its data at present: itself, or its innermost parts."""
         if self.children is None:
             yield self
         else:
@@ -145,7 +145,7 @@ class Memory:
 
 @dataclass(eq=False, slots=True)
 class Replica:
-    """A handle's room in one memory. It is valid, being filled, or about to be written."""
+    """A handle's allocation in one memory. It is valid, being filled, or about to be written."""
 
     memory: Memory
     array: Any = None  # the executor's; the host's array stays on the handle
@@ -156,6 +156,8 @@ class Replica:
 
 @dataclass(eq=False, slots=True)
 class Transfer:
+    """A copy of a handle from one replica to another."""
+
     handle: Handle
     source: Replica
     target: Replica

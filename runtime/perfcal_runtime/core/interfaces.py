@@ -54,14 +54,14 @@ class Executor(ABC):
         """Hold the calling thread until `done()` or the scheduler stops. False on a timeout."""
 
     def allocate(self, handle: Handle, memory: Memory) -> Any:
-        """Room for the handle outside the host, which is freed by dropping it."""
+        """Allocate the handle in a memory other than the host's. Dropping the result frees it."""
         return None
 
     def wake(self) -> None:  # noqa: B027
-        """With the lock held: something that blocked callers wait for may have come true."""
+        """With the lock held: check again the conditions that blocked threads wait for."""
 
     def forget(self, handle: Handle) -> None:  # noqa: B027
-        """Let go of an unregistered handle's array."""
+        """Release what the executor holds for an unregistered handle, such as pinned pages."""
 
     def on_worker(self) -> bool:
         """Whether the calling thread is one that tasks or callbacks run on."""
@@ -112,7 +112,7 @@ class Policy(ABC):
 
 
 class Observer(Protocol):
-    """Watches a run: a trace, or a bound."""
+    """Is told of each submission, task and transfer of a run. Traces and bounds are observers."""
 
     def submitted(self, task: Task, before: list[Task]) -> None: ...
 

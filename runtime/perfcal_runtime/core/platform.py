@@ -30,7 +30,7 @@ UNMEASURED_NETWORK = Route(latency=5e-3, seconds_per_byte=2e-9)
 
 
 class Worker:
-    """A core or a GPU. Its `name` and its `device` class are public."""
+    """A CPU core or a GPU that runs tasks. `Policy` lists what a policy may use of it."""
 
     def __init__(self, index: int, spec: WorkerSpec, memory: Memory) -> None:
         self.index = index
@@ -95,7 +95,7 @@ class Platform:
                     target.routes[source] = _route(model, usual, *ends)
 
     def overheads(self, spec: WorkerSpec) -> Device:
-        """The record of a worker's class, or a blank one."""
+        """The calibrated overheads of a worker's device class, or zeros if there are none."""
         records = self.model.file.devices if self.model else ()
         record = next((each for each in records if each.name == spec.device), None)
         if record is None:
@@ -125,7 +125,7 @@ class Platform:
                 )
 
     def twin(self) -> Platform:
-        """The same machine with nothing on it, for a simulation."""
+        """A copy with idle workers and empty memories, for a simulation."""
         specs = [worker.spec for worker in self.workers]
         twin = Platform(specs, self.model, capacities=self.capacities, can_run=self.can_run)
         for name, target in self.memories.items():

@@ -79,6 +79,8 @@ def _as_child(parent: Handle, child: Handle) -> Handle:
 
 
 class Registry:
+    """The handles of one runtime. Each operation is a step in the order of the tasks."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._lock = scheduler.executor.lock
@@ -195,7 +197,7 @@ class Registry:
         return self._host_view(handle)
 
     def write_back(self) -> None:
-        """Hand the users' arrays back to the host, where they may be changed from now on."""
+        """Bring the users' arrays up to date on the host, and drop their other replicas."""
         coherence = self._scheduler.coherence
         if coherence is not None:
             with self._lock:
@@ -203,7 +205,7 @@ class Registry:
             self._write_back_and_wait([handle for handle in away if not handle.temporary])
 
     def start_write_back(self, handles: Sequence[Handle]) -> None:
-        """Have each copied to the host as soon as its tasks so far have ended. It does not wait."""
+        """Have each handle copied to the host once its tasks so far have ended, without waiting."""
         if self._scheduler.coherence is not None:
             with self._lock:
                 for handle in handles:
@@ -217,7 +219,7 @@ class Registry:
             raise InputError(f"{handle} is read-only, and cannot be used as {mode.name}")
 
     def _require_able_to_wait(self, root: Handle) -> None:
-        """Refuse before the handle is given up, so that a temporary's data is not lost."""
+        """Refuse a wait that cannot end before the handle is given up, and its data lost."""
         if self._scheduler.executor.on_worker():
             raise InputError("a task or a callback cannot wait: unregister with write_back=False")
         for hold, thread in self._scheduler.holds.items():

@@ -35,7 +35,10 @@ from perfcal_runtime.errors import InputError, TaskError
 
 
 class Wait:
-    """The verdict is kept once it is reached, since others may submit before the thread wakes."""
+    """One thread's wait for a condition, with the detection of deadlock on acquired handles.
+
+    The outcome is kept once it is reached, since others may submit before the thread wakes.
+    """
 
     def __init__(self, scheduler: Scheduler, done: Callable[[], bool], *, gives_up: bool) -> None:
         """A wait that `gives_up` ends without an error where it would otherwise last for ever."""
@@ -47,7 +50,7 @@ class Wait:
         self._gives_up = gives_up
 
     def is_over(self) -> bool:
-        """With the lock held. Once nothing runs, only a release can move the graph on."""
+        """Whether the condition holds or never can. The caller holds the lock."""
         if self.came_true or self._done():
             self.came_true = True
             return True
@@ -73,6 +76,8 @@ _priority = attrgetter("priority")
 
 
 class Scheduler:
+    """Takes tasks from submission to their end, asking the policy where each runs."""
+
     def __init__(self, platform: Platform, policy: Policy, executor: Executor) -> None:
         self.platform = platform
         self.policy = policy
@@ -102,7 +107,8 @@ class Scheduler:
     def submit(self, task: Task) -> None:
         task.id = self.submitted
         self.submitted += 1
-        self.calls += task.call is not None
+        if task.call is not None:
+            self.calls += 1
         self.unfinished += 1
         try:
             before = link(task)
@@ -158,13 +164,13 @@ class Scheduler:
             self._advance()
 
     def review(self) -> None:
-        """Time has passed, so the policy may have second thoughts."""
+        """Let the policy move queued tasks to idle workers."""
         if self._queued and self._available:
             self.policy.review()
             self._advance()
 
     def lose(self, workers: Sequence[Worker]) -> None:
-        """These workers have died, and the policy starts afresh without them.
+        """Remove workers that have died, and restart the policy without them.
 
         What they hold, and what no other worker may run, is for the executor to find a place for.
         """
@@ -202,7 +208,7 @@ class Scheduler:
             self._wait(Wait(self, lambda: self.unfinished <= unfinished, gives_up=True), None)
 
     def poll(self) -> None:
-        """A program that polls is waiting: nothing is held back, and a virtual clock moves on."""
+        """Count a poll as a wait: the policy releases held tasks, and a virtual clock advances."""
         if self.stopped is None and not self.executor.on_worker():
             goal = self.unfinished - 1 if self.executor.simulated else math.inf
             with suppress(TaskError):  # the next real wait says why it has stopped
@@ -215,7 +221,7 @@ class Scheduler:
         return failure.error()
 
     def halt(self, reason: BaseException) -> None:
-        """An interrupt or a broken policy has left the graph half changed: start nothing more."""
+        """Start no further task: an interrupt or a policy has left the graph half changed."""
         self.stopped = self.stopped or reason
         self.executor.wake()
 
@@ -231,7 +237,7 @@ class Scheduler:
             raise TaskError(f"the runtime has stopped: {reason}") from self.stopped
 
     def _wait(self, wait: Wait, timeout: float | None) -> bool:
-        """False if only a release could end it, and none can come."""
+        """Block until the wait is over. False if it needs a release that can never come."""
         self.require_running()
         try:
             with self.executor.lock:

@@ -44,7 +44,7 @@ class Failure:
 
 
 class Failures:
-    """Those not yet reported. Past the first few, one lives only as long as a task carries it."""
+    """The failures not yet reported. Past the first few, each lives only while a task has it."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -71,7 +71,7 @@ class Failures:
                 self._kept.remove(failure)
 
     def report_all(self, horizon: int) -> TaskError | None:
-        """One error that stands for them all."""
+        """Mark every failure as reported, and give one error that sums them up."""
         count, known = self._count, list(self._alive)
         for failure in known:
             self.report(failure, horizon)
@@ -240,7 +240,7 @@ def _merged(accesses: list[tuple[Handle, Mode]]) -> list[tuple[Handle, Mode]]:
 
 
 def link(task: Task) -> list[Task]:
-    """Make the task wait for the last writer of what it uses, and the readers of what it writes.
+    """Add the task's dependencies: the last writer of each operand, and readers of what it writes.
 
     Returns those predecessors, finished ones included.
     """
@@ -268,6 +268,7 @@ def link(task: Task) -> list[Task]:
 
 
 def pass_on_failure(earlier: Task, later: Task) -> None:
+    """Cancel a task because its predecessor has failed or been cancelled."""
     failure = earlier.failure
     if failure is None or later.id >= failure.horizon:
         return
@@ -277,7 +278,7 @@ def pass_on_failure(earlier: Task, later: Task) -> None:
 
 
 def _forget_finished_readers(handle: Handle, serial: int) -> None:
-    """Keep memory bounded. Readers of the first unreported failures stay, to cancel a writer."""
+    """Drop a handle's finished readers, except failed ones that must still cancel a writer."""
     failed = {
         task.failure: task
         for task in handle.readers

@@ -25,11 +25,12 @@ Durations = Callable[[Task, Worker], float]
 
 
 def as_modelled(task: Task, worker: Worker) -> float:
+    """The duration that the model predicts, with no noise."""
     return task.estimate.prior()
 
 
 def with_noise(seed: int) -> Durations:
-    """Each call scatters as single timings did, round a speed that is drawn once for the run."""
+    """Durations that scatter as single timings did, at a machine speed drawn once for the run."""
     normal = random.Random(seed).gauss
     pace = normal()
 
@@ -122,7 +123,7 @@ class SimulatedExecutor(Executor):
         self._scheduler.copied(transfer, start, self._now)
 
     def _review(self, late: Task, period: float) -> None:
-        """Reviews are left out while every task is on time, since they would change nothing."""
+        """Call the policy's review while a task is late. On time, it would change nothing."""
         if not late.finished:
             self._scheduler.review()
             self._at(self._now + period, self._review, late, period * 1.1)

@@ -47,7 +47,7 @@ def _typical_ib(ib: int, k: int) -> int:
 
 
 def _typical_l(l: int, most: int) -> int:
-    """A rectangle (flat tree) or a full triangle (binary tree), and now and then a trapezoid."""
+    """A typical `l`: 0 as in a flat tree, a full triangle as in a binary one, or a trapezoid."""
     if l == most:
         return l
     return (0, 0, most, 0, most, min(l, most), most)[l % 7]
@@ -92,7 +92,7 @@ def gemqrt_flops(m: int, n: int, k: int, side: str = "L", **_: Any) -> Any:
 
 
 def tpqrt_flops(m: int, n: int, l: int) -> Any:
-    """Reflector j has min(m - l + j, m) entries in b, and updates the n - j columns after it."""
+    """Flops of tpqrt: reflector j has min(m - l + j, m) entries, and updates n - j columns."""
     return 2.0 * m * n * n - 2.0 * l * l * (n - l / 3)
 
 

@@ -83,7 +83,7 @@ def _keep_triangle(tile: Tile, *, uplo: str) -> None:
 
 
 def _check_diagonal(tile: Tile, solution: Tile, *, offset: int) -> None:
-    """The solution is an operand only so that a failure reaches whoever asks for it."""
+    """Refuse a zero on the diagonal. The solution is an operand so that the failure reaches it."""
     (zeros,) = np.nonzero(tile.diagonal() == 0)
     if len(zeros):
         index = offset + zeros[0]
@@ -96,7 +96,7 @@ def _raise_peaks(tile: Tile, peaks: Tile, *, offset: int) -> None:
 
 
 def _check_rank(tile: Tile, peaks: Tile, *, tolerance: float, line: str, offset: int) -> None:
-    """R's diagonal is what is left of each column once the earlier ones are taken out of it."""
+    """Refuse a diagonal entry of R that is only rounding error beside the rest of its column."""
     noise = tolerance * peaks[0, offset : offset + len(tile)]
     (dependent,) = np.nonzero(np.abs(tile.diagonal()) <= noise)
     if len(dependent):

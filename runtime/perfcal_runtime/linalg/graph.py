@@ -82,7 +82,7 @@ class TaskGraph:
         return plain_error(errors[0]) if errors else None
 
     def _durations(self, steps: Sequence[Step], without_worker: set[Codelet]) -> list[float]:
-        """Each on its quickest device, as predicted before the run."""
+        """The predicted duration of each step on its quickest device."""
         find = self._session.predictor.call
         known: dict[Call, float] = {}
         durations = []
@@ -101,7 +101,7 @@ class TaskGraph:
     def _run_here(
         self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
     ) -> None:
-        """The calling thread stands in for a CPU worker, as in a runtime with only GPUs."""
+        """Run a step on the calling thread, for a runtime that has no CPU worker."""
         runtime, held, operands = self._runtime, [], []
         try:
             for handle, mode in zip(handles, kernel.modes, strict=True):

@@ -153,7 +153,7 @@ class Job:
                 self.graph.add(COPY, source.tiles[i, j], target.tiles[i, j], args=checked)
 
     def expressible(self, grid: Grid, beside: Grid, part: Triangle | None = None) -> Grid:
-        """The grid, or a copy if a kernel that writes `beside` would have to conjugate it alone."""
+        """The grid, or a copy if BLAS would have to conjugate it without transposing it."""
         if not grid.conjugated or grid.transposed != beside.transposed:
             return grid
         copy = self.new(grid.shape, grid.dtype, grid.blocks, grid.transposed)
@@ -169,7 +169,7 @@ class Job:
         return bool(self._overwritten_memory.overlapping(operand))
 
     def end_checks(self) -> None:
-        """Where the caller's data is to be overwritten, see first that all the input is good."""
+        """Wait for the checks of the input, if the caller's data is about to be overwritten."""
         if self.blocking and self._overwritten:
             self.graph.submit()
             if (error := self.graph.wait()) is not None:

@@ -1,4 +1,4 @@
-"""From what callers pass to what a job takes and back, and the tile that goes with it."""
+"""Converting callers' matrices to a job's operands and back, and choosing their tile size."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def as_operand(runtime: Runtime, value: Matrix, name: str) -> Operand:
 def as_operand_or_vector(
     runtime: Runtime, value: Matrix, name: str, *, row: bool = False
 ) -> tuple[Operand, bool]:
-    """Also whether it was a vector, which becomes one column, or one `row`."""
+    """The operand, and whether it was a vector, which becomes one column or one `row`."""
     if isinstance(value, TiledMatrix):
         return as_operand(runtime, value, name), False
     array = as_array(value, name, vector=True)
@@ -58,7 +58,7 @@ def tile_for(
     /,
     **options: Hashable,
 ) -> int:
-    """That of the tiled operands, or the one asked for, or else the best in simulation.
+    """The tile size: that of the tiled operands, the one asked for, or the best in simulation.
 
     `function(runtime, *operands, tile=tile, **options)` is the call that needs it.
     """

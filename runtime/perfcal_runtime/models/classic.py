@@ -119,6 +119,7 @@ def entry_of_coefficients(
         range=dict.fromkeys(dims, _ASSUMED_RANGE),
         interval=_ASSUMED_INTERVAL,
         source=source,
+        warning_codes=("assumed-range",),
         warnings=(
             f"the source gives coefficients only: sizes {low} to {high} "
             "and an error within a factor of 2 are assumed",

@@ -7,8 +7,9 @@ Format history, kept beside the number because every version must stay readable:
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping
+from itertools import chain, repeat
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -109,6 +110,30 @@ class Entry(Record, frozen=True, kw_only=True):
     seed: int | None = None
     source: str = "measured"  # or `table`, or the format that it was imported from
     warnings: tuple[str, ...] = ()
+    warning_codes: tuple[str, ...] = ()  # one for each warning; older files have none
+
+
+class Diagnostic(NamedTuple):
+    """A warning about an entry: a code for programs, such as `noisy`, and a text for people."""
+
+    code: str
+    text: str
+
+
+def diagnostics_of(entry: Entry) -> list[Diagnostic]:
+    """The entry's warnings. Those of a file that stored no codes have an empty one."""
+    codes = chain(entry.warning_codes, repeat(""))
+    return list(map(Diagnostic, codes, entry.warnings))
+
+
+def with_warnings(entry: Entry, added: Iterable[Diagnostic]) -> Entry:
+    """The entry with further warnings after its own."""
+    every = [*diagnostics_of(entry), *added]
+    return msgspec.structs.replace(
+        entry,
+        warnings=tuple(each.text for each in every),
+        warning_codes=tuple(each.code for each in every),
+    )
 
 
 class Device(Record, frozen=True, kw_only=True):

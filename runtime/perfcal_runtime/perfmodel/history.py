@@ -1,4 +1,4 @@
-"""Remembers between runs how long codelets without a model take.
+"""The history-based model: durations of codelets with no calibration, kept between runs.
 
 Format history, kept beside the number because every version must stay readable:
 
@@ -21,6 +21,7 @@ import msgspec
 from perfcal_runtime.core.estimates import RECENT, Profile
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.models.schema import Key
 from perfcal_runtime.records import Record, escape_cell
 
 #: Shapes stored for each profile, the latest ones.
@@ -105,8 +106,8 @@ class History:
         return {_key(entry): entry for entry in file.entries}
 
 
-def _key(each: Profile | KernelHistory) -> tuple[object, ...]:
-    return (each.kernel, each.device, each.dims, *sorted(each.variant.items()))
+def _key(each: Profile | KernelHistory) -> tuple[Key, tuple[str, ...]]:
+    return Key.make(each.kernel, each.device, each.variant), each.dims
 
 
 def _history_of(profile: Profile) -> KernelHistory:

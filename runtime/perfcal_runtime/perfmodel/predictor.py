@@ -35,6 +35,8 @@ _shape = attrgetter("shape")
 
 
 class Predictor:
+    """Predicts each task's duration from the calibration, the codelet or the history."""
+
     def __init__(self, platform: Platform, history: History) -> None:
         self.history = history
         self.profiles: dict[tuple[object, ...], Profile] = {}
@@ -50,7 +52,7 @@ class Predictor:
         self._able: dict[tuple[str, ...], frozenset[Worker]] = {}
 
     def call(self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]) -> Call:
-        """A BLAS or LAPACK call has plain arguments, so its operands are checked once for each."""
+        """The `Call` for these operands and arguments. BLAS calls are checked once and cached."""
         if kernel.routine is None:
             return self._by_dimensions(kernel, handles, args)
         key = (kernel, *map(_shape, handles), *args, *args.values())
@@ -211,7 +213,7 @@ def _guess(
 
 
 def _ask(kernel: Codelet, name: str, hook: Callable[..., float], shape: Shape) -> float:
-    """What a function of the codelet says of a shape. One NaN would upset every later placement."""
+    """Call the codelet's `cost` or `flops` function, and refuse a result that is no amount."""
     dims = dict(zip(kernel.dims, shape, strict=False))
     try:
         amount = hook(**dims)

@@ -32,6 +32,12 @@ Queued = tuple[float, int, float, Task]
 
 
 class WorkerQueue:
+    """The ready tasks of workers of one device class that share a memory.
+
+    A model cannot tell such workers apart, so binding a task to one of them early would only let a
+    mispredicted neighbour hold it up.
+    """
+
     def __init__(self, workers: list[Worker], now: float) -> None:
         self.workers = workers
         self.worker = workers[0]  # stands for them all
@@ -120,6 +126,7 @@ class Dm(Policy):
             task.prefetch(queue.worker)
 
     def _choose(self, task: Task) -> WorkerQueue:
+        """The queue in which the task scores lowest, or one that is due for a trial or a probe."""
         now, best, least = self._now(), self._queues[0], math.inf
         device = None
         for queue in self._queues:
@@ -154,7 +161,7 @@ class Dm(Policy):
         return best
 
     def _steal(self, idle: WorkerQueue) -> None:
-        """Move to an idle queue whichever gains most of the other queues' first and last tasks."""
+        """Give an idle queue the first or last task of another queue, whichever gains the most."""
         now, worker = self._now(), idle.worker
         found: tuple[WorkerQueue, int] | None = None
         most = 0.0

@@ -1,4 +1,4 @@
-"""Searches for a short schedule of a known graph.
+"""HEFT list scheduling with local search, for a task graph that is known in advance.
 
 Every candidate is made as HEFT makes its one: tasks are taken in some order, and each is put in the
 gap where it scores best. HEFT's own order and score are greedy, so the search varies them.
@@ -58,7 +58,7 @@ class Schedule(NamedTuple):
 
 
 class Preferences(NamedTuple):
-    """What makes a place better than its finishing time says."""
+    """What counts in a placement besides its finishing time."""
 
     penalties: Sequence[float]  # added for each second spent in each queue
     classes: Sequence[int]  # where each task goes if it can, or -1

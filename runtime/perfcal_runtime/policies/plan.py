@@ -149,7 +149,7 @@ class PlanPolicy(Dmdas):
         return False
 
     def _send_ahead(self, task: Task) -> None:
-        """What the task wrote is final until its readers have run, so it can go to them now."""
+        """Prefetch what a finished task wrote to the workers planned for its readers."""
         readers = [each for each in task.successors if each in self._slots]
         for reader in sorted(readers, key=lambda each: self._slots[each].start):
             reader.prefetch(self._slots[reader].queue.worker, written_by=task)
@@ -177,7 +177,7 @@ def _reachable(roots: Sequence[Task]) -> list[Task]:
 
 
 def _graph(tasks: Sequence[Task], queues: Sequence[WorkerQueue]) -> TaskDag:
-    """The runtime's own steps take no time, on a further queue in the host's memory."""
+    """The tasks as a DAG. The runtime's own steps take no time, in a further queue on the host."""
     numbers = {task: number for number, task in enumerate(tasks)}
     memories = [queue.worker.memory for queue in queues]
     memories.append(next(each for each in (memories[0], *memories[0].routes) if each.name == HOST))

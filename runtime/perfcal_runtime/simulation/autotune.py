@@ -82,7 +82,7 @@ def candidate_tiles(size: int, steps: int = 2) -> Iterator[int]:
 
 
 def _rounded(length: float) -> int:
-    """BLAS kernels work in blocks that divide 32."""
+    """Round a tile size up to a multiple of 32, which BLAS kernels' blocks divide."""
     return max(1, math.ceil(length / 32)) * 32
 
 

@@ -199,7 +199,7 @@ def simulate_once(
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Tasks are freed by their reference counts, so the collector's walks over them are wasted."""
+    """Make garbage collections rare. Tasks are freed by their reference counts anyway."""
     before = gc.get_threshold()
     if not 0 < before[0] < _COLLECT_EVERY:  # the program's own choice, or another simulation's
         yield

@@ -42,7 +42,7 @@ class Stopwatch:
         self.seconds = 0.0
 
     def time(self, function: Callable[..., object], arguments: Sequence[Any], null: Null) -> None:
-        """Make a call, less the way there and back. That drifts, so it is timed each time."""
+        """Time a call, less the cost of an empty foreign call, which is timed beside it."""
         nothing, ignored = null
         nothing(*ignored)
         first = perf_counter()
@@ -103,7 +103,7 @@ def bind(library: Library, watch: Stopwatch, name: str) -> Routine:
 
 
 def _untyped(address: int) -> Callable[..., Any]:
-    """With no `argtypes`, ctypes passes ready `c_void_p`s as they are, which is quicker."""
+    """A foreign function with no `argtypes`, to which ctypes passes ready pointers quickly."""
     function = _Function(address)
     function.argtypes = None  # type: ignore[assignment]
     return function

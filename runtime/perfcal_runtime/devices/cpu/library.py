@@ -47,7 +47,7 @@ class Library:
 
     @functools.cached_property
     def integer_bytes(self) -> int:
-        """4 or 8. No symbol tells, so ask for a dot product whose length is 1 or negative."""
+        """The size of the library's integers, 4 or 8, from a ddot whose length is 1 or negative."""
         ddot = ctypes.CFUNCTYPE(ctypes.c_double)(self.address("ddot") or 0)
         length = (ctypes.c_int32 * 2)(1, -1)
         step = (ctypes.c_int32 * 2)(1, 0)
@@ -80,7 +80,7 @@ class Library:
 
 
 class SciPyLibrary(Library):
-    """Whatever SciPy links. Its usual wrappers hold the GIL and copy strided tiles."""
+    """The BLAS and LAPACK that SciPy links, without its wrappers, which hold the GIL and copy."""
 
     label = "SciPy's BLAS"
     hidden_lengths = False

@@ -43,7 +43,7 @@ class _Launch:
 
 
 class CudaBackend:
-    """For a thread whose current GPU and stream are these."""
+    """The backend of one GPU, for a thread whose current device and stream are these."""
 
     pivot_dtype: DType = _INFO
 

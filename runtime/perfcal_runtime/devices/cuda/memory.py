@@ -31,7 +31,7 @@ class _Streams(threading.local):
 
 
 class CudaMemory:
-    """See `base.DeviceMemory`."""
+    """The `DeviceMemory` of one GPU."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._cuda = Cuda()
@@ -112,7 +112,7 @@ class CudaMemory:
             return self._cuda.copy(target, source, runs, stream)
 
     def _staged(self, array: Array, order: str) -> Array:
-        """Contiguous room in the array's memory. On a GPU, the array itself where it is so."""
+        """A contiguous buffer in the array's memory. A contiguous GPU array serves as its own."""
         gpu = self._cuda.gpu_of(array)
         if gpu is None:
             return np.empty(array.shape, array.dtype, "C" if order == "C" else "F")

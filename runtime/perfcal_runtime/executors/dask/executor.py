@@ -37,11 +37,11 @@ from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.executors.dask import remote
+from perfcal_runtime.executors.dask import compat, remote
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask, members
 from perfcal_runtime.executors.dask.nodes import Fleet
 from perfcal_runtime.executors.dask.serialisation import serialise
-from perfcal_runtime.executors.threads import ThreadedExecutor
+from perfcal_runtime.executors.wall_clock import ThreadedExecutor
 
 #: How long a run waits for a new worker once it has lost them all.
 NO_WORKER_SECONDS = 20.0
@@ -79,7 +79,7 @@ class DaskExecutor(ThreadedExecutor):
         self._resources.callback(self._leave)
         self._resources.enter_context(_tuned(client))
         client.subscribe_topic(session, self._on_report)
-        client.run_on_scheduler(remote.forbid_stealing)
+        client.run_on_scheduler(compat.forbid_stealing, remote.PREFIX)
         slots = {node.address: (session, node.workers) for node in self._nodes.values()}
         for address, error in ask(client, remote.open_slots, slots, SLOW_SECONDS).items():
             if error is not None:
@@ -178,7 +178,7 @@ class DaskExecutor(ThreadedExecutor):
         return pickle.dumps(order)
 
     def _on_report(self, event: tuple[float, list[Any]]) -> None:
-        """On the client's event loop."""
+        """Queue a task's report. This runs on the client's event loop."""
         self._actions.put(partial(self._reported, remote.TaskReport(*event[1]), self.now()))
 
     def _reported(self, report: remote.TaskReport, heard: float) -> None:
@@ -261,15 +261,10 @@ class DaskExecutor(ThreadedExecutor):
 @contextmanager
 def _tuned(client: Client) -> Iterator[None]:
     """Settings for many small submissions, some of which carry a tile on purpose."""
-    stream = client.scheduler_comm
-    assert stream is not None
-    # Dask holds messages back for 10 ms, which every step of the critical path would wait.
-    usual, stream.interval = stream.interval, _BATCH_SECONDS
-    try:
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-            yield
-    finally:
-        stream.interval = usual
+    large_graphs = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
+    # Every step of the critical path waits for the batch interval.
+    with compat.batch_interval(client, _BATCH_SECONDS), dask.config.set(large_graphs):
+        yield
 
 
 def _is_blank(handle: Handle) -> bool:

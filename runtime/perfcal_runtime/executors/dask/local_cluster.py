@@ -67,7 +67,7 @@ def loopback_cluster(count: str, threads: int | None = None) -> Iterator[Client]
 
 
 def start_worker(scheduler: str, name: str, threads: int, folder: str) -> subprocess.Popen[bytes]:
-    """A process of its own, since one of `multiprocessing` would run the user's script again.
+    """Start a Dask worker as a subprocess. `multiprocessing` would run the user's script again.
 
     It ends by itself when it loses the scheduler.
     """

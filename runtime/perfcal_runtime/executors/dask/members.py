@@ -1,4 +1,4 @@
-"""Asking a cluster's members questions that they may never answer."""
+"""Calling functions on a cluster's workers, with a timeout for those that do not answer."""
 
 from __future__ import annotations
 

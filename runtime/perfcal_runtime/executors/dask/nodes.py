@@ -27,6 +27,7 @@ from perfcal_runtime.devices.cpu.topology import Core
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.devices.planning import MOST_CPU_WORKERS, checked_counts
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, answering_workers, ask
 from perfcal_runtime.kernels import built_in_kernels
 
@@ -66,7 +67,7 @@ def probe(blas: Mapping[str, str], dask_worker: Worker) -> Probe:
     return Probe(
         host=socket.gethostname(),
         name=str(dask_worker.name),
-        threads=dask_worker.state.nthreads,
+        threads=compat.thread_count(dask_worker),
         topology=topology.read_topology(),
         fingerprint=devices.fingerprint(plain),
         gemm_seconds=seconds,
@@ -75,7 +76,7 @@ def probe(blas: Mapping[str, str], dask_worker: Worker) -> Probe:
 
 
 def _library(name: str, path: str) -> NodeLibrary | InputError:
-    """The error counts only if this node is the one to call the library."""
+    """Load a `blas` library. An error is returned, since it matters only if this node uses it."""
     try:
         machine = devices.plan_workers({f"cpu-{name}": 1}, blas={name: path})
     except InputError as error:
@@ -190,7 +191,7 @@ def plan_fleet(
 
 
 def _divide_cores(probes: Mapping[str, Probe]) -> list[_Share]:
-    """In an order that does not depend on when the workers joined, or on their ports."""
+    """Divide each host's cores among its workers, whatever their ports and order of joining."""
 
     def mask(address: str) -> tuple[str, int, tuple[int, ...]]:
         cpus = tuple(core.cpu for core in probes[address].topology.cores)

@@ -26,6 +26,7 @@ from perfcal_runtime import devices
 from perfcal_runtime.codelets import Function
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.serialisation import serialise
 
 #: Opens every key of ours, and is the name under which Dask's dashboard shows them.
@@ -93,30 +94,23 @@ def as_machine(specs: Sequence[devices.WorkerSpec]) -> devices.Machine:
 
 
 def open_slots(session: str, specs: Sequence[devices.WorkerSpec], dask_worker: Worker) -> None:
-    dask_worker.extensions[session] = WorkerSlots(specs)
+    compat.worker_storage(dask_worker)[session] = WorkerSlots(specs)
 
 
 def close_slots(session: str, dask_worker: Worker) -> None:
-    dask_worker.extensions.pop(session).close()
-
-
-def forbid_stealing() -> None:
-    """On the scheduler. Dask lets idle workers steal tasks whose placement is loose, as ours is."""
-    from distributed import stealing
-
-    stealing.fast_tasks.add(PREFIX)
+    compat.worker_storage(dask_worker).pop(session).close()
 
 
 def hold(array: NDArray[Any]) -> NDArray[Any]:
-    """Data as a task's argument stays with the scheduler, so it outlives the node that it is on."""
+    """Keep an array on a node. The scheduler keeps a task's argument if the node dies."""
     return array
 
 
 def execute(packed: bytes, *inputs: NDArray[Any] | None) -> Any:
-    """Gives the one operand that the task writes, or a tuple of them. No input means zeros."""
+    """Run one task. Gives the operand that it writes, or a tuple of them. No input means zeros."""
     order: TaskMessage = pickle.loads(packed)
     worker = get_worker()
-    slots = worker.extensions.get(order.session)  # one that joined later has none
+    slots = compat.worker_storage(worker).get(order.session)  # one that joined later has none
     with MEASURING:
         pass
     with slots.taken(order.routine) if slots else ExitStack():

@@ -124,7 +124,7 @@ class Product:
 
     @property
     def row_major(self) -> bool:
-        """Whether the result is."""
+        """Whether the result is stored by rows."""
         return all(map(is_row_major, [self.a, self.b] if self.c is None else [self.c]))
 
     def output(self, job: Job, steps: Triple, label: str = "") -> Grid:

@@ -52,10 +52,10 @@ class Reflectors(NamedTuple):
 
 
 class QR:
-    """What `qr` gives. Q is square, and is kept as reflectors for `apply_q` and `lstsq`.
+    """A QR factorisation, as `qr` gives it. Q is square, and is kept as Householder reflectors.
 
-    That of an array is made of arrays, and serves any runtime. That of a tiled matrix stays in its
-    runtime.
+    The factorisation of an array is made of arrays, and serves any runtime. That of a tiled matrix
+    stays in its runtime.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class QR:
         return TiledMatrix(r)
 
     def free(self) -> None:
-        """For that of a tiled matrix: give back the memory of the reflectors, but not of `r`."""
+        """Free the reflectors of a tiled matrix's factorisation. `r` stays valid."""
         if isinstance(self._packed, TiledMatrix):
             self._packed.free()
             for _, t in self._panels:

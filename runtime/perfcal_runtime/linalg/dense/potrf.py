@@ -87,7 +87,7 @@ def _factorise(runtime: Runtime, graph: TaskGraph, a: Grid) -> None:
 
 
 def stack_height(runtime: Runtime, tile: int, tiles: int) -> int:
-    """How many to take together, of so many that a step updates."""
+    """How many tiles one gemm updates, in a step that updates `tiles` of them."""
     scheduler = session_of(runtime).scheduler
     if scheduler.coherence is not None or len(runtime.workers) > 1:
         return 1

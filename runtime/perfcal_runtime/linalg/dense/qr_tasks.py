@@ -43,7 +43,7 @@ class EliminationStep(NamedTuple):
 
 
 def domain_count(tree: str | None, rows: int, columns: int, workers: int) -> int:
-    """For a panel of `rows` tiles, with `columns` columns of tiles to go, itself included."""
+    """The number of flat trees for a panel of `rows` tiles, with `columns` tile columns left."""
     if tree is not None:
         return rows if tree == "binary" else 1
     # Each column of each domain is a chain of tasks. Two chains for each worker keep it busy.
@@ -51,8 +51,8 @@ def domain_count(tree: str | None, rows: int, columns: int, workers: int) -> int
 
 
 def eliminations(rows: range, domains: int, *, short_last: bool) -> list[EliminationStep]:
-    """A last tile with fewer rows than columns holds no whole triangle, so it heads no domain."""
-    able = max(1, len(rows) - short_last)
+    """The steps that reduce a panel. A last tile too short for a triangle heads no domain."""
+    able = max(1, len(rows) - 1 if short_last else len(rows))
     domains = max(1, min(domains, able))
     heads = [rows[able * each // domains] for each in range(domains)]
     steps = []
@@ -74,12 +74,12 @@ class QrPanel(NamedTuple):
 
 
 def inner_block(width: int) -> int:
-    """Wider blocks make better gemms, but add work and memory in the ratio of block to tile."""
+    """The inner block `ib`. A wider one makes better gemms, but adds work and memory."""
     return min(width, max(16, min(64, width // 64 * 8)))
 
 
 def count_qr_tasks(shape: Pair, tile: int) -> int:
-    """With a flat tree. A binary one makes up to twice as many."""
+    """The tasks of a QR factorisation with a flat tree. A binary one makes up to twice as many."""
     least, most = sorted(tile_count(each, tile) for each in shape)
     return least * (least + 1) * (3 * most - least + 1) // 6
 

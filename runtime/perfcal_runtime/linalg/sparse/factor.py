@@ -66,7 +66,7 @@ def sparse_factor(
 
 
 class SparseFactor:
-    """What `sparse_factor` gives. It lies in the host's memory, and outlives its runtime.
+    """A sparse factorisation, as `sparse_factor` gives it. It outlives its runtime.
 
     shape, dtype: those of the matrix, as it was factorised.
     nnz: the entries of L, with its diagonal, and without the zeros that pad supernodes.
@@ -127,7 +127,7 @@ class SparseFactor:
         return x
 
     def _refine(self, x: Array, b: Array) -> Array:
-        """With no row exchanges the factor may be inexact, and only the residual tells."""
+        """Iterative refinement. With no row exchanges the factor may be inexact."""
         matrix, eps = self._matrix, np.finfo(self.dtype).eps
         errors, halving = backward_errors(matrix, x, b), np.ones(b.shape[1], bool)
         for _ in range(MAX_REFINEMENTS):
@@ -164,7 +164,7 @@ def backward_errors(matrix: Sparse, x: Array, b: Array) -> Array:
 
 
 def _residuals(matrix: Sparse, x: Array, b: Array) -> Array:
-    """In double precision, to show the error of a single-precision x and not their own."""
+    """b - a x in double precision, so that a single-precision x shows its own error."""
     return np.asarray(b - matrix @ x.astype(np.result_type(x, float), copy=False))
 
 
@@ -249,7 +249,7 @@ def _factor_steps(
 
 @functools.cache
 def _factor_codelet(dtype: np.dtype[Any]) -> Codelet:
-    """Naming potrf keeps it from workers whose library has no LAPACK."""
+    """The factorisation codelet, which names potrf so that it avoids libraries with no LAPACK."""
     return dataclasses.replace(FACTOR, routine=kernels.for_dtype("potrf", dtype).routine)
 
 

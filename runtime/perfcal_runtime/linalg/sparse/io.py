@@ -99,7 +99,7 @@ def assemble(listing: Listing, path: Path) -> Any:
 
 
 def _require_one_triangle(listing: Listing, path: Path) -> None:
-    """Either will do. Given both, mirroring would double each entry without a word."""
+    """Refuse a symmetric file that lists both triangles, since mirroring would double them."""
     rows, columns, base = listing.rows, listing.columns, listing.order + 1
     twice = np.intersect1d(
         (rows * base + columns)[rows > columns], (columns * base + rows)[rows < columns]
@@ -173,7 +173,7 @@ def _sizes(lines: Lines, body: Iterator[str], listed: bool) -> tuple[int, int]:
 
 
 def _table(lines: Lines, body: Iterator[str], names: list[str], count: int) -> NDArray[Any]:
-    """NumPy takes a line at a time, so `lines` stops at the one that it objects to."""
+    """Parse the entries. NumPy reads a line at a time, so `lines` stops at a faulty one."""
     dtype = np.dtype([(name, np.int64 if name in ("row", "column") else float) for name in names])
     table, wanted = np.empty(0, dtype), itertools.islice(body, count)
     if (first := next(wanted, None)) is not None:

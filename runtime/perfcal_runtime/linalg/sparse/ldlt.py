@@ -50,7 +50,7 @@ def factorise_block(block: Block, scales: Block, hermitian: bool) -> list[int]:
 
 
 def _factorise_definite(block: Block, scales: Block) -> bool:
-    """Most blocks are positive or negative definite, and potrf is far quicker than a loop."""
+    """Try potrf, which is far quicker than a loop. False if the block is not definite."""
     sign = -1 if block[0, 0].real < 0 else 1
     factor, info = get_lapack_funcs("potrf", (block,))(sign * block, lower=1, overwrite_a=1)
     roots = factor.diagonal().real

@@ -1,4 +1,4 @@
-"""The order of elimination, its tree, and the exact size of the factor, before any of it exists.
+"""The nested dissection ordering, its elimination tree, and the exact size of the factor.
 
 It takes a few Python steps for each column and none for each entry.
 """
@@ -80,7 +80,7 @@ def _graph(rows: NDArray[Any], columns: NDArray[Any], size: int) -> Sparse:
 
 
 def _nested_dissection(graph: Sparse) -> Indices:
-    """The place of each vertex."""
+    """The position of each vertex in METIS's nested dissection ordering."""
     try:
         import pymetis
     except ImportError as error:
@@ -117,9 +117,10 @@ def _tree(rows: Indices, columns: Indices, size: int) -> Indices:
 
 
 def _column_counts(below: Sparse, parent: Indices, sizes: Indices) -> Indices:
-    """A row of the factor is the union of the paths from the matrix's entries up to the diagonal.
+    """The entries in each column of the factor.
 
-    Put +1 on each entry, -1 where the paths of two neighbouring entries meet, and -1 above the
+    A row of the factor is the union of the paths from the matrix's entries up to the diagonal. Put
+    +1 on each entry, -1 where the paths of two neighbouring entries meet, and -1 above the
     diagonal. The sum over a column's subtree is then 1 if the row reaches it, and otherwise 0.
     """
     size = len(parent)

@@ -1,4 +1,4 @@
-"""Gathers the factor's columns into supernodes, and finds the rows of each.
+"""Symbolic factorisation: supernodes, their amalgamation, and the rows of each.
 
 Columns with the same rows make a supernode for nothing. Most of those are too narrow to be worth
 their calls, so they are amalgamated, at the price of stored zeros, wherever the model predicts a
@@ -61,7 +61,7 @@ class _Forest:
         return True
 
     def merge_siblings(self, siblings: list[int], most_rows: int) -> None:
-        """Their rows are not known yet, so take it that they share as few as they can."""
+        """Merge neighbouring siblings, assuming that they share as few rows as they can."""
         for earlier, later in itertools.pairwise(siblings):
             self.merge(earlier, later, min(self.heights[earlier] + self.heights[later], most_rows))
 
