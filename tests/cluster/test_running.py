@@ -257,7 +257,7 @@ def test_a_client_that_is_closed_under_a_run_stops_it(nodes):
 
 
 def test_a_run_that_loses_every_node_says_so(nodes, monkeypatch):
-    monkeypatch.setattr(executor, "DESERTED_SECONDS", 0.5)
+    monkeypatch.setattr(executor, "NO_WORKER_SECONDS", 0.5)
     with (
         pytest.warns(RuntimeWarning, match="has left"),
         pytest.raises(TaskError, match="every worker of the cluster has died"),

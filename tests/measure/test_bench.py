@@ -12,7 +12,7 @@ import pytest
 from perfcal.measure.arena import Arena, HostMemory, Noise
 from perfcal.measure.bench import open_bench
 from perfcal.measure.links import measure_links
-from perfcal.measure.operands import Supply, layout_of, make_inputs, uses_stock
+from perfcal.measure.operands import Supply, make_inputs, uses_stock
 from perfcal.measure.records import Timing, TimingJob
 from perfcal.measure.shapes import nearest_valid, small_shape, square
 from perfcal_runtime import RW, R, codelet
@@ -25,15 +25,17 @@ def bench_of(plan):
     return open_bench(plan, warm_up=0.001, clock=time.perf_counter)
 
 
+def operand_shapes(target, shape):
+    return [each.shape for each in target.kernel.operands(**target.named(shape), **target.flags)]
+
+
 def test_layouts_agree_with_the_kernels_own_inputs():
     targets = [each for each in make_plan("all:all", precisions="z").targets if uses_stock(each)]
-    assert len({target.key.kernel for target in targets}) == 11
+    assert len({target.key.kernel for target in targets}) == 13
     for target in targets:
         for point in ([13, 7, 5, 4, 3], [9, 17, 11, 4, 3]):
             shape = nearest_valid(target, [8 + x for x in point[: len(target.bounds)]])
-            layout = layout_of(target, shape)
-            vectors = [(length,) for length in (layout.pivots, layout.work) if length]
-            assert [*layout.shapes, *vectors] == [a.shape for a in make_inputs(target, shape, 0)]
+            assert operand_shapes(target, shape) == [a.shape for a in make_inputs(target, shape, 0)]
 
 
 @pytest.mark.parametrize("size", [1, 100, 1024, 2048, 8192])
@@ -62,7 +64,11 @@ def test_an_arena_holds_the_operands_of_any_call_of_its_size(size, monkeypatch):
         for _ in range(30):
             shape = nearest_valid(target, rng.uniform(0.4, 2, len(target.bounds)) * size)
             arena.clear()
-            assert all(arena.take(*each) is not None for each in layout_of(target, shape).shapes)
+            assert all(
+                arena.take(*each) is not None
+                for each in operand_shapes(target, shape)
+                if len(each) == 2
+            )
 
 
 def test_a_large_random_matrix_does_not_repeat_its_columns():

@@ -174,7 +174,7 @@ def test_every_worker_is_sampled_and_a_slow_one_is_named(workers):
     frame = Readings(run(make_plan(workers=workers), bench, 8)[0]).frame
     assert frame.worker.nunique() == workers
     (warning,) = device_warnings(frame)["cpu"]
-    assert warning.startswith("cpu1 takes")
+    assert warning.text.startswith("cpu1 takes")
 
 
 def test_equal_steady_workers_bring_no_warning():
@@ -185,4 +185,4 @@ def test_equal_steady_workers_bring_no_warning():
 def test_a_machine_whose_speed_swings_is_reported():
     bench = FakeBench(drift=lambda now: 1 + int(now) % 2)
     (warning,) = device_warnings(Readings(run(make_plan(), bench, 5)[0]).frame)["cpu"]
-    assert "varied by a factor of 2.0" in warning
+    assert "varied by a factor of 2.0" in warning.text

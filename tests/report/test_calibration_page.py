@@ -162,7 +162,12 @@ def test_a_verdict_weighs_error_against_noise(error, noise, warnings, word):
 
 def test_a_noisy_model_is_called_so_once(tmp_path):
     spread = Spread(median=0.2, p95=0.5)
-    noisy = entry(error=spread, noise=spread, warnings=("noisy: measure for longer",))
+    noisy = entry(
+        error=spread,
+        noise=spread,
+        warnings=("noisy: measure for longer",),
+        warning_codes=("noisy",),
+    )
     page = perfcal.write_report(Model(model_file([noisy])), out=tmp_path).read_text()
     summary = page.partition("<h2")[0]
     assert "noisy: measure for longer" in summary

@@ -141,7 +141,7 @@ def test_a_refused_unregister_keeps_the_data(rt):
 
 
 def test_an_interrupt_as_the_lock_is_taken_does_not_leave_it_held():
-    class Interrupted(threads._SpinLock):
+    class Interrupted(wall_clock._SpinLock):
         def acquire(self, blocking):
             super().acquire(blocking)
             raise KeyboardInterrupt
