@@ -29,7 +29,15 @@ from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.loading import HEADER_NAME, MODEL_NAME
 from perfcal_runtime.models.model import default_flags
-from perfcal_runtime.models.schema import VERSION, Diagnostic, Entry, Key, ModelFile, with_warnings
+from perfcal_runtime.models.schema import (
+    VERSION,
+    Diagnostic,
+    Entry,
+    FailedKernel,
+    Key,
+    ModelFile,
+    with_warnings,
+)
 
 MODEL, HEADER = MODEL_NAME, HEADER_NAME
 #: Samples that no entry was fitted to, kept apart so that they are never pooled with good ones.
@@ -125,7 +133,7 @@ def _require_same_hardware(folder: Path, old: Fingerprint, new: Fingerprint) -> 
         )
 
 
-def _key(entry: Entry) -> Key:
+def _key(entry: Entry | FailedKernel) -> Key:
     """The entry's key, with the default for each flag that it does not state."""
     return Key.make(entry.kernel, entry.device, default_flags(entry.kernel) | entry.variant)
 
@@ -148,6 +156,8 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
         if new.fingerprint.hardware or device.name not in devices:
             devices[device.name] = device
     links = {(link.source, link.target, link.pinned): link for link in (*old.links, *new.links)}
+    failures = {_key(each): each for each in old.failures if _key(each) not in replaced}
+    failures |= {_key(each): each for each in new.failures}
     return ModelFile(
         version=VERSION,
         created=new.created,
@@ -159,6 +169,8 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
         links=tuple(links.values()),
         entries=tuple(entries.values()),
         notes=tuple(dict.fromkeys((*old.notes, *new.notes))),
+        failures=tuple(failures.values()),
+        label=new.label or old.label,
     )
 
 

@@ -44,7 +44,7 @@ class StagedCall(NamedTuple):
 
 
 def arguments(target: Target, shape: Shape) -> dict[str, Any]:
-    return call_args(target.function, target.named(shape), target.flags)
+    return call_args(target.kernel, target.function, target.named(shape), target.flags)
 
 
 def make_inputs(target: Target, shape: Shape, seed: int) -> list[Array]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -88,6 +89,8 @@ class Codelet:
     operands: Callable[..., Sequence[OperandSpec]] | None = None
     #: Whether calls may be repeated on the same operands, whose values then stay ordinary.
     repeatable: bool = False
+    #: The values that calibration gives a dimension: see `codelet`.
+    range: Mapping[str, str | Sequence[int]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<codelet {self.name}>"
@@ -122,25 +125,41 @@ def dimensions(kernel: Codelet, shapes: Sequence[Shape], args: Mapping[str, Any]
 
 
 def variant(kernel: Codelet, args: Mapping[str, Any]) -> dict[str, str]:
-    """The flags of a call. A number, such as beta, counts only as zero or not."""
-    values = {flag: args.get(flag, allowed[0]) for flag, allowed in kernel.flags.items()}
-    spell = kernel.spellings.get
-    return {
-        flag: spell(value, value) if isinstance(value, str) else "1" if value else "0"
-        for flag, value in values.items()
-    }
+    """The flags of a call, as text. A number for a switch counts only as zero or not."""
+    flags = {}
+    for flag, allowed in kernel.flags.items():
+        value = args.get(flag, allowed[0])
+        if isinstance(value, str):
+            flags[flag] = kernel.spellings.get(value, value)
+        elif is_switch(map(str, allowed)):
+            flags[flag] = "1" if value else "0"
+        else:
+            flags[flag] = flag_text(value)
+    return flags
+
+
+def flag_text(value: object) -> str:
+    """A flag's value as a variant spells it, so that 4, 4.0 and "4" are one variant."""
+    if isinstance(value, numbers.Real) and float(value).is_integer():
+        return str(int(float(value)))
+    return str(value).strip()
 
 
 def call_args(
-    function: Function, dims: Mapping[str, int], flags: Mapping[str, str]
+    kernel: Codelet, function: Function, dims: Mapping[str, int], flags: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Keyword arguments that make `function` run at these dimensions and flags."""
+    """Keyword arguments that make one of the kernel's functions run at these sizes and flags."""
     parameters = inspect.signature(function).parameters
     args: dict[str, Any] = {dim: size for dim, size in dims.items() if dim in parameters}
     for flag, value in flags.items():
         if flag != IMPLEMENTATION_FLAG:
-            args[flag] = int(value) if value in ("0", "1") else value
+            args[flag] = int(value) if is_switch(kernel.flags[flag]) else value
     return args
+
+
+def is_switch(values: Iterable[str]) -> bool:
+    """Whether a flag's values are exactly 0 and 1. Such a flag, like beta, is zero or not."""
+    return set(values) == {"0", "1"}
 
 
 def codelet(
@@ -157,6 +176,7 @@ def codelet(
     terms: Callable[..., Sequence[str]] | None = None,
     check: Callable[..., float] | None = None,
     cost: Callable[..., float] | None = None,
+    range: Mapping[str, str | Sequence[int]] | None = None,
 ) -> Callable[[Function], Codelet]:
     """Turn `function(*operands, **args)`, which works in place, into a codelet.
 
@@ -177,6 +197,8 @@ def codelet(
     check: `(before, after, **args)` gives the relative error of a result, from the operands as
         they were before and after the call.
     cost: `(device, **dims)` gives seconds, for use where no model has been fitted.
+    range: what calibration gives a dimension, as for `--range`: `{"n": "64:4096"}` for all
+        sizes between two, and `{"bs": [16, 32, 64]}` for those values alone.
     """
     if isinstance(modes, Mode) or not all(isinstance(mode, Mode) for mode in modes):
         raise InputError(f"modes must be a sequence of R, W, RW and SCRATCH, not {modes!r}")
@@ -198,6 +220,7 @@ def codelet(
             terms=terms,
             check=check,
             cost=cost,
+            range=dict(range or {}),
         )
         for kind in (devices,) if isinstance(devices, str) else devices:
             made.implement(kind)(function)

@@ -20,7 +20,7 @@ def variants(kernel):
 def a_call(kernel, flags, **sizes):
     dims = {dim: (SIZES | sizes)[dim] for dim in kernel.dims}
     operands = kernel.inputs(np.random.default_rng(1), **dims, **flags)
-    return operands, call_args(kernel.implementations[0].function, dims, flags)
+    return operands, call_args(kernel, kernel.implementations[0].function, dims, flags)
 
 
 def tolerance(kernel):

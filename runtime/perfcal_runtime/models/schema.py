@@ -168,6 +168,19 @@ class Link(Record, frozen=True, kw_only=True):
     points: tuple[tuple[Count, Real], ...] = ()  # the (bytes, seconds) that it was fitted to
 
 
+class FailedKernel(Record, frozen=True, kw_only=True):
+    """A kernel that the latest calibration of it could not model.
+
+    An entry with the same key, if there is one, is from an earlier calibration.
+    """
+
+    kernel: str
+    variant: dict[str, str]
+    device: str
+    code: str  # `wrong-result`, `raised`, `crashed`, `hung` or `unusable`
+    reason: str
+
+
 class ModelFile(Record, frozen=True, kw_only=True):
     """The whole of `model.json`."""
 
@@ -178,6 +191,8 @@ class ModelFile(Record, frozen=True, kw_only=True):
     links: tuple[Link, ...]
     entries: tuple[Entry, ...]
     notes: tuple[str, ...] = ()
+    failures: tuple[FailedKernel, ...] = ()
+    label: str = ""  # the user's own, such as a commit
 
 
 class Key(msgspec.Struct, frozen=True, array_like=True):
@@ -192,7 +207,7 @@ class Key(msgspec.Struct, frozen=True, array_like=True):
         return cls(kernel, device, tuple(sorted(variant.items())))
 
     @classmethod
-    def of(cls, entry: Entry) -> Key:
+    def of(cls, entry: Entry | FailedKernel) -> Key:
         return cls.make(entry.kernel, entry.device, entry.variant)
 
     def __str__(self) -> str:
