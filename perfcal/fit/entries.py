@@ -38,6 +38,7 @@ def fit_entries(
     *,
     codelets: Mapping[str, Codelet] = MappingProxyType({}),
     dims: Mapping[str, Sequence[str]] = MappingProxyType({}),
+    flags: Sequence[str] = (),
     quick: bool = False,
 ) -> list[Entry]:
     """One entry for each kernel, variant and device, in the order of their first samples.
@@ -47,6 +48,7 @@ def fit_entries(
     codelets: the kernels that are not built in, by name.
     dims: the dimension columns of kernels with no codelet. By default, those that hold whole
         numbers in all of the kernel's rows.
+    flags: further columns, each value of which is a variant of its own.
     quick: fit the polynomial alone and validate it less, to steer a measurement in progress.
     """
     if samples.empty:
@@ -55,17 +57,18 @@ def fit_entries(
         raise InputError(f"the samples need a column for {', '.join(absent)}")
     # Threads only slow matrices this small. A quick fit leaves a measurement's own limit alone.
     with nullcontext() if quick else threadpool_limits(1):
-        return list(_entries(samples, codelets, dims, quick))
+        return list(_entries(samples, codelets, dims, flags, quick))
 
 
 def _entries(
     samples: pd.DataFrame,
     codelets: Mapping[str, Codelet],
     dims: Mapping[str, Sequence[str]],
+    flags: Sequence[str],
     quick: bool,
 ) -> Iterator[Entry]:
     for kernel, of_kernel in samples.groupby("kernel", sort=False, observed=True):
-        layout = layout_of(str(kernel), of_kernel, codelets.get(kernel), dims.get(kernel))
+        layout = layout_of(str(kernel), of_kernel, codelets.get(kernel), dims.get(kernel), flags)
         for device, rows in of_kernel.groupby("device", sort=False, observed=True):
             variants = list(timings_by_variant(rows, layout, str(device)))
             yield from (_entry(layout, str(device), each, variants, quick) for each in variants)

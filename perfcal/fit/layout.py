@@ -14,6 +14,7 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Monomial, parse_monomial
 from perfcal_runtime.models.model import builtin_value
+from perfcal_runtime.models.schema import TYPE_FLAG
 
 MOST_DIMS = 8
 
@@ -65,13 +66,20 @@ class KernelColumns:
 
 
 def layout_of(
-    kernel: str, rows: pd.DataFrame, codelet: Codelet | None, dims: Sequence[str] | None
+    kernel: str,
+    rows: pd.DataFrame,
+    codelet: Codelet | None,
+    dims: Sequence[str] | None,
+    further_flags: Sequence[str] = (),
 ) -> KernelColumns:
     """The layout of a kernel whose samples are `rows`. `dims` overrides the codelet's."""
     codelet = codelet or kernels.find(kernel)
     known = (*codelet.flags, IMPLEMENTATION_FLAG) if codelet else FLAGS
-    if dims is None:
-        dims = codelet.dims if codelet else whole_number_columns(rows)
+    known = tuple(dict.fromkeys((*known, TYPE_FLAG, *further_flags)))
+    if dims is None and codelet:
+        dims = codelet.dims
+    elif dims is None:
+        dims = [dim for dim in whole_number_columns(rows) if dim not in (*known, "count")]
     if absent := [dim for dim in dims if dim not in rows]:
         raise InputError(f"the samples of {kernel} need a column for {', '.join(absent)}")
     if len(dims) > MOST_DIMS:

@@ -86,6 +86,16 @@ class Cost:
         fields = seconds, seconds * low / widening, seconds * high * widening, marked
         return Prediction(*(_arranged(field, layout) for field in fields))
 
+    def outside(self, dims: Mapping[str, Any]) -> list[str]:
+        """The dimensions of the call that have a size outside the measured range."""
+        columns, _ = self._columns(dims)
+        bounds = [self.entry.range[dim] for dim in self.entry.dims]
+        return [
+            dim
+            for dim, sizes, (low, high) in zip(self._dims, columns, bounds, strict=True)
+            if ((sizes < low) | (sizes > high)).any()
+        ]
+
     def _missing(self, dims: Mapping[str, Any]) -> InputError:
         absent = ", ".join(dim for dim in self.entry.dims if dim not in dims)
         example = " ".join(f"{dim}={self.entry.range[dim][1]}" for dim in self.entry.dims)

@@ -20,6 +20,12 @@ from perfcal_runtime.records import MAX_SIZE, Count, NonNegative, Positive, Real
 VERSION = 1
 Range = dict[str, tuple[Count, Count]]
 
+#: The dimension that counts the equal products of a batched gemm. It is 1 where it is left out.
+BATCH = "batch"
+#: The flag that names a number type other than the kernel's own precision, and its values.
+TYPE_FLAG = "dtype"
+NUMBER_TYPES = ("fp16", "bf16", "tf32", "fp8")
+
 
 class Factor(Record, frozen=True, kw_only=True, omit_defaults=True):
     """`op(x) ** power`, where x is the smallest of `dims` (usually there is one).
