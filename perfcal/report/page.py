@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfcal.formats.folder import require_writable
-from perfcal.report.calibration_page import write_calibration_page
-from perfcal.report.rendering import check_formats
-from perfcal.report.run_page import write_run_page
-from perfcal.report.trace import is_trace, read_trace
+from perfcal.report.effort import estimated_seconds
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
+
+__all__ = ["estimated_seconds", "write_report"]
 
 
 def write_report(
@@ -29,6 +28,12 @@ def write_report(
     figures: also write each figure to `out/figures` in these formats (png, svg, pdf).
     simulated: the trace of the run's simulation, to show beside it.
     """
+    # Imported here, so that planning a calibration's budget does not load matplotlib.
+    from perfcal.report.calibration_page import write_calibration_page
+    from perfcal.report.rendering import check_formats
+    from perfcal.report.run_page import write_run_page
+    from perfcal.report.trace import is_trace, read_trace
+
     formats = check_formats(figures)
     require_writable(out)
     if not isinstance(source, Model) and is_trace(Path(source)):
