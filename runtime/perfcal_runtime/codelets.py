@@ -89,6 +89,8 @@ class Codelet:
     operands: Callable[..., Sequence[OperandSpec]] | None = None
     #: Whether calls may be repeated on the same operands, whose values then stay ordinary.
     repeatable: bool = False
+    #: Whether operands must come from `inputs`, as `operands` cannot describe their contents.
+    needs_inputs: bool = False
     #: The values that calibration gives a dimension: see `codelet`.
     range: Mapping[str, str | Sequence[int]] = field(default_factory=dict)
 

@@ -1,0 +1,1 @@
+"""Recording the BLAS calls of a program, and reading tables of calls."""
