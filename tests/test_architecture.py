@@ -96,6 +96,9 @@ class ToyMemory:
     def capacity(self):
         return 2**30
 
+    def cache_bytes(self):
+        return 2**16
+
     def allocate(self, shape, dtype, order):
         return np.empty(shape, dtype, order)
 

@@ -6,19 +6,22 @@
         assert gpus.allocated() == 0 and gpus.pinned() == 0
 
 Inside the block, `import cupy` gives the double too. Leaving it fails if a rule of CUDA was broken.
+With `timing=Timing(...)`, events and the backend read a virtual clock, so timings are exact.
 """
 
 import ctypes
 import sys
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from perfcal_runtime.devices.cuda import cupy_adapter
+from perfcal_runtime.devices.cuda import backend, cupy_adapter
+from perfcal_runtime.devices.kinds import KINDS
 from support import gpu_double_array as arrays
 from support.gpu_double_core import (
     DEVICE,
@@ -58,7 +61,12 @@ class Runtime:
     def getDeviceProperties(self, device):
         name = self._gpus.names[device]
         bus, count = next((facts for word, facts in MODELS.items() if word in name), (384, 60))
-        return {"name": name.encode(), "memoryBusWidth": bus, "multiProcessorCount": count}
+        return {
+            "name": name.encode(),
+            "memoryBusWidth": bus,
+            "multiProcessorCount": count,
+            "l2CacheSize": self._gpus.cache_bytes,
+        }
 
     def runtimeGetVersion(self):
         return 12090
@@ -100,7 +108,10 @@ class Runtime:
         target = self._bytes(dst, dpitch, width, height)
         source = self._bytes(src, spitch, width, height)
         self._gpus.calls["memcpy"] += 1
-        self._streams[stream].enqueue(lambda: np.copyto(target, source), [source], [target])
+        seconds = self._gpus.timing and self._gpus.timing.seconds(0, width * height)
+        self._streams[stream].enqueue(
+            lambda: np.copyto(target, source), [source], [target], seconds
+        )
 
     def _bytes(self, address, pitch, width, height):
         if address >= DEVICE:
@@ -112,6 +123,22 @@ class Runtime:
             raise CUDARuntimeError(1)  # it starts in pinned memory and runs past its end
         host = (ctypes.c_char * size).from_address(address)
         return np.ndarray((height, width), np.uint8, host, 0, (pitch, 1))
+
+
+class RawKernel:
+    """The double knows one kernel in CUDA C: the one that blocks a stream."""
+
+    def __init__(self, gpus, code, name):
+        assert name == "block_stream" and f"void {name}(" in code
+        self._gpus = gpus
+
+    def compile(self):
+        self._gpus.synchronize()
+
+    def __call__(self, grid, block, args):
+        if not all(isinstance(each, np.uint64) for each in args):
+            self._gpus.refuse(f"block_stream takes two 64-bit values, not {args}")
+        self._gpus.current.stream().block(*args)
 
 
 def _elapsed_ms(gpus, start, end):
@@ -144,6 +171,7 @@ def build_modules(gpus):
     )
     cupy = SimpleNamespace(
         cuda=cuda,
+        RawKernel=partial(RawKernel, gpus),
         ndarray=arrays.DeviceArray,
         empty=partial(arrays.empty, gpus),
         asarray=partial(arrays.upload, gpus),
@@ -158,14 +186,27 @@ def build_modules(gpus):
 
 
 @contextmanager
-def fake_gpus(count=1, memory_bytes=1 << 30, names=None):
-    """Give this process `count` GPUs, or one for each of `names`. Yields their `Gpus`."""
-    gpus = Gpus(list(names or ["Double GPU"] * count), memory_bytes)
+def fake_gpus(
+    count=1,
+    memory_bytes=1 << 30,
+    names=None,
+    *,
+    cache_bytes=1 << 18,
+    timing=None,
+    reference_size=384,
+):
+    """Give this process `count` GPUs, or one for each of `names`. Yields their `Gpus`.
+
+    The reference gemm is made smaller, since its arithmetic is really done.
+    """
+    gpus = Gpus(list(names or ["Double GPU"] * count), memory_bytes, cache_bytes, timing)
     modules, symbols = build_modules(gpus)
     with pytest.MonkeyPatch.context() as patch:
         for name, module in modules.items():
             patch.setitem(sys.modules, name, module)
         patch.setattr(cupy_adapter, "CDLL", {"libcuda.so.1": 1, "libcublas.so.12": symbols}.get)
+        patch.setattr(backend, "perf_counter", gpus.now)
+        patch.setitem(KINDS, "cuda", replace(KINDS["cuda"], reference_size=reference_size))
         yield gpus
     assert not gpus.faults, gpus.faults
 

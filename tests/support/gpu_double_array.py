@@ -99,9 +99,12 @@ class DeviceArray(NDArrayOperatorsMixin):
         made[...] = self
         return made
 
-    def reshape(self, *shape):
-        whole = self if self._view.flags.c_contiguous else self.copy()
-        return DeviceArray(whole._memory, whole._view.reshape(*shape))
+    def reshape(self, *shape, order="C"):
+        whole = self if self._view.flags[order] else self.copy(order)
+        return DeviceArray(whole._memory, whole._view.reshape(*shape, order=order))
+
+    def view(self, dtype):
+        return DeviceArray(self._memory, self._view.view(dtype))
 
     def diagonal(self):
         return DeviceArray(self._memory, self._view.diagonal())
@@ -135,7 +138,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         sources = [each._view if isinstance(each, DeviceArray) else each for each in inputs]
         reads = [each._view for each in inputs if isinstance(each, DeviceArray)]
         gpus.current.stream().enqueue(
-            lambda: function(target, *sources), reads, [target], gpus.kernel_seconds
+            lambda: function(target, *sources), reads, [target], gpus.duration(0, [*reads, target])
         )
 
     def _computed(self, function, *inputs):

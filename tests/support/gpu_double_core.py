@@ -9,8 +9,10 @@ A device address is `DEVICE + block number * BLOCK_SPAN + offset`, which is no h
 
 import ctypes
 import itertools
+import os
 import threading
 import time
+import weakref
 from collections import Counter, deque
 from dataclasses import dataclass
 
@@ -32,6 +34,22 @@ class CUDARuntimeError(RuntimeError):
 
 class OutOfMemoryError(MemoryError):
     pass
+
+
+@dataclass
+class Timing:
+    """A virtual clock for host and GPU. Tests may change these figures at any time."""
+
+    api_seconds: float = 5e-6  # the host's time in each call that queues work
+    launch_floor: float = 3e-6  # no kernel is quicker
+    flop_rate: float = 5e13
+    byte_rate: float = 2e12  # of copies, and of kernels that count no flops
+    load_seconds: float = 0.0  # if not 0, a routine's first call waits for the GPU and then loads
+    queue_depth: int = 1024  # a launch waits while its stream holds this many
+    now: float = 1.0  # on the host
+
+    def seconds(self, flops, nbytes):
+        return max(self.launch_floor, flops / self.flop_rate if flops else nbytes / self.byte_rate)
 
 
 class Memory:
@@ -83,8 +101,9 @@ class Current(threading.local):
 class Gpus:
     """The state of all pretend GPUs. Tests read `allocated()`, `pinned()`, `calls`, `faults`."""
 
-    def __init__(self, names, memory_bytes):
-        self.names, self.memory_bytes = names, memory_bytes
+    def __init__(self, names, memory_bytes, cache_bytes, timing):
+        self.names, self.memory_bytes, self.cache_bytes = names, memory_bytes, cache_bytes
+        self.timing = timing  # None is the real clock
         self.lock = threading.RLock()
         self.numbers = itertools.count(1)
         self.blocks = {}
@@ -94,9 +113,29 @@ class Gpus:
         self.faults = []
         self.calls = Counter()  # by the name of the cuBLAS, cuSOLVER or copy function
         self.peak_bytes = 0
-        self.kernel_seconds = None  # what events report for each kernel; None is the time it took
+        self.kernel_seconds = (
+            None  # what events report for each kernel; None leaves it to the clock
+        )
+        self.synchronising = set()  # the routines that wait for the GPU, such as `dpotrf`
+        self.timeouts = 0  # of the blocking kernel
         self.null_streams = [Stream(self, device_id) for device_id in range(len(names))]
         self.current = Current(self)
+        _living.add(self)
+
+    def now(self):
+        return self.timing.now if self.timing else time.perf_counter()
+
+    def duration(self, flops, arrays):
+        """Seconds of a kernel. None is the time that its arithmetic takes here."""
+        if self.kernel_seconds is None and self.timing:
+            return self.timing.seconds(flops, sum(array.nbytes for array in arrays))
+        return self.kernel_seconds
+
+    def synchronize(self):
+        """Wait for every stream of the current GPU."""
+        for stream in list(self.busy):
+            if stream.device_id == self.current.device_id:
+                stream.synchronize()
 
     def allocated(self, device_id=None):
         """Bytes in use on one GPU or on all."""
@@ -147,6 +186,18 @@ class Gpus:
                     self.refuse("memory was used before synchronisation with another stream")
 
 
+_living = weakref.WeakSet()
+
+
+def _renew_locks():
+    """A forked child lacks the thread that may have held a lock."""
+    for gpus in _living:
+        gpus.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
 def _overlap(some, others):
     return any(np.shares_memory(one, other) for one in some for other in others)
 
@@ -169,14 +220,32 @@ class Stream:
     def enqueue(self, run, reads=(), writes=(), seconds=None):
         self._require_current()
         with self.gpus.lock:
+            if timing := self.gpus.timing:
+                timing.now += timing.api_seconds
+                if len(self.queue) >= timing.queue_depth:
+                    self.synchronize(until=lambda: len(self.queue) < timing.queue_depth)
             self.gpus.require_settled(self, list(reads), list(writes))
-            self.queue.append(Work(run, list(reads), list(writes), time.perf_counter(), seconds))
+            self.queue.append(Work(run, list(reads), list(writes), self.gpus.now(), seconds))
             self.gpus.busy.add(self)
 
     def record(self, event):
         event.stream, event.time = self, None
         self.enqueue(lambda: setattr(event, "time", self.clock), seconds=0.0)
         return event
+
+    def block(self, flags_address, timeout_nanoseconds):
+        """The blocking kernel. A host that waits for the stream cannot release it any more."""
+        flags = (ctypes.c_int32 * 2).from_address(int(flags_address))
+
+        def spin():
+            deadline = self.clock + int(timeout_nanoseconds) / 1e9
+            if flags[0] and self.gpus.now() <= deadline:
+                self.clock = max(self.clock, self.gpus.now())
+            else:
+                self.clock, flags[1] = deadline, 1
+                self.gpus.timeouts += 1
+
+        self.enqueue(spin, seconds=0.0)
 
     def synchronize(self, until=lambda: False):
         time.sleep(0)  # real waits let other threads run
@@ -187,6 +256,8 @@ class Stream:
                 start = time.perf_counter()
                 work.run()
                 self.clock += time.perf_counter() - start if work.seconds is None else work.seconds
+            if timing := self.gpus.timing:
+                timing.now = max(timing.now, self.clock)
             if not self.queue:
                 self.gpus.busy.discard(self)
 

@@ -21,6 +21,15 @@ CONSTANTS = {
     "CUBLAS_DIAG_UNIT": 1,
     "CUBLAS_POINTER_MODE_HOST": 0,
 }
+#: Real flops, from the leading arguments of each routine.
+FLOPS = {
+    "gemm": lambda ta, tb, m, n, k, *_: 2 * m * n * k,
+    "geam": lambda *_: 0,
+    "potrf": lambda uplo, n, *_: n**3 / 3,
+    "getrf": lambda m, n, *_: max(m, n) * min(m, n) ** 2 - min(m, n) ** 3 / 3,
+    **dict.fromkeys(("trsm", "trmm"), lambda side, u, t, d, m, n, *_: m * n * (m, n)[side]),
+    **dict.fromkeys(("syrk", "herk"), lambda uplo, trans, n, k, *_: n * n * k),
+}
 WORKSPACE = 2  # elements that cuSOLVER asks for
 
 
@@ -91,10 +100,16 @@ class Libraries:
             gpus.refuse(f"{name} takes only integers and addresses, not {arguments}")
         if name.endswith("_bufferSize"):
             return WORKSPACE
+        loading = gpus.timing and gpus.timing.load_seconds and not gpus.calls[name]
+        if loading or name in gpus.synchronising:
+            gpus.synchronize()
+        if loading:
+            gpus.timing.now += gpus.timing.load_seconds
         gpus.calls[name] += 1
         run, reads, writes = getattr(self, f"_{name[1:]}")(DTYPES[name[0]], *arguments)
         stream = self.bound.get(handle, gpus.null_streams[gpus.current.device_id])
-        stream.enqueue(run, reads, writes, gpus.kernel_seconds)
+        flops = FLOPS[name[1:]](*arguments) * (4 if name[0] in "cz" else 1)
+        stream.enqueue(run, reads, writes, gpus.duration(flops, reads + writes))
         return 0
 
     def _operand(self, address, rows, columns, ld, dtype, trans=0):

@@ -65,7 +65,11 @@ class Backend(Protocol):
     """A worker's view of its device, for use on that worker's thread only."""
 
     def time_call(self, call: Callable[[], object]) -> CallTime:
-        """Make the call, wait for the device, and raise what the work raised."""
+        """Make the call, wait for the device, and raise what the work raised.
+
+        Pass a `functools.partial` of the kernel's function: a GPU's backend remembers, by that
+        function, which kernels wait for the device and so cannot be queued behind a block.
+        """
 
     def launch(self, call: Callable[[], object]) -> Callable[[], float]:
         """Make the call without waiting for the device.
@@ -80,6 +84,9 @@ class DeviceMemory(Protocol):
 
     def capacity(self) -> int:
         """Bytes that operands may take."""
+
+    def cache_bytes(self) -> int:
+        """The size of the device's last-level cache, which is a GPU's L2."""
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str) -> Array:
         """An uninitialised contiguous array in order `C` or `F`. Dropping it frees it."""
@@ -134,6 +141,8 @@ class DeviceKind:
     name: str  # also that of its first device class, and the prefix of the others
     open_backend: Callable[[WorkerSpec], AbstractContextManager[BlasBackend]]
     describe_libraries: Callable[[WorkerSpec], str]  # for the fingerprint
+    #: Whether a forked process can use the device after its parent has.
+    survives_fork: bool
     #: The families of built-in kernels that it runs. None is all of them.
     families: Collection[str] | None = None
     #: For an accelerator: a worker for each visible device, or NoGpuError.

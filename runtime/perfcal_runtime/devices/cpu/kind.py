@@ -8,6 +8,7 @@ CPU = DeviceKind(
     name="cpu",
     open_backend=open_cpu,
     describe_libraries=lambda spec: load_library(spec.blas).describe(),
+    survives_fork=True,
     seconds_per_flop=3e-11,
     seconds_per_byte=3e-10,
     copy_bandwidth=3e9,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +14,12 @@ import numpy as np
 
 from perfcal_runtime.devices.base import Array, CallTime, WorkerSpec
 from perfcal_runtime.devices.cuda import qr
+from perfcal_runtime.devices.cuda.blocking import (
+    TIMEOUT_SECONDS,
+    Backoff,
+    BlockingKernel,
+    kernel_key,
+)
 from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, Runs, Stream
 from perfcal_runtime.devices.routines import (
     PRECISIONS,
@@ -39,7 +46,10 @@ class _Launch:
 
     held: list[object] = field(default_factory=list)
     statuses: list[tuple[Array, Failure]] = field(default_factory=list)  # `info`, on the host
+    # On the host's clock:
+    began_at: float = 0.0
     first_routine_at: float | None = None
+    queued_at: float = 0.0
 
 
 class CudaBackend:
@@ -52,6 +62,7 @@ class CudaBackend:
         self._flags = cuda.flag_values()
         self._pending = _Launch()
         self._in_flight: set[_Launch] = set()
+        self._backoffs: defaultdict[Hashable, Backoff] = defaultdict(Backoff)
         self.routines = Routines(self._bind)
 
     def locate(self, array: Array, dtype: DType, written: bool = False) -> tuple[int, int]:
@@ -73,27 +84,43 @@ class CudaBackend:
 
     def time_call(self, call: Callable[[], object]) -> CallTime:
         self._cuda.wait(self._stream)
+        backoff = self._backoffs[kernel_key(call)]
+        if not backoff.should_block():
+            return self._time_unblocked(call)
+        blocker, pending = self._blocker, self._pending
+        blocker.block()
+        try:
+            finish = self.launch(call)
+        finally:
+            blocker.release()
+        seconds, submission = finish(), pending.queued_at - pending.began_at
+        backoff.record(blocker.timed_out())
+        if blocker.timed_out():
+            submission = max(submission - TIMEOUT_SECONDS, 0.0)
+        return CallTime(max(seconds, _EVENT_RESOLUTION), submission)
+
+    def _time_unblocked(self, call: Callable[[], object]) -> CallTime:
         pending = self._pending
         pending.first_routine_at = None
-        began = submission = 0.0
-
-        def clocked() -> None:
-            nonlocal began, submission
-            began = perf_counter()
-            call()
-            submission = perf_counter() - began
-
-        seconds = self.launch(clocked)()
+        seconds = self.launch(call)()
         # The idle GPU waits while Python checks the arguments; C code would not see that.
-        waiting = (pending.first_routine_at or began) - began
+        waiting = (pending.first_routine_at or pending.began_at) - pending.began_at
+        submission = pending.queued_at - pending.began_at
         return CallTime(max(seconds - waiting, _EVENT_RESOLUTION), submission)
+
+    @cached_property
+    def _blocker(self) -> BlockingKernel:
+        """Compiled on first use, since only calibration needs it."""
+        return BlockingKernel(self._cuda)
 
     def launch(self, call: Callable[[], object]) -> Callable[[], float]:
         pending = self._pending
         pending.held.append(call)
         start = self._cuda.record(self._stream)
+        pending.began_at = perf_counter()
         try:
             call()
+            pending.queued_at = perf_counter()
         except BaseException:
             self._cuda.wait(self._stream)  # what it queued before failing still uses its operands
             raise

@@ -32,6 +32,7 @@ class GpuProperties:
     name: str
     bus_width: int
     multiprocessors: int
+    cache_bytes: int
 
 
 class Runs(NamedTuple):
@@ -71,7 +72,11 @@ class Cuda:
             raise NoGpuError(_reason(error)) from None
         return [
             GpuProperties(
-                i, each["name"].decode(), each["memoryBusWidth"], each["multiProcessorCount"]
+                i,
+                each["name"].decode(),
+                each["memoryBusWidth"],
+                each["multiProcessorCount"],
+                each["l2CacheSize"],
             )
             for i, each in enumerate(found)
         ]
@@ -105,6 +110,12 @@ class Cuda:
         with self._cuda.Device(gpu):
             end.synchronize()
             return float(self._cuda.get_elapsed_time(start, end)) / 1e3
+
+    def single_thread_kernel(self, source: str, name: str) -> Callable[[tuple[Any, ...]], None]:
+        """Compile CUDA C. The result launches it on the current stream with given arguments."""
+        kernel = self._cupy.RawKernel(source, name)
+        kernel.compile()
+        return partial(kernel, (1,), (1,))
 
     def empty(self, shape: tuple[int, ...], dtype: DType, order: str = "F") -> Array:
         return self._cupy.empty(shape, dtype, order)

@@ -52,6 +52,7 @@ CUDA = DeviceKind(
     name="cuda",
     open_backend=open_cuda,
     describe_libraries=describe_libraries,
+    survives_fork=False,
     families=("gemm", "trsm", "trmm", "syrk", "herk", "potrf", "getrf", "gemqrt", "tpmqrt"),
     discover=gpu_workers,
     open_memory=CudaMemory,
@@ -64,6 +65,6 @@ CUDA = DeviceKind(
     sparse_tile=512,
     max_size=8192,
     max_operand_bytes=2**29,
-    reference_size=384,
+    reference_size=2304,  # an sgemm of 24 Gflop, over 350 us at an H100's peak
     warm_up_seconds=0.25,
 )

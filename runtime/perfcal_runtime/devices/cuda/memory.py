@@ -47,6 +47,9 @@ class CudaMemory:
     def capacity(self) -> int:
         return self._capacity
 
+    def cache_bytes(self) -> int:
+        return self._cuda.gpus()[self._gpu].cache_bytes
+
     def allocate(self, shape: tuple[int, ...], dtype: DType, order: str) -> Array:
         with self._cuda.using(self._gpu, self._allocating):
             return self._cuda.empty(shape, dtype, order)
