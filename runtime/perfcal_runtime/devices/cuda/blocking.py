@@ -89,5 +89,4 @@ def kernel_key(call: Callable[[], object]) -> Hashable:
     """What all calls of one kernel share: the function of a `partial`, or a closure's code."""
     if isinstance(call, partial):
         return call.func if isinstance(call.func, Hashable) else type(call.func)
-    key: Hashable = getattr(call, "__code__", None) or type(call)
-    return key
+    return call.__code__ if hasattr(call, "__code__") else type(call).__qualname__
