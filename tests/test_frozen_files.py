@@ -13,7 +13,7 @@ from perfcal.formats.folder import publish
 from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
 
-VERSIONS = sorted((Path(__file__).parent / "frozen").iterdir())
+VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("frozen/*/model.json"))
 pytestmark = pytest.mark.parametrize("frozen", VERSIONS, ids=lambda path: path.name)
 
 

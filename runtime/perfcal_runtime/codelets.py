@@ -6,6 +6,7 @@ import enum
 import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -136,8 +137,19 @@ def variant(kernel: Codelet, args: Mapping[str, Any]) -> dict[str, str]:
         elif is_switch(map(str, allowed)):
             flags[flag] = "1" if value else "0"
         else:
-            flags[flag] = flag_text(value)
+            flags[flag] = _listed_text(value, [str(each) for each in allowed])
     return flags
+
+
+def _listed_text(value: object, listed: Sequence[str]) -> str:
+    """A value as its codelet lists it, such as "True" for True and "1.0" for 1."""
+    if str(value) in listed:
+        return str(value)
+    for text in listed:
+        with suppress(ValueError):
+            if float(text) == value:
+                return text
+    return flag_text(value)
 
 
 def flag_text(value: object) -> str:
@@ -185,7 +197,7 @@ def codelet(
     Only `modes` is required. `dims` and `inputs` allow calibration.
 
     modes: R, W, RW or SCRATCH for each operand.
-    name: the key of its models and history; the function's name by default.
+    name: the key of its models; the function's name by default.
     devices: where the function runs, on NumPy (`cpu`) or CuPy (`cuda`) arrays.
     dims: names of the dimensions that its time depends on. One that is also a parameter of the
         function is passed as an argument; the others are the axes of the first operand.
@@ -232,7 +244,7 @@ def codelet(
 
 
 def _name_of(function: Function) -> str:
-    """The function's name. None is invented, since histories are stored under it."""
+    """The function's name. None is invented, since models are stored under it."""
     if not hasattr(function, "__name__"):
         raise InputError(f"{function!r} has no name: give the codelet one with name=")
     return function.__name__

@@ -141,7 +141,7 @@ def test_a_codelet_with_no_model_finds_its_best_device_and_implementation():
     assert set(ran[-30:]) == {("cpu-b", True)}
 
 
-def test_a_codelet_with_no_model_is_remembered_by_name_and_can_be_fitted(tmp_path):
+def test_a_codelet_with_no_model_is_remembered_and_can_be_fitted(tmp_path):
     def sorter():
         return codelet(modes=(R,), name="=sort", dims=("n",))(lambda x: np.sort(x))
 
@@ -168,7 +168,7 @@ def test_the_first_history_format_is_read():
     assert task.predicted == 0.25
 
 
-@pytest.mark.parametrize("text", ["", '{"version": 2, "entries": []}', '{"version": 1, "entr'])
+@pytest.mark.parametrize("text", ["", '{"version": 3, "entries": []}', '{"version": 1, "entr'])
 def test_an_unreadable_history_is_reported_and_left_alone(text):
     path = history_path(here())
     path.parent.mkdir()

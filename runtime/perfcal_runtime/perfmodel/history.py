@@ -3,21 +3,27 @@
 Format history, kept beside the number because every version must stay readable:
 
 1. The first.
+2. Entries have an `origin`, so that functions of one name are kept apart.
 """
 
 from __future__ import annotations
 
 import csv
+import functools
 import hashlib
+import inspect
 import os
+import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from types import CodeType
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from perfcal_runtime.codelets import Function
 from perfcal_runtime.core.estimates import RECENT, Profile
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -26,7 +32,11 @@ from perfcal_runtime.records import Record, escape_cell
 
 #: Shapes stored for each profile, the latest ones.
 STORED_SHAPES = 256
+#: Entries stored for users' functions, the latest ones. Each edit of a function makes a new entry.
+STORED_FUNCTIONS = 1024
 MAX_SIZE = 2**62
+#: The origin of perfcal's own kernels, which all programs share, and of entries of version 1.
+BUILT_IN, UNKNOWN = "perfcal", ""
 
 
 class ShapeHistory(Record, frozen=True, kw_only=True):
@@ -40,11 +50,18 @@ class KernelHistory(Record, frozen=True, kw_only=True):
     device: str
     dims: tuple[str, ...]
     shapes: tuple[ShapeHistory, ...]
+    origin: str = UNKNOWN
 
 
 class HistoryFile(Record, frozen=True, kw_only=True):
-    version: Literal[1]
+    version: Literal[1, 2]
     entries: tuple[KernelHistory, ...]
+
+
+class _Identity(NamedTuple):
+    key: Key
+    dims: tuple[str, ...]
+    origin: str
 
 
 def home() -> Path:
@@ -65,7 +82,10 @@ class History:
         self._entries = self._read()
 
     def recall(self, profile: Profile) -> None:
-        entry = self._entries.get(_key(profile))
+        entry = None
+        if self._entries:
+            own = _identity(profile, _origin(profile.function))
+            entry = self._entries.get(own) or self._entries.get(own._replace(origin=UNKNOWN))
         for timed in entry.shapes if entry else ():
             if len(timed.shape) == len(profile.dims):
                 with suppress(InputError):  # the codelet has changed, and refuses that shape
@@ -84,16 +104,16 @@ class History:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_name(".lock"), timeout=5):
-                entries = self._read() | {_key(each): _history_of(each) for each in learned}
+                entries = _updated(self._read(), map(_history_of, learned))
                 if self._path is not None:
-                    file = HistoryFile(version=1, entries=tuple(entries.values()))
+                    file = HistoryFile(version=2, entries=entries)
                     path.with_suffix(".new").write_bytes(msgspec.json.encode(file))
                     path.with_suffix(".new").replace(path)
         except OSError as error:
             message = f"the history was not saved ({error}): set PERFCAL_HOME to a writable folder"
             warnings.warn(message, ModelWarning, stacklevel=2)
 
-    def _read(self) -> dict[tuple[object, ...], KernelHistory]:
+    def _read(self) -> dict[_Identity, KernelHistory]:
         if self._path is None or not os.path.isfile(self._path):  # noqa: PTH113 (never raises)
             return {}
         try:
@@ -103,11 +123,50 @@ class History:
             warnings.warn(message, ModelWarning, stacklevel=2)
             self._path = None
             return {}
-        return {_key(entry): entry for entry in file.entries}
+        return {_identity(entry, entry.origin): entry for entry in file.entries}
 
 
-def _key(each: Profile | KernelHistory) -> tuple[Key, tuple[str, ...]]:
-    return Key.make(each.kernel, each.device, each.variant), each.dims
+def _identity(each: Profile | KernelHistory, origin: str) -> _Identity:
+    return _Identity(Key.make(each.kernel, each.device, each.variant), each.dims, origin)
+
+
+def _updated(
+    stored: dict[_Identity, KernelHistory], learned: Iterable[KernelHistory]
+) -> tuple[KernelHistory, ...]:
+    """The entries to store. One of unknown origin passes to the first function of its name."""
+    for entry in learned:
+        identity = _identity(entry, entry.origin)
+        if stored.pop(identity, None) is None:
+            stored.pop(identity._replace(origin=UNKNOWN), None)
+        stored[identity] = entry
+    users = [identity for identity in stored if identity.origin not in (BUILT_IN, UNKNOWN)]
+    for identity in users[:-STORED_FUNCTIONS]:
+        del stored[identity]
+    return tuple(stored.values())
+
+
+def _origin(function: Function) -> str:
+    """A digest of a function's file and code. For one with no code, that of the program's file."""
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function):
+        return _digest(getattr(sys.modules.get("__main__"), "__file__", None), None)
+    if str(function.__module__).startswith("perfcal_runtime."):
+        return BUILT_IN
+    return _digest(function.__globals__.get("__file__"), function.__code__)
+
+
+@functools.lru_cache(maxsize=STORED_FUNCTIONS)
+def _digest(file: str | None, code: CodeType | None) -> str:
+    described = (file and os.path.realpath(file), _without_addresses(code))
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+
+
+def _without_addresses(value: object) -> object:
+    """Code, or one of its constants, in a form that prints alike in every process."""
+    if isinstance(value, CodeType):
+        constants = [_without_addresses(each) for each in value.co_consts]
+        return value.co_qualname, value.co_code, value.co_names, constants
+    return sorted(map(ascii, value)) if isinstance(value, frozenset) else value
 
 
 def _history_of(profile: Profile) -> KernelHistory:
@@ -122,6 +181,7 @@ def _history_of(profile: Profile) -> KernelHistory:
         device=profile.device,
         dims=profile.dims,
         shapes=tuple(shapes[-STORED_SHAPES:]),
+        origin=_origin(profile.function),
     )
 
 

@@ -48,3 +48,18 @@ def cancellation_check(worker: Worker) -> Callable[[], bool]:
 def last_transfer_seconds(worker: Worker) -> float:
     """How long the worker's latest incoming transfer took."""
     return float(worker.transfer_incoming_log[-1]["duration"])
+
+
+@contextmanager
+def profiler_paused(worker: Worker) -> Iterator[None]:
+    """From within a task: stop the profiler, which takes the GIL to sample tasks' stacks."""
+    sampler = worker.periodic_callbacks.get("profile")
+    if sampler is None:
+        yield
+        return
+    worker.loop.add_callback(sampler.stop)
+    try:
+        yield
+    finally:
+        worker.loop.add_callback(sampler.stop)  # starting one that runs would double it
+        worker.loop.add_callback(sampler.start)
