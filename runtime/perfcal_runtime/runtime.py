@@ -19,6 +19,7 @@ from perfcal_runtime.codelets import RW, Codelet, Mode
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.interfaces import Policy
 from perfcal_runtime.core.registry import Filter
+from perfcal_runtime.core.sharing import after_peers
 from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask.connection import Cluster
@@ -46,11 +47,11 @@ class Runtime:
     policy: `eager`, `ws`, `dm`, `dmda`, `dmdas` (the default), `plan`, or a Policy.
     blas: libraries by name, each of which adds the device class `cpu-NAME`.
     cluster: run on the nodes of a Dask cluster: its address, a scheduler file, `local:N`, or a
-        `distributed.Client`, which is left open.
+        `distributed.Client`, which is left open. `FILE,nodes=8` waits for the file and 8 workers.
     trace: a file to write on closing, in Chrome's trace format.
     window: the number of unfinished tasks at which `submit` waits.
 
-    Use it in a `with` block, or call `close`.
+    Use it in a `with` block, or call `close`. A forked child must open a runtime of its own.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class Runtime:
         # These are on the path of every task.
         self._scheduler, self._executor = session.scheduler, session.executor
         self._predictor, self._data = session.predictor, session.data
-        self._lock = session.executor.lock
+        self._lock, self._peers = session.executor.lock, session.data.peers
 
     @property
     def model(self) -> Model | None:
@@ -150,6 +151,9 @@ class Runtime:
     ) -> Task:
         """Add a call of a codelet, or of a built-in kernel such as `"dgemm"`, and give its future.
 
+        Unlike BLAS's usual call, `submit("dgemm", a, b, c)` transposes b: it adds `a @ b.T` to c.
+        For `a @ b`, give `args={"transb": "N"}`.
+
         args: keyword arguments of the function.
         priority: greater ones go first among ready tasks.
         callback: is given the task once it has succeeded. It may submit, but not wait.
@@ -171,7 +175,9 @@ class Runtime:
             priority = _plain_priority(priority)
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of the task, not {callback!r}")
-        with self._lock:
+        with (
+            after_peers(self._data, zip(handles, modes, strict=True)) if self._peers else self._lock
+        ):
             if scheduler.stopped is not None:
                 scheduler.require_running()
             for position, handle in enumerate(handles):

@@ -6,6 +6,9 @@ users do, and get it from here through `runtime.session_of`.
 
 from __future__ import annotations
 
+import os
+import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,12 +19,15 @@ from numpy.typing import NDArray
 
 from perfcal_runtime import devices
 from perfcal_runtime.codelets import Codelet, can_run
+from perfcal_runtime.core import sharing
 from perfcal_runtime.core.interfaces import Executor, Policy
 from perfcal_runtime.core.overlap import overlaps_itself
 from perfcal_runtime.core.platform import Platform
 from perfcal_runtime.core.registry import Registry
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
+from perfcal_runtime.devices.cpu import openmp
+from perfcal_runtime.devices.cpu.claims import claim_cores
 from perfcal_runtime.devices.cpu.topology import require_host_memory
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, TaskError
@@ -65,6 +71,7 @@ class Session:
         self.executor = executor
         self.trace = trace
         self.closed = False
+        self.claims = ExitStack()  # on cores, given up when it stops
         self._ended: float | None = None  # when closing began
         try:
             self.predictor = Predictor(platform, history)
@@ -77,6 +84,9 @@ class Session:
         self._began = executor.now()
         if trace is not None:
             self.scheduler.observers.append(trace)
+        if not executor.simulated:
+            _threaded.add(self)
+            sharing.enrol(self.data)
 
     @property
     def is_open(self) -> bool:
@@ -163,10 +173,39 @@ class Session:
             InputError("it is closed, so fetch results before its `with` block ends")
         )
         self.closed = True
-        if not self.executor.simulated:
-            self.predictor.history.save(self.predictor.profiles.values())
-        if self.trace is not None:
-            self.trace.write(self.scheduler, self._began)
+        sharing.withdraw(self.data)
+        self.claims.close()
+        try:
+            if not self.executor.simulated:
+                self.predictor.history.save(self.predictor.profiles.values())
+            if self.trace is not None:
+                self.trace.write(self.scheduler, self._began)
+        finally:
+            if running := self.executor.still_running():
+                message = f"the runtime has closed, but {' and '.join(running)} did not end"
+                warnings.warn(f"{message}, and may still write its arrays", RuntimeWarning, 4)
+
+    def after_fork(self) -> None:
+        """In a forked child: refuse all work, and leave the history and the trace to the parent."""
+        self.executor.after_fork()
+        self.data.peers.clear()
+        self.scheduler.stopped = InputError(
+            f"its threads belong to process {os.getppid()}, from which this one was forked. "
+            "Open a new Runtime in the child"
+        )
+        self._ended, self.closed = self._ended or self.executor.now(), True
+
+
+#: The sessions that have threads, which a forked child does not inherit.
+_threaded: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _threaded:
+        session.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def local_session(
@@ -181,7 +220,11 @@ def local_session(
     here = devices.fingerprint(machine)
     model = model or find_model(here)
     warn_if_unfit(model, here)
-    return threaded_session(machine, model, History(history_path(here)), policy, trace)
+    history = History(history_path(here))
+    with ExitStack() as claims, openmp.unbound():  # unpinned workers inherit this thread's CPUs
+        session = threaded_session(claim_cores(machine, claims), model, history, policy, trace)
+        session.claims = claims.pop_all()
+        return session
 
 
 def threaded_session(

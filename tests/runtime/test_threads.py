@@ -153,6 +153,7 @@ def test_an_interrupt_as_the_lock_is_taken_does_not_leave_it_held():
         gate.release()
 
 
+@pytest.mark.filterwarnings("ignore:the runtime has closed")
 def test_a_running_task_is_given_its_grace_once(monkeypatch):
     clock, waits, running, end = [0.0], [], threading.Event(), threading.Event()
 

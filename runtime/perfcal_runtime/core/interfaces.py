@@ -67,6 +67,13 @@ class Executor(ABC):
         """Whether the calling thread is one that tasks or callbacks run on."""
         return False
 
+    def still_running(self) -> list[str]:
+        """After `close`: what it stopped waiting for, and may yet write the program's arrays."""
+        return []
+
+    def after_fork(self) -> None:  # noqa: B027
+        """In a forked child: free the lock, which a thread that the child lacks may have held."""
+
     def close(self) -> None:  # noqa: B027
         """Start nothing more, and give back all that was taken. It may be called twice."""
 

@@ -44,6 +44,7 @@ class Worker:
         self.queue_seconds = KINDS[spec.kind].queue_seconds
         self.held = 0  # tasks assigned and not finished
         self.load = 0.0  # their predicted seconds
+        self.latest = ""  # the name of the task assigned last
         self.free_at = 0.0  # when they should end, or when the last one did
         self.busy_seconds = 0.0
         self.pinned: list[tuple[float, int, Task]] = []  # a heap of ready tasks that name it

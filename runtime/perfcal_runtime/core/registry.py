@@ -7,6 +7,7 @@ import math
 import numbers
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike, NDArray
 
 from perfcal_runtime.codelets import RW, SCRATCH, Mode, R, W
+from perfcal_runtime.core import sharing
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.overlap import AddressIndex, overlaps_itself
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
-from perfcal_runtime.errors import InputError
+from perfcal_runtime.errors import InputError, TaskError
 
 MAX_TILES = 1_000_000
 
@@ -83,8 +85,11 @@ class Registry:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._lock = scheduler.executor.lock
+        self.lock = scheduler.executor.lock
         self._spans = AddressIndex()
+        self.on_worker = scheduler.executor.on_worker
+        #: The registries of other runtimes that have registered some of the same memory.
+        self.peers: set[Registry] = set()
 
     def register(self, array: NDArray[Any]) -> Handle:
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
@@ -93,7 +98,7 @@ class Registry:
         if array.flags.writeable and overlaps_itself(array):
             raise InputError("the array's elements overlap one another: register a copy")
         handle = Handle.of(array)
-        with self._lock:
+        with self.lock:
             for other in self._spans.overlapping(array):
                 if handle.writable or other.writable:
                     raise InputError(
@@ -101,7 +106,9 @@ class Registry:
                         "Use that handle or a partition of it, or unregister it first"
                     )
             self._spans.add(handle)
-            return self._adopt(handle)
+            self._adopt(handle)
+        self._find_peers(array)
+        return handle
 
     def create(self, shape: int | Sequence[int], dtype: DTypeLike, order: str = "F") -> Handle:
         sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
@@ -124,13 +131,15 @@ class Registry:
         if self._scheduler.executor.simulated:
             handle.array, handle.writable = None, True
             return self._adopt(handle)
-        with self._lock:
+        self._scheduler.require_running()
+        with self.lock:
             others = [leaf for each in self._spans.overlapping(array) for leaf in each.leaves()]
         self._write_back_and_wait(others)
+        self._find_peers(array)
         return self._adopt(handle)
 
     def partition(self, handle: Handle, by: int | Sequence[int] | Filter) -> NDArray[np.object_]:
-        with self._lock:
+        with self.lock:
             self.require_usable(handle)
             parts = filtered(handle, by) if callable(by) else tiles(handle, by)
             children = [self._adopt(part) for part in parts.ravel().tolist()]
@@ -139,7 +148,7 @@ class Registry:
         return parts
 
     def join(self, handle: Handle) -> None:
-        with self._lock:
+        with self.lock:
             self._require_ours(handle)
             if handle.children is None:
                 raise InputError(f"{handle} is not partitioned")
@@ -149,7 +158,7 @@ class Registry:
         scheduler = self._scheduler
         if mode is SCRATCH or not isinstance(mode, Mode):
             raise InputError(f"a handle is acquired as R, W or RW, not {mode!r}")
-        with self._lock:
+        with sharing.after_peers(self, [(handle, mode)]) if self.peers else self.lock:
             self.require_usable(handle, mode)
             hold = self._step("acquire", [handle], [mode], self._hold)
         try:
@@ -157,7 +166,7 @@ class Registry:
             if hold.failure is not None:
                 raise scheduler.report(hold.failure)
         except Exception:
-            with self._lock:
+            with self.lock:
                 hold.callback = None
                 if hold in scheduler.holds:
                     scheduler.release(hold)
@@ -168,7 +177,7 @@ class Registry:
         return array
 
     def release(self, handle: Handle) -> None:
-        with self._lock:
+        with self.lock:
             holders, thread = self._scheduler.holds, threading.current_thread()
             holds = [hold for hold in holders if hold.handles[0] is handle]
             if not holds:
@@ -178,7 +187,7 @@ class Registry:
 
     def unregister(self, handle: Handle, write_back: bool) -> NDArray[Any] | None:
         mode = RW if write_back else W
-        with self._lock:
+        with self.lock:
             self._require_ours(handle)
             if handle.parent is not None:
                 raise InputError(f"{handle} is a part: unregister the handle that it was cut from")
@@ -200,16 +209,56 @@ class Registry:
         """Bring the users' arrays up to date on the host, and drop their other replicas."""
         coherence = self._scheduler.coherence
         if coherence is not None:
-            with self._lock:
+            with self.lock:
                 away = {handle: None for memory in coherence.others for handle in memory.resident}
             self._write_back_and_wait([handle for handle in away if not handle.temporary])
 
     def start_write_back(self, handles: Sequence[Handle]) -> None:
         """Have each handle copied to the host once its tasks so far have ended, without waiting."""
         if self._scheduler.coherence is not None:
-            with self._lock:
+            with self.lock:
                 for handle in handles:
                     self._step("write back", [handle], [R])
+
+    def overlapping(self, array: NDArray[Any]) -> list[Handle]:
+        """The registered handles that have an element in common with the array."""
+        with self.lock:
+            return self._spans.overlapping(array)
+
+    def conflicts(self, array: NDArray[Any], mode: Mode) -> list[Handle]:
+        """The handles that must be handed over before another runtime uses the array so."""
+        scheduler = self._scheduler
+        with self.lock:
+            if scheduler.stopped is not None:
+                return []
+            held = {hold.handles[0] for hold in scheduler.holds}
+            return [
+                leaf
+                for root in self._spans.overlapping(array)
+                for leaf in root.leaves()
+                if leaf not in held
+                and self._is_in_use(leaf, mode)
+                and np.shares_memory(leaf.host_array(), array)
+            ]
+
+    def hand_over(self, handles: list[Handle]) -> None:
+        """Wait for the handles' tasks, and leave their data on the host alone."""
+        with suppress(TaskError):  # it has stopped meanwhile, which its own next call will tell
+            self._write_back_and_wait(handles)
+
+    def _is_in_use(self, handle: Handle, mode: Mode) -> bool:
+        """Whether the host's copy is out of date, or a write would spoil a task or a replica."""
+        host = self._scheduler.platform.host
+        away = [memory for memory in handle.replicas if memory is not host]
+        if handle.writer is not None and not handle.writer.finished:
+            return True
+        if mode.writes:
+            return bool(away) or not all(task.finished for task in handle.readers)
+        return bool(away) and not (host in handle.replicas and handle.replicas[host].valid)
+
+    def _find_peers(self, array: NDArray[Any]) -> None:
+        if not self._scheduler.executor.simulated:
+            sharing.find_peers(self, array)
 
     def require_usable(self, handle: Handle, mode: Mode = R) -> None:
         self._require_ours(handle)
@@ -251,7 +300,7 @@ class Registry:
         handle.children, handle.owner = None, self._scheduler
 
     def _write_back_and_wait(self, handles: list[Handle]) -> None:
-        with self._lock:
+        with self.lock:
             held = {hold.handles[0] for hold in self._scheduler.holds}
             handles = [handle for handle in handles if handle not in held]
             if not handles:
@@ -288,7 +337,7 @@ class Registry:
 
     def _host_view(self, handle: Handle) -> NDArray[Any]:
         if not self._scheduler.executor.simulated:
-            with self._lock:
+            with self.lock:
                 return handle.host_array()
         return stand_in(handle.shape, handle.dtype)
 

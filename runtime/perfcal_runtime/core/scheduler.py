@@ -333,6 +333,7 @@ class Scheduler:
         del self._queued[task]
         task.workers = NO_WORKERS  # so that it cannot be handed out twice
         task.worker = worker
+        worker.latest = task.name
         task.estimate = estimate = task.call.best(worker.device)
         task.predicted = seconds = estimate.seconds()
         estimate.profile.assigned += 1

@@ -13,7 +13,7 @@ from numbers import Integral
 from pathlib import Path
 
 from perfcal_runtime.devices.base import DeviceKind, Machine, NoGpuError, WorkerSpec
-from perfcal_runtime.devices.cpu import topology
+from perfcal_runtime.devices.cpu import openmp, topology
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.cpu.topology import Core, Topology
 from perfcal_runtime.devices.kinds import KINDS
@@ -48,6 +48,7 @@ def plan_workers(
         raise InputError(f"threads must be a whole number from 1, not {threads!r}")
     counts = None if workers is None else checked_counts(workers)
     host = topology.read_topology()
+    _warn_if_bound(host)
     classes = _cpu_classes(host, blas or {})
     gpus, reason = _choose_accelerators(counts)
     if counts is None:
@@ -61,6 +62,16 @@ def plan_workers(
             )
     wanted = _capped({classes[name]: n for name, n in counts.items() if name in classes})
     return Machine(workers=_assign_cores(host, wanted, gpus, threads), no_gpu_reason=reason)
+
+
+def _warn_if_bound(host: Topology) -> None:
+    if len(host.cores) == 1 < (os.cpu_count() or 1) and (variable := openmp.binding_variable()):
+        warnings.warn(
+            f"only one core is usable, and {variable} is set: OpenMP may have bound this thread "
+            f"to it. Unset {variable} to use the others",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _is_count(value: object) -> bool:

@@ -8,15 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from perfcal_runtime.core.interfaces import Executor
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
-
-if TYPE_CHECKING:
-    from perfcal_runtime.core.scheduler import Scheduler
-    from perfcal_runtime.core.task import Task
+from perfcal_runtime.devices.base import HOST
 
 #: How long closing waits for running tasks. A kernel cannot be interrupted, and Ctrl-C must work.
 GRACE_SECONDS = 3.0
@@ -55,6 +51,7 @@ class ThreadedExecutor(Executor):
         self._closing = threading.Event()
         self._grace_ends = math.inf
         self._threads: list[threading.Thread] = []
+        self._calling_back: dict[Task, threading.Thread] = {}
         self._sleepers: list[tuple[Callable[[], bool], threading.Event]] = []
 
     def open(self, scheduler: Scheduler) -> None:
@@ -96,6 +93,28 @@ class ThreadedExecutor(Executor):
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0.0, self._grace_ends - self.now()))
 
+    def still_running(self) -> list[str]:
+        found = {
+            thread: f"the callback of task {task.name!r}"
+            for task, thread in list(self._calling_back.items())
+        }
+        platform = self.scheduler.platform
+        workers = {f"perfcal {each.name}": each for each in platform.workers}
+        copiers = {
+            f"perfcal {each.outbound.name}": name for name, each in platform.memories.items()
+        }
+        for thread in self._threads:
+            if thread.is_alive() and thread not in found:
+                worker = workers.get(thread.name)
+                if worker is not None and worker.held and worker.memory.name == HOST:
+                    found[thread] = f"task {worker.latest!r} on {worker.name}"
+                elif thread.name in copiers:
+                    found[thread] = f"a copy from {copiers[thread.name]}"
+        return list(found.values())
+
+    def after_fork(self) -> None:
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]  # noqa: SLF001
+
     def spawn(self, name: str, serve: Callable[..., None], *args: object) -> None:
         """Start a service thread. If it breaks, the runtime stops and says why."""
 
@@ -124,10 +143,12 @@ class ThreadedExecutor(Executor):
             if self._sleepers:
                 self.wake()
         if task.callback is not None:
+            self._calling_back[task] = threading.current_thread()
             try:
                 task.callback(task)
             except BaseException as raised:
                 error = raised
+            del self._calling_back[task]
             with self.lock:
                 scheduler.called_back(task, error)
                 self.wake()

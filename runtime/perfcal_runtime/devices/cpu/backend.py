@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 
 import numpy as np
@@ -25,10 +25,22 @@ _DATA_OFFSET = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
+@cache
+def _check_data_offset() -> None:
+    """Refuse a NumPy that keeps the pointer elsewhere, since kernels would then write anywhere."""
+    view = np.empty(2)[1:]
+    if _word_at(id(view) + _DATA_OFFSET).value != view.ctypes.data:
+        raise RuntimeError(
+            f"NumPy {np.__version__} does not keep an array's data pointer where perfcal reads "
+            "it: install a newer perfcal or an older NumPy"
+        )
+
+
 class CpuBackend:
     """Calls one library on the calling thread."""
 
     def __init__(self, library: Library) -> None:
+        _check_data_offset()
         self._watch = Stopwatch()
         self.routines = Routines(partial(bind, library, self._watch))
         self.pivot_dtype: DType = np.dtype(f"i{library.integer_bytes}")

@@ -45,7 +45,9 @@ class Library:
         """Where a routine such as `dgemm` starts, or None if the library lacks it."""
         raise NotImplementedError
 
-    @functools.cached_property
+    # Before Python 3.12 a `cached_property` has a lock, which a forked child might find held.
+    @property
+    @functools.cache  # noqa: B019 (a library is never freed)
     def integer_bytes(self) -> int:
         """The size of the library's integers, 4 or 8, from a ddot whose length is 1 or negative."""
         ddot = ctypes.CFUNCTYPE(ctypes.c_double)(self.address("ddot") or 0)
@@ -54,7 +56,8 @@ class Library:
         one = (ctypes.c_double * 1)(1.0)
         return 4 if ddot(length, one, step, one, step) == 1.0 else 8
 
-    @functools.cached_property
+    @property
+    @functools.cache  # noqa: B019
     def controller(self) -> Any:
         """threadpoolctl's controller of this library's threads, or None if it knows of none."""
         from threadpoolctl import ThreadpoolController

@@ -7,6 +7,7 @@ comes back when the last one ends.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,10 @@ class _Pool:
 
 _lock = threading.RLock()
 _pools: dict[str, _Pool] = {}
+# A fork waits for the lock, so that the child finds it free and the pools whole.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @contextmanager

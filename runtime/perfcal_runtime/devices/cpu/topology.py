@@ -12,6 +12,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfcal_runtime.devices.cpu import openmp
 from perfcal_runtime.errors import InputError
 
 #: Favoured cores of one type turbo a few percent higher. Another type is slower by more than this.
@@ -39,7 +40,8 @@ class Topology:
 def read_topology() -> Topology:
     import joblib
 
-    allowed = _affinity()
+    with openmp.unbound():
+        allowed, quota = _affinity(), joblib.cpu_count()
     tiers = _tiers()
     nodes = {
         cpu: int(node.name.removeprefix("node"))
@@ -52,7 +54,7 @@ def read_topology() -> Topology:
         if cpu == min(allowed & _siblings(cpu))
     ]
     cores.sort(key=lambda core: (core.tier, core.numa_node, core.cpu))
-    return Topology(tuple(cores), min(len(cores), joblib.cpu_count()))
+    return Topology(tuple(cores), min(len(cores), quota))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 import dask
 from distributed import Client, LocalCluster
 
+from perfcal_runtime.devices.cpu import openmp
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, members
@@ -43,7 +45,9 @@ def loopback_cluster(count: str, threads: int | None = None) -> Iterator[Client]
     nodes = int(count)
     threads = threads or max(read_topology().quota // nodes, 1)
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="perfcal-"))
+        # A `TemporaryDirectory` would be removed by the exit of a forked child too.
+        folder = tempfile.mkdtemp(prefix="perfcal-")
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         with dask.config.set({"distributed.worker.profile.enabled": False}):
             cluster = LocalCluster(
                 n_workers=0,
@@ -55,9 +59,10 @@ def loopback_cluster(count: str, threads: int | None = None) -> Iterator[Client]
         stack.callback(cluster.close)
         processes = []
         for index in range(nodes):
-            processes.append(
-                start_worker(cluster.scheduler_address, f"{index:02}", threads, folder)
-            )
+            with openmp.unbound():
+                processes.append(
+                    start_worker(cluster.scheduler_address, f"{index:02}", threads, folder)
+                )
             stack.callback(processes[-1].wait)
             stack.callback(processes[-1].kill)  # they hold nothing that is still wanted
         client = Client(cluster, set_as_default=False, direct_to_workers=True)
