@@ -99,6 +99,9 @@ class ToyMemory:
     def cache_bytes(self):
         return 2**16
 
+    def allocation_unit(self):
+        return 1
+
     def allocate(self, shape, dtype, order):
         return np.empty(shape, dtype, order)
 

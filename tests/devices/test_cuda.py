@@ -12,7 +12,7 @@ from numpy.linalg import LinAlgError
 
 from perfcal_runtime import kernels
 from perfcal_runtime.devices import fingerprint, open_backend, open_memory, plan_workers
-from perfcal_runtime.devices.cuda import cupy_adapter
+from perfcal_runtime.devices.cuda import cupy_adapter, staging
 from support.gpu_double import fake_gpus
 
 F8 = np.dtype(float)
@@ -64,9 +64,9 @@ def test_arrays_of_any_shape_make_the_round_trip(gpu, shape):
 
 def test_a_tile_takes_one_copy_and_no_spare_memory():
     with fake_gpus() as gpus, worker() as (_, one_gpu):
-        gpus.peak_bytes = 0
+        gpus.peak_bytes = before = gpus.allocated()
         upload(one_gpu, np.zeros((50, 50), order="F")[5:25, 5:15])
-        assert (gpus.calls["memcpy"], gpus.peak_bytes) == (1, 20 * 10 * 8)
+        assert (gpus.calls["memcpy"], gpus.peak_bytes) == (1, before + 20 * 10 * 8)
 
 
 def test_gpus_copy_to_each_other():
@@ -80,16 +80,28 @@ def test_gpus_copy_to_each_other():
         assert gpus.peers == {(0, 1), (1, 0)}
 
 
-def test_overlapping_arrays_are_pinned_where_possible_and_still_copied(gpu):
-    matrix = np.asfortranarray(np.random.default_rng(0).random((600, 600)))
-    top, bottom = matrix[:300], matrix[300:]
+@pytest.mark.parametrize("shape", [(1000,), (40, 9), (3, 70), (2, 3, 50)])
+def test_arrays_larger_than_the_staging_buffers_travel_in_pieces(gpu, monkeypatch, shape):
+    monkeypatch.setattr(staging, "BUFFER_BYTES", 256)
+    values = np.random.default_rng(0).random(shape)
     with worker() as (_, one_gpu):
-        with one_gpu.pinned(top), one_gpu.pinned(bottom):
-            with one_gpu.pinned(top[:, 1:]):
-                assert np.array_equal(download(one_gpu, upload(one_gpu, top)), top)
-            assert gpu is None or gpu.pinned() == matrix.nbytes - 300 * 8
-            assert np.array_equal(download(one_gpu, upload(one_gpu, bottom)), bottom)
-        assert gpu is None or gpu.pinned() == 0
+        for host_order, gpu_order in itertools.product("CF", "CF"):
+            there = upload(one_gpu, values.copy(host_order), gpu_order)
+            assert np.array_equal(download(one_gpu, there), values)
+
+
+def test_a_pinned_array_is_copied_directly_and_a_partly_pinned_one_still_arrives(gpu, monkeypatch):
+    monkeypatch.setattr(staging, "BUFFER_BYTES", 1 << 16)
+    matrix = np.asfortranarray(np.random.default_rng(0).random((600, 60)))
+    left = matrix[:, :30]
+    with worker() as (_, one_gpu), one_gpu.pinned(left):
+        there = upload(one_gpu, left)
+        assert gpu is None or gpu.calls["memcpy"] == 1
+        assert np.array_equal(download(one_gpu, there), left)
+        assert np.array_equal(download(one_gpu, upload(one_gpu, matrix)), matrix)
+        with pytest.raises(MemoryError, match="page-lock"), one_gpu.pinned(left):
+            pass
+    assert gpu is None or gpu.pinned() == 0
 
 
 def test_launches_overlap_and_each_reports_its_own_failure_to_any_thread(gpu):
@@ -149,7 +161,7 @@ def test_a_kernel_refuses_a_host_array(gpu):
 
 def test_capacity_leaves_room_for_workspaces_and_a_full_gpu_raises_memory_error():
     with fake_gpus(memory_bytes=8000), worker() as (_, one_gpu):
-        assert one_gpu.capacity() == 7200
+        assert 7100 < one_gpu.capacity() <= 7200
         with pytest.raises(MemoryError):
             one_gpu.allocate((1001,), F8, "F")
 
@@ -160,6 +172,8 @@ def test_the_fingerprint_names_the_gpu_and_its_libraries(gpu, monkeypatch):
     found = fingerprint(machine)
     assert found.hardware["cuda"] == machine.workers[0].hardware != ""
     assert found.libraries["cuda"].startswith("CUDA 1")
+    assert found.libraries["CUDA driver"].startswith("1")
+    assert found.libraries["cuSOLVER"].count(".") == 2
     assert found.libraries["cuda"].endswith("math mode 0, NVIDIA_TF32_OVERRIDE=0")
 
 

@@ -94,14 +94,16 @@ def test_each_cupy_name_that_the_adapter_uses_is_in_the_real_wheel():
     cupy = modules["_cupy"]
     members = {
         cupy.cuda.MemoryPool: "free_bytes used_bytes get_limit free_all_blocks",
-        cupy.cuda.MemoryPointer: "ptr device_id",
+        cupy.cuda.MemoryPointer: "ptr device_id mem",
         cupy.cuda.Stream: "record __enter__",
-        cupy.cuda.Device: "__enter__",
+        cupy.cuda.Memory: "size",
+        cupy.RawKernel: "compile __call__",
         cupy.cuda.Event: "synchronize",
         cupy.ndarray: "data flags strides nbytes T copy __setitem__",
     }
     assert all(hasattr(owner, name) for owner, names in members.items() for name in names.split())
     assert list(inspect.signature(cupy.empty).parameters)[:3] == ["shape", "dtype", "order"]
+    assert hasattr(cupy.cuda.runtime.PointerAttributes, "type")
     assert "block" in inspect.signature(cupy.cuda.Event).parameters
     assert "non_blocking" in inspect.signature(cupy.cuda.Stream).parameters
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from perfcal_runtime import RW, InputError, R, Runtime, TaskError, codelet
+from perfcal_runtime import RW, InputError, Runtime, TaskError, codelet
 from perfcal_runtime.core.task import KEPT, Failure
 from perfcal_runtime.perfmodel import predictor
 from support.gpu_double import fake_gpus
@@ -129,14 +129,6 @@ def test_odd_arrays_travel_between_gpus(make):
         for place in ("cuda1", "cpu", "cuda0"):
             rt.submit(xpay, spare, hy, on=place)
     np.testing.assert_array_equal(y, 4 * make())
-
-
-def test_dropped_handles_do_not_stay_pinned():
-    look, nbytes = codelet(modes=(R,), devices="cuda")(lambda x: None), 1 << 17
-    with fake_gpus(memory_bytes=3 * nbytes) as gpus, Runtime(workers={"cuda": 1}) as rt:
-        for _ in range(30):
-            rt.submit(look, rt.register(np.ones(nbytes // 8))).result()
-        assert 0 < gpus.pinned() <= 6 * nbytes
 
 
 def test_the_clock_of_the_statistics_stops_on_closing(rt):

@@ -126,7 +126,6 @@ def test_a_problem_larger_than_the_gpu_runs_and_leaves_nothing_behind():
             for tile in [*rt.partition(whole, 32).flat] * 2:
                 rt.submit(xpay, tile, tile)
             rt.wait()
-            assert gpus.pinned() > 0
         assert (gpus.allocated(), gpus.pinned()) == (0, 0)
     assert (matrix == 4).all()
 

@@ -73,7 +73,20 @@ class Runtime:
 
     def memGetInfo(self):
         gpus = self._gpus
-        return gpus.memory_bytes - gpus.allocated(gpus.current.device_id), gpus.memory_bytes
+        return gpus.free_bytes(gpus.current.device_id), gpus.memory_bytes
+
+    def driverGetVersion(self):
+        return 13000
+
+    def getDevice(self):
+        return self._gpus.current.device_id
+
+    def setDevice(self, device):
+        self._gpus.select(device)
+
+    def pointerGetAttributes(self, ptr):
+        ranges = self._gpus.pins | self._gpus.pinned_buffers
+        return SimpleNamespace(type=int(any(low <= ptr < low + n for low, n in ranges.items())))
 
     def deviceCanAccessPeer(self, device, peerDevice):
         return int(device != peerDevice)
@@ -85,6 +98,9 @@ class Runtime:
         self._gpus.peers.add(pair)
 
     def hostRegister(self, ptr, size, flags):
+        if not self._gpus.can_pin:
+            raise CUDARuntimeError(2)
+        self._gpus.calls["hostRegister"] += 1
         with self._gpus.lock:
             if any(low < ptr + size and ptr < low + n for low, n in self._gpus.pins.items()):
                 raise CUDARuntimeError(712)
@@ -117,12 +133,64 @@ class Runtime:
         if address >= DEVICE:
             return self._gpus.view(address, (height, width), (pitch, 1), np.uint8)
         size = pitch * (height - 1) + width
+        if not self.pointerGetAttributes(address).type:
+            self._gpus.calls["pageable memcpy"] += 1
         if any(
             low <= address < low + n < address + size for low, n in self._gpus.pins.copy().items()
         ):
             raise CUDARuntimeError(1)  # it starts in pinned memory and runs past its end
         host = (ctypes.c_char * size).from_address(address)
         return np.ndarray((height, width), np.uint8, host, 0, (pitch, 1))
+
+
+class Driver:
+    """libcuda, as ctypes calls it. Each function returns its status."""
+
+    def __init__(self, gpus):
+        self._gpus, self._pushed, self._retained = gpus, [], set()
+
+    def cuGetErrorString(self, status, text):
+        texts = {2: b"out of memory", 46: b"CUDA-capable device(s) is/are busy or unavailable"}
+        text[0] = texts.get(status.value)
+
+    def cuDeviceGet(self, device, ordinal):
+        device[0] = ordinal
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        active[0] = device.value in self._gpus.contexts
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        if device.value in self._gpus.unavailable:
+            return self._gpus.unavailable[device.value]
+        if device.value not in self._gpus.contexts:
+            self._retained.add(device.value)
+        self._gpus.contexts.add(device.value)
+        context[0] = device.value + 1
+        return 0
+
+    def cuDevicePrimaryCtxRelease_v2(self, device):
+        if device.value in self._retained:
+            self._retained.remove(device.value)
+            self._gpus.contexts.remove(device.value)
+
+    def cuCtxPushCurrent_v2(self, context):
+        self._pushed.append(context.value - 1)
+
+    def cuCtxPopCurrent_v2(self, context):
+        context[0] = self._pushed.pop() + 1
+
+    def cuMemGetInfo_v2(self, free, total):
+        free[0], total[0] = self._gpus.free_bytes(self._pushed[-1]), self._gpus.memory_bytes
+
+
+def _empty_pinned(gpus, shape, dtype):
+    array = np.empty(shape, dtype)
+    if not gpus.can_pin and array.nbytes > 512:  # the pool still has small blocks
+        raise CUDARuntimeError(2)
+    array.reshape(-1).view(np.uint8)[:512] = 0xFF
+    gpus.pinned_buffers[array.ctypes.data] = array.nbytes
+    weakref.finalize(array, gpus.pinned_buffers.pop, array.ctypes.data)
+    return array
 
 
 class RawKernel:
@@ -181,7 +249,7 @@ def build_modules(gpus):
     libs = SimpleNamespace(
         cublas=libraries.cublas(runtime._streams.__getitem__), cusolver=libraries.cusolver()
     )
-    cupyx = SimpleNamespace(empty_pinned=lambda shape, dtype: np.full(shape, -1, dtype))
+    cupyx = SimpleNamespace(empty_pinned=partial(_empty_pinned, gpus))
     return {"cupy": cupy, "cupyx": cupyx, "cupy_backends.cuda.libs": libs}, libraries.symbols()
 
 
@@ -204,7 +272,9 @@ def fake_gpus(
     with pytest.MonkeyPatch.context() as patch:
         for name, module in modules.items():
             patch.setitem(sys.modules, name, module)
-        patch.setattr(cupy_adapter, "CDLL", {"libcuda.so.1": 1, "libcublas.so.12": symbols}.get)
+        patch.setattr(
+            cupy_adapter, "CDLL", {"libcuda.so.1": Driver(gpus), "libcublas.so.12": symbols}.get
+        )
         patch.setattr(backend, "perf_counter", gpus.now)
         patch.setitem(KINDS, "cuda", replace(KINDS["cuda"], reference_size=reference_size))
         yield gpus

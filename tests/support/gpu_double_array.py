@@ -33,7 +33,7 @@ class DeviceArray(NDArrayOperatorsMixin):
     def data(self):
         offset = self._view.ctypes.data - self._memory.bytes.ctypes.data
         address = self._memory.address + offset if self._memory.bytes.size else 0
-        return SimpleNamespace(ptr=address, device_id=self._memory.device_id)
+        return SimpleNamespace(ptr=address, device_id=self._memory.device_id, mem=self._memory)
 
     @property
     def device(self):

@@ -58,8 +58,10 @@ class Memory:
     def __init__(self, gpus, size):
         self.gpus, self.number = gpus, None
         self.device_id, self.stream = gpus.current.device_id, gpus.current.stream()
+        self.size = size = -(-size // gpus.allocation_unit) * gpus.allocation_unit
         with gpus.lock:
-            if gpus.allocated(self.device_id) + size > gpus.memory_bytes:
+            if size > gpus.free_bytes(self.device_id):
+                gpus.failed_allocations += 1
                 raise OutOfMemoryError(f"out of memory allocating {size} bytes")
             self.number = next(gpus.numbers)
             self.bytes = np.full(size, 0xFF, np.uint8)  # NaN in every floating-point type
@@ -107,7 +109,15 @@ class Gpus:
         self.lock = threading.RLock()
         self.numbers = itertools.count(1)
         self.blocks = {}
-        self.pins = {}
+        self.pins = {}  # the sizes of host ranges that are pinned in place, by address
+        self.pinned_buffers = {}  # likewise, of those that were allocated pinned
+        self.can_pin = True
+        self.allocation_unit = 1  # CuPy's pool has 512, too coarse for most tests' tiny memories
+        self.failed_allocations = 0
+        self.workspace = 2  # elements that cuSOLVER asks for
+        self.taken = Counter()  # bytes that other processes hold, by GPU
+        self.unavailable = {}  # the status with which opening a context fails, by GPU
+        self.contexts = set()  # the GPUs on which this process has one
         self.peers = set()
         self.busy = set()
         self.faults = []
@@ -141,6 +151,18 @@ class Gpus:
         """Bytes in use on one GPU or on all."""
         blocks = self.blocks.copy().values()
         return sum(block.nbytes for where, block in blocks if device_id in (None, where))
+
+    def free_bytes(self, device_id):
+        return self.memory_bytes - self.taken[device_id] - self.allocated(device_id)
+
+    def select(self, device_id):
+        """cudaSetDevice, which since CUDA 12 opens a context."""
+        if not 0 <= device_id < len(self.names):
+            raise CUDARuntimeError(101)
+        if device_id in self.unavailable:
+            raise CUDARuntimeError(self.unavailable[device_id])
+        self.contexts.add(device_id)
+        self.current.device_id = device_id
 
     def pinned(self):
         """Bytes of host memory that are pinned in place."""
@@ -279,10 +301,9 @@ class Device:
         self.gpus, self.id = gpus, device_id
 
     def __enter__(self):
-        if not 0 <= self.id < len(self.gpus.names):
-            raise CUDARuntimeError(101)
-        self.before, self.gpus.current.device_id = self.gpus.current.device_id, self.id
+        self.before = self.gpus.current.device_id
+        self.gpus.select(self.id)
         return self
 
     def __exit__(self, *_):
-        self.gpus.current.device_id = self.before
+        self.gpus.select(self.before)

@@ -19,6 +19,7 @@ CONSTANTS = {
     "CUBLAS_FILL_MODE_UPPER": 1,
     "CUBLAS_DIAG_NON_UNIT": 0,
     "CUBLAS_DIAG_UNIT": 1,
+    "CUBLAS_DEFAULT_MATH": 0,
     "CUBLAS_POINTER_MODE_HOST": 0,
 }
 #: Real flops, from the leading arguments of each routine.
@@ -30,7 +31,6 @@ FLOPS = {
     **dict.fromkeys(("trsm", "trmm"), lambda side, u, t, d, m, n, *_: m * n * (m, n)[side]),
     **dict.fromkeys(("syrk", "herk"), lambda uplo, trans, n, k, *_: n * n * k),
 }
-WORKSPACE = 2  # elements that cuSOLVER asks for
 
 
 def _op(a, trans):
@@ -68,7 +68,6 @@ class Libraries:
         return SimpleNamespace(
             CUBLASError=RuntimeError,
             getVersion=lambda handle: 120900,
-            getMathMode=lambda handle: 0,
             setPointerMode=lambda handle, mode: None,
             setStream=lambda handle, stream: self.bound.update({handle: stream_at(stream)}),
             **CONSTANTS,
@@ -77,7 +76,9 @@ class Libraries:
 
     def cusolver(self):
         families = "potrf", "potrf_bufferSize", "getrf", "getrf_bufferSize"
-        return SimpleNamespace(**self._wrappers("cusolver", *families))
+        return SimpleNamespace(
+            getProperty=(11, 7, 5).__getitem__, **self._wrappers("cusolver", *families)
+        )
 
     def symbols(self):
         """What CuPy does not wrap. These run on the stream that the handle was last bound to."""
@@ -99,7 +100,7 @@ class Libraries:
         if any(type(each) is not int for each in arguments):
             gpus.refuse(f"{name} takes only integers and addresses, not {arguments}")
         if name.endswith("_bufferSize"):
-            return WORKSPACE
+            return gpus.workspace
         loading = gpus.timing and gpus.timing.load_seconds and not gpus.calls[name]
         if loading or name in gpus.synchronising:
             gpus.synchronize()
@@ -174,7 +175,7 @@ class Libraries:
         return run, [a], [c]
 
     def _potrf(self, dtype, uplo, n, a, lda, work, lwork, info):
-        if lwork < WORKSPACE:
+        if lwork < self.gpus.workspace:
             self.gpus.refuse("potrf's workspace is too small")
         a, work = self._operand(a, n, n, lda, dtype), self._operand(work, lwork, 1, lwork, dtype)
         info = self._operand(info, 1, 1, 1, np.int32)
@@ -187,7 +188,7 @@ class Libraries:
 
     def _getrf(self, dtype, m, n, a, lda, work, ipiv, info):
         a = self._operand(a, m, n, lda, dtype)
-        work = self._operand(work, WORKSPACE, 1, WORKSPACE, dtype)
+        work = self._operand(work, self.gpus.workspace, 1, self.gpus.workspace, dtype)
         ipiv = self._operand(ipiv, min(m, n), 1, m, np.int32)
         info = self._operand(info, 1, 1, 1, np.int32)
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from perfcal_runtime.core.interfaces import Executor
     from perfcal_runtime.core.task import Task
 
+Accesses = Sequence[tuple[Handle, Mode]]
+
 
 class Coherence:
     """The coherence protocol of one run: replicas, transfers and eviction."""
@@ -58,15 +60,16 @@ class Coherence:
                 memory.waiting.popleft()
         self.has_waiting = any(memory.waiting for memory in self.others)
 
-    def prefetch(self, accesses: Sequence[tuple[Handle, Mode]], memory: Memory) -> None:
+    def prefetch(self, accesses: Accesses, memory: Memory) -> None:
         """Start fetching what will be read, where that evicts nothing. No writer may be running."""
         for handle, mode in accesses:
             if memory not in handle.replicas and mode.reads:
-                fits = memory.used + handle.nbytes <= memory.capacity
-                if fits and not memory.waiting and self._reserve([handle], memory):
+                fits = memory.used + memory.footprint(handle) <= memory.capacity
+                if fits and not memory.waiting and self._reserve([handle], memory, accesses):
                     self._fetch(handle, memory)
 
     def release(self, task: Task, memory: Memory) -> None:
+        memory.count_task()
         for handle, mode in task.accesses:
             handle.replicas[memory].pins -= 1
             if mode is SCRATCH:
@@ -82,7 +85,7 @@ class Coherence:
         target.valid = True
         target.incoming = None
         if transfer.evicting:
-            source.memory.draining -= handle.nbytes
+            source.memory.draining -= source.memory.footprint(handle)
         transfer.channel.busy = False
         transfer.channel.backlog -= transfer.predicted
         for task in transfer.waiters:
@@ -98,16 +101,16 @@ class Coherence:
     def _admit(self, task: Task, memory: Memory) -> bool:
         absent = [handle for handle, _ in task.accesses if memory not in handle.replicas]
         while absent:
-            needed = sum([handle.nbytes for handle in absent])
+            needed = sum(map(memory.footprint, absent))
             if memory.used + needed > memory.capacity:
-                if sum(handle.nbytes for handle, _ in task.accesses) > memory.capacity:
+                if _footprint(task.accesses, memory) > memory.capacity:
                     memory.capacity = memory.size  # the shortage may pass
                     task.memory = None
                     self.refused.append(task)
                     return True
                 if not self._evict(memory, needed, task):
                     return False
-            if self._reserve(absent, memory):
+            if self._reserve(absent, memory, task.accesses):
                 break
         for handle, mode in task.accesses:
             replica = handle.replicas[memory]
@@ -119,7 +122,8 @@ class Coherence:
         self._advance(task)
         return True
 
-    def _reserve(self, handles: list[Handle], memory: Memory) -> bool:
+    def _reserve(self, handles: list[Handle], memory: Memory, accesses: Accesses) -> bool:
+        """Allocate some of the operands of a task with these accesses: all of those, or none."""
         if memory is self.host:
             for handle in handles:
                 handle.replicas[memory] = Replica(memory)
@@ -128,11 +132,11 @@ class Coherence:
             arrays = [self._executor.allocate(handle, memory) for handle in handles]
         except MemoryError:
             # Fragments, or another process, have taken part of it.
-            memory.capacity = memory.used + sum(handle.nbytes for handle in handles) - 1
+            memory.shrink(sum(map(memory.footprint, handles)), _footprint(accesses, memory))
             return False
         for handle, array in zip(handles, arrays, strict=True):
             handle.replicas[memory] = memory.resident[handle] = Replica(memory, array)
-            memory.used += handle.nbytes
+            memory.used += memory.footprint(handle)
         return True
 
     def _evict(self, memory: Memory, needed: int, task: Task) -> bool:
@@ -144,7 +148,7 @@ class Coherence:
                 break
             if not replica.pins and handle not in task.handles:
                 victims.append((handle, replica))
-                excess -= handle.nbytes
+                excess -= memory.footprint(handle)
         for handle, replica in victims:
             if any(other.valid and other is not replica for other in handle.replicas.values()):
                 self._drop(handle, memory)
@@ -152,7 +156,7 @@ class Coherence:
                 handle.replicas.setdefault(self.host, Replica(self.host))
                 transfer = self._fetch(handle, self.host)
                 transfer.evicting = True
-                memory.draining += handle.nbytes
+                memory.draining += memory.footprint(handle)
                 self._prioritise(transfer)
         return memory.used + needed <= memory.capacity
 
@@ -160,7 +164,7 @@ class Coherence:
         handle.replicas.pop(memory).array = None
         if memory is not self.host:
             del memory.resident[handle]
-            memory.used -= handle.nbytes
+            memory.used -= memory.footprint(handle)
 
     def _advance(self, task: Task) -> None:
         """Wait for one more transfer, or declare the task staged."""
@@ -211,6 +215,10 @@ class Coherence:
             transfer = queue.popleft()
             channel.busy = transfer.urgent = True
             self._executor.copy(transfer)
+
+
+def _footprint(accesses: Accesses, memory: Memory) -> int:
+    return sum(memory.footprint(handle) for handle, _ in accesses)
 
 
 def _give_private_scratch(task: Task) -> None:

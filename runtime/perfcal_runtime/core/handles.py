@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 #: Finished readers are forgotten once a handle has this many, or twice as many as last time.
 FEW_READERS = 64
+#: After a failed allocation, replicas keep to this share of what they held, to leave room for
+#: the temporaries of kernels.
+_SHARE_IN_SHORTAGE = 0.9
+#: Tasks to run before the whole memory is tried again. A failed allocation is slow, so the
+#: number doubles with each shortage.
+FIRST_RETRY, _LAST_RETRY = 32, 4096
 
 
 class Handle:
@@ -121,7 +127,10 @@ class Memory:
     def __init__(self, name: str, capacity: float = math.inf) -> None:
         self.name = name
         self.size = capacity
-        self.capacity = capacity  # less than its size once an allocation has failed
+        self.capacity = capacity  # less than its size for a while after a failed allocation
+        self.allocation_unit = 1  # each replica takes a multiple of this many bytes
+        self._retry_interval = FIRST_RETRY
+        self._tasks_until_retry = 0
         self.used = 0
         self.draining = 0  # bytes that are being written back so that they can be evicted
         self.resident: OrderedDict[Handle, Replica] = OrderedDict()  # least recently used first
@@ -137,6 +146,27 @@ class Memory:
     def backlog(self) -> float:
         """The predicted seconds of the transfers into it that have not ended."""
         return self.inbound.backlog
+
+    def footprint(self, handle: Handle) -> int:
+        """The bytes that a replica of the handle takes here."""
+        return -(-handle.nbytes // self.allocation_unit) * self.allocation_unit
+
+    def shrink(self, refused: int, least: int) -> None:
+        """Lower the capacity after `refused` bytes could not be allocated.
+
+        It stays at `least`, which one task needs, unless that has just proved too much.
+        """
+        if not self._tasks_until_retry:
+            self._tasks_until_retry = self._retry_interval
+            self._retry_interval = min(2 * self._retry_interval, _LAST_RETRY)
+        self.capacity = min(max(self.used * _SHARE_IN_SHORTAGE, least), self.used + refused - 1)
+
+    def count_task(self) -> None:
+        """Note that a task has ended here. After enough of them, a shortage may have passed."""
+        if self._tasks_until_retry:
+            self._tasks_until_retry -= 1
+            if not self._tasks_until_retry:
+                self.capacity = self.size
 
     def seconds_from(self, source: Memory, nbytes: int) -> float:
         latency, seconds_per_byte = self.routes[source]

@@ -88,6 +88,9 @@ class DeviceMemory(Protocol):
     def cache_bytes(self) -> int:
         """The size of the device's last-level cache, which is a GPU's L2."""
 
+    def allocation_unit(self) -> int:
+        """Each allocation takes a multiple of this many bytes."""
+
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any], order: str) -> Array:
         """An uninitialised contiguous array in order `C` or `F`. Dropping it frees it."""
 
@@ -99,7 +102,10 @@ class DeviceMemory(Protocol):
         """
 
     def pinned(self, array: Array) -> AbstractContextManager[None]:
-        """Page-lock a host array's memory in place where that is possible."""
+        """Page-lock a host array's memory in place, or raise MemoryError.
+
+        That is slow, and `copy` does not need it. It serves to measure the bare link.
+        """
 
     def close(self) -> None:
         """Give back to the driver what has been freed."""
@@ -141,11 +147,13 @@ class DeviceKind:
     name: str  # also that of its first device class, and the prefix of the others
     open_backend: Callable[[WorkerSpec], AbstractContextManager[BlasBackend]]
     describe_libraries: Callable[[WorkerSpec], str]  # for the fingerprint
+    #: Versions, by name, of further libraries that all its device classes use.
+    shared_libraries: Callable[[], dict[str, str]] = dict
     #: Whether a forked process can use the device after its parent has.
     survives_fork: bool
     #: The families of built-in kernels that it runs. None is all of them.
     families: Collection[str] | None = None
-    #: For an accelerator: a worker for each visible device, or NoGpuError.
+    #: For an accelerator: a worker for each usable device, or NoGpuError.
     discover: Callable[[], list[WorkerSpec]] | None = None
     open_memory: Callable[[WorkerSpec], DeviceMemory] | None = None
     visibility_variable: str = ""  # the environment variable that hides devices

@@ -31,8 +31,8 @@ def fingerprint(machine: Machine) -> Fingerprint:
     """Hardware and libraries, whatever the number of workers and the affinity mask.
 
     The processor and SciPy's BLAS (`cpu`) are always there. A GPU model or a `--blas` library
-    appears under its device class when it has a worker, so compare the keys that two fingerprints
-    share.
+    appears under its device class when it has a worker, and a GPU's driver and solver under their
+    own names, which older fingerprints lack. So compare the keys that two fingerprints share.
     """
     hardware = {
         "cpu": topology.cpu_model(),
@@ -43,6 +43,7 @@ def fingerprint(machine: Machine) -> Fingerprint:
     for worker in {worker.device: worker for worker in machine.workers}.values():
         if worker.is_accelerator:
             hardware[worker.device] = worker.hardware
+            libraries |= KINDS[worker.kind].shared_libraries()
         if worker.is_accelerator or worker.blas is not None:
             libraries[worker.device] = KINDS[worker.kind].describe_libraries(worker)
     return Fingerprint(hardware=hardware, libraries=libraries)

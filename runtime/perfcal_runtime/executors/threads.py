@@ -6,9 +6,7 @@ one copies in each direction, so that several tasks are in flight and transfers 
 
 from __future__ import annotations
 
-import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from queue import SimpleQueue
@@ -29,9 +27,6 @@ if TYPE_CHECKING:
     from perfcal_runtime.core.scheduler import Scheduler
     from perfcal_runtime.core.task import Task
 
-#: Page-locking a smaller array costs more than its copies gain.
-PIN_BYTES = 1 << 16
-
 
 class _Launched(NamedTuple):
     task: Task
@@ -49,9 +44,6 @@ class LocalExecutor(ThreadedExecutor):
         self._gpus: dict[str, DeviceMemory] = {}
         self._tasks: dict[Worker, SimpleQueue[Task | None]] = {}
         self._transfers: dict[Channel, SimpleQueue[Transfer | None]] = {}
-        self._pinned: dict[weakref.ref[Handle], ExitStack] = {}
-        self._dropped: list[weakref.ref[Handle]] = []  # pinned, and never unregistered
-        self._pinning = threading.Lock()
 
     def open_gpus(self) -> dict[str, int]:
         """Open each GPU's memory, and give its capacity."""
@@ -70,6 +62,7 @@ class LocalExecutor(ThreadedExecutor):
             self.spawn(worker.name, self._serve, worker, started)
         for name, gpu in self._gpus.items():
             memory = scheduler.platform.memories[name]
+            memory.allocation_unit = gpu.allocation_unit()
             for channel in (memory.inbound, memory.outbound):
                 self._transfers[channel] = SimpleQueue()
                 self.spawn(channel.name, self._copy_transfers, gpu, self._transfers[channel])
@@ -88,9 +81,6 @@ class LocalExecutor(ThreadedExecutor):
     def allocate(self, handle: Handle, memory: Memory) -> Any:
         return self._gpus[memory.name].allocate(handle.shape, handle.dtype, handle.order)
 
-    def forget(self, handle: Handle) -> None:
-        self._unpin(weakref.ref(handle))
-
     def close(self) -> None:
         with self._resources:
             self._resources.callback(self._free_memory)
@@ -103,8 +93,6 @@ class LocalExecutor(ThreadedExecutor):
     def _free_memory(self) -> None:
         if self._tasks and self.scheduler.coherence is not None:
             self.scheduler.coherence.clear()
-        for reference in list(self._pinned):
-            self._unpin(reference)
 
     def _serve(self, worker: Worker, started: SimpleQueue[BaseException | None]) -> None:
         with ExitStack() as stack:
@@ -171,8 +159,6 @@ class LocalExecutor(ThreadedExecutor):
         while (transfer := transfers.get()) is not None and self.scheduler.stopped is None:
             handle = transfer.handle
             start = self.now()
-            if HOST in (transfer.source.memory.name, transfer.target.memory.name):
-                self._pin(handle.root(), gpu)
             gpu.copy(
                 handle.array if transfer.target.memory.name == HOST else transfer.target.array,
                 handle.array if transfer.source.memory.name == HOST else transfer.source.array,
@@ -182,19 +168,6 @@ class LocalExecutor(ThreadedExecutor):
                     self.scheduler.copied(transfer, start, self.now())
                     self.wake()
                 del transfer, handle  # the program may have dropped it
-
-    def _pin(self, root: Handle, gpu: DeviceMemory) -> None:
-        with self._pinning:
-            while self._dropped:
-                self._unpin(self._dropped.pop())
-            if root.nbytes >= PIN_BYTES and weakref.ref(root) not in self._pinned:
-                # The collector may call at any moment, so it only leaves a note.
-                self._pinned[weakref.ref(root, self._dropped.append)] = stack = ExitStack()
-                stack.enter_context(gpu.pinned(root.host_array()))
-
-    def _unpin(self, reference: weakref.ref[Handle]) -> None:
-        if (stack := self._pinned.pop(reference, None)) is not None:
-            stack.close()
 
 
 def _gpu_call(task: Task, worker: Worker) -> Callable[[], None]:

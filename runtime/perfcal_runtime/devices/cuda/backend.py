@@ -37,7 +37,10 @@ _CUBLAS = {family: SIGNATURES[family] for family in ("gemm", "trsm", "trmm", "sy
 _CUBLAS["geam"] = "ttiixpixpipi"  # c = alpha op(a) + beta op(b), which BLAS lacks
 _COMPOSED: dict[str, Routine] = {"gemqrt": qr.gemqrt, "tpmqrt": qr.tpmqrt}
 _INFO = np.dtype(np.int32)
+_BYTE = np.dtype(np.uint8)
 _EVENT_RESOLUTION = 5e-7
+#: cuSOLVER's workspace starts as this share of the free memory, and grows when a call needs more.
+_WORKSPACE_SHARE = 1e-3
 
 
 @dataclass(eq=False)
@@ -63,6 +66,9 @@ class CudaBackend:
         self._pending = _Launch()
         self._in_flight: set[_Launch] = set()
         self._backoffs: defaultdict[Hashable, Backoff] = defaultdict(Backoff)
+        # These are taken now, while there is room. All launches share them, in the stream's order.
+        self._workspace = cuda.empty((int(cuda.available_bytes() * _WORKSPACE_SHARE) + 1,), _BYTE)
+        self._info = cuda.empty((1,), _INFO)
         self.routines = Routines(self._bind)
 
     def locate(self, array: Array, dtype: DType, written: bool = False) -> tuple[int, int]:
@@ -151,12 +157,13 @@ class CudaBackend:
         gemm = self.routines["dgemm"]
         self.launch(lambda: gemm(b"N", b"T", 1, 1, 1, 1.0, a, 1, a, 1, 1.0, a + 8, 1))()
 
-    def drain(self) -> None:
-        """Wait for launches that nobody waited for, and let go of their buffers."""
+    def close(self) -> None:
+        """Wait for launches that nobody waited for, and let go of all buffers."""
         self._cuda.wait(self._stream)
         for pending in [self._pending, *self._in_flight]:
             pending.held.clear()
         self._in_flight.clear()
+        self._workspace = self._info = None
 
     def _bind(self, name: str) -> Routine:
         letter, family = split_name(name)
@@ -212,9 +219,11 @@ class CudaBackend:
     ) -> None:
         """Queue a factorisation, then a copy of its `info` to be read when the launch has ended."""
         cuda = self._cuda
-        work = cuda.empty((max(size, 1),), PRECISIONS[split_name(name)[0]])
-        info, on_host = cuda.empty((1,), _INFO), cuda.empty_pinned((1,), _INFO)
-        self._pending.held += work, info
+        nbytes = size * PRECISIONS[split_name(name)[0]].itemsize
+        if nbytes > self._workspace.nbytes:
+            self._pending.held.append(self._workspace)  # earlier launches may still use it
+            self._workspace = cuda.empty((nbytes,), _BYTE)
+        work, info, on_host = self._workspace, self._info, cuda.empty_pinned((1,), _INFO)
         self._pending.statuses.append((on_host, failure))
         function = cuda.solver(name)
         self._mark()
@@ -236,5 +245,5 @@ def open_cuda(spec: WorkerSpec) -> Iterator[CudaBackend]:
             backend.warm_up()
             yield backend
         finally:
-            backend.drain()
+            backend.close()
             cuda.release_cache()

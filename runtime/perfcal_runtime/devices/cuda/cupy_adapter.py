@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perfcal_runtime.devices.base import Array, NoGpuError
+from perfcal_runtime.devices.cuda.contexts import Contexts
 from perfcal_runtime.devices.routines import DType, split_name
 
 Stream = Any
@@ -23,6 +24,7 @@ Event = Any
 
 _INVALID_VALUE = 1
 _NO_DEVICE = 100
+_PINNED_HOST = 1  # a type of memory
 _PORTABLE = 1  # pinned for every GPU
 
 
@@ -49,7 +51,8 @@ class Cuda:
 
     def __init__(self) -> None:
         try:
-            CDLL("libcuda.so.1")  # importing CuPy takes a second, so look for the driver first
+            # Importing CuPy takes a second, so look for the driver first.
+            self._contexts = Contexts(CDLL("libcuda.so.1"))
         except OSError:
             raise NoGpuError("no NVIDIA driver was found") from None
         try:
@@ -81,22 +84,51 @@ class Cuda:
             for i, each in enumerate(found)
         ]
 
-    def versions(self, gpu: int) -> str:
-        with self._cuda.Device(gpu):
-            handle = self._cuda.device.get_cublas_handle()
-            blas, mode = self._cublas.getVersion(handle), self._cublas.getMathMode(handle)
-        major, minor = divmod(self._runtime.runtimeGetVersion() // 10, 100)
-        return f"CUDA {major}.{minor}, cuBLAS {blas}, math mode {mode}"
+    def free_and_total_bytes(self, gpu: int) -> tuple[int, int]:
+        """Raises RuntimeError if no context can be opened there. It leaves no new one open."""
+        if not self._contexts.is_open(gpu):
+            return self._contexts.probe(gpu)
+        with self._selected(gpu):
+            free, total = self._runtime.memGetInfo()
+            return int(free + self._cupy.get_default_memory_pool().free_bytes()), int(total)
+
+    def versions(self) -> str:
+        """Of the runtime and cuBLAS. It makes no handle, which would open a context."""
+        runtime, blas = _dotted(self._runtime.runtimeGetVersion()), self._cublas.getVersion(0)
+        # Each worker's handle is new, and so has the default mode.
+        return f"CUDA {runtime}, cuBLAS {blas}, math mode {self._cublas.CUBLAS_DEFAULT_MATH}"
+
+    def driver_version(self) -> str:
+        """The newest CUDA that the driver supports."""
+        return _dotted(self._runtime.driverGetVersion())
+
+    def solver_version(self) -> str:
+        major_minor_patch = (self._cusolver.getProperty(part) for part in range(3))
+        return ".".join(map(str, major_minor_patch))
 
     def new_stream(self, gpu: int) -> Stream:
-        with self._cuda.Device(gpu):
+        with self._selected(gpu):
             return self._cuda.Stream(non_blocking=True)
 
     @contextmanager
     def using(self, gpu: int, stream: Stream) -> Iterator[None]:
         """Make the GPU and stream the calling thread's current ones."""
-        with self._cuda.Device(gpu), stream:
+        with self._selected(gpu), stream:
             yield
+
+    @contextmanager
+    def _selected(self, gpu: int) -> Iterator[None]:
+        """Like `with Device(gpu)`, but it goes back only to a GPU that has a context.
+
+        A new thread starts on GPU 0, and selecting that again would open a context there.
+        """
+        previous = self._runtime.getDevice()
+        self._runtime.setDevice(gpu)
+        try:
+            yield
+        finally:
+            if previous != gpu and self._contexts.is_open(previous):
+                self._runtime.setDevice(previous)
 
     def record(self, stream: Stream) -> Event:
         """An event after what the stream now holds. Waiting for it sleeps instead of spinning."""
@@ -107,7 +139,7 @@ class Cuda:
 
     def seconds(self, gpu: int, start: Event, end: Event) -> float:
         """Wait for `end`, on any thread, and give the device's time since `start`."""
-        with self._cuda.Device(gpu):
+        with self._selected(gpu):
             end.synchronize()
             return float(self._cuda.get_elapsed_time(start, end)) / 1e3
 
@@ -129,6 +161,10 @@ class Cuda:
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+    def allocation_unit(self) -> int:
+        """The bytes that the current allocator takes for an array of one byte."""
+        return int(self.empty((1,), np.dtype(np.uint8)).data.mem.size)
 
     def clear(self, array: Array, stream: Stream) -> None:
         self._runtime.memsetAsync(array.data.ptr, 0, array.nbytes, stream.ptr)
@@ -153,7 +189,7 @@ class Cuda:
     def reach_peer(self, gpu: int, peer: int) -> None:
         """Let copies go directly between two GPUs. Otherwise CUDA takes them through the host."""
         if self._runtime.deviceCanAccessPeer(gpu, peer):
-            with self._cuda.Device(gpu), suppress(self._runtime.CUDARuntimeError):
+            with self._selected(gpu), suppress(self._runtime.CUDARuntimeError):
                 self._runtime.deviceEnablePeerAccess(peer)  # raises if it is enabled already
 
     def pin(self, address: int, size: int) -> bool:
@@ -162,6 +198,10 @@ class Cuda:
         except self._runtime.CUDARuntimeError:
             return False  # read-only, pinned already, or beyond the limit on locked memory
         return True
+
+    def is_pinned(self, array: Array) -> bool:
+        """Whether a host array starts in page-locked memory."""
+        return bool(self._runtime.pointerGetAttributes(self.address(array)).type == _PINNED_HOST)
 
     def unpin(self, address: int) -> None:
         self._runtime.hostUnregister(address)
@@ -219,6 +259,11 @@ class Cuda:
                 raise self._cublas.CUBLASError(status)
 
         return call
+
+
+def _dotted(version: int) -> str:
+    major, minor = divmod(version // 10, 100)
+    return f"{major}.{minor}"
 
 
 def _reason(error: Exception) -> str:

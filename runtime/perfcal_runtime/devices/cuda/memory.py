@@ -1,9 +1,8 @@
-"""A GPU's memory: allocating in it, copying to and from it, and pinning host arrays for it."""
+"""A GPU's memory: allocating in it, and copying to and from it."""
 
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,22 +11,18 @@ from numpy.lib.array_utils import byte_bounds
 
 from perfcal_runtime.devices.base import Array, WorkerSpec
 from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, Runs, Stream
+from perfcal_runtime.devices.cuda.staging import Staging
 from perfcal_runtime.devices.routines import DType
 
-#: The rest is for library handles, workspaces and the pool's rounding.
+#: The rest is for library handles, workspaces and the temporaries of users' kernels.
 _OPERAND_SHARE = 0.9
-#: Pinning takes time for every page spanned, so a view that skips most of them is left alone.
-_SPARSEST_PINNED = 16
 _LARGEST_PITCH = 2**31 - 1
 
-# CUDA pins a range once for the whole process, whichever GPU or runtime asks.
-_pin_lock = threading.Lock()
-_pin_users: Counter[tuple[int, int]] = Counter()
 
-
-class _Streams(threading.local):
+class _CopyingThread(threading.local):
     def __init__(self) -> None:
-        self.by_gpu: dict[int, Stream] = {}
+        self.streams: dict[int, Stream] = {}  # by GPU
+        self.staging: Staging | None = None
 
 
 class CudaMemory:
@@ -39,16 +34,20 @@ class CudaMemory:
         # CuPy's pool reuses a freed block on the stream that allocated it, without waiting. This
         # stream runs nothing, so no operand gets a block that a kernel's temporary still uses.
         self._allocating = self._cuda.new_stream(self._gpu)
-        self._streams = _Streams()
+        self._thread = _CopyingThread()
         self._peers = {self._gpu}
         with self._cuda.using(self._gpu, self._allocating):
             self._capacity = int(self._cuda.available_bytes() * _OPERAND_SHARE)
+            self._unit = self._cuda.allocation_unit()
 
     def capacity(self) -> int:
         return self._capacity
 
     def cache_bytes(self) -> int:
         return self._cuda.gpus()[self._gpu].cache_bytes
+
+    def allocation_unit(self) -> int:
+        return self._unit
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, order: str) -> Array:
         with self._cuda.using(self._gpu, self._allocating):
@@ -64,25 +63,24 @@ class CudaMemory:
         if not target.size:
             return
         self._reach(target, source)
-        if self._copy_runs(target, source):
-            return
-        # Rearrange on the host where there is a choice, as that takes none of the GPU's memory.
-        on_gpu = source if isinstance(target, np.ndarray) else target
-        order = "C" if on_gpu.flags.c_contiguous else "F"
-        outgoing, incoming = self._staged(source, order), self._staged(target, order)
-        self._assign(outgoing, source)
-        if not self._copy_runs(incoming, outgoing):
-            raise RuntimeError(f"CUDA refused a copy of {source.nbytes} contiguous bytes")
-        self._assign(target, incoming)
+        if isinstance(source, np.ndarray):
+            self._upload(target, source)
+        elif isinstance(target, np.ndarray):
+            self._download(target, source)
+        elif not self._copy_runs(target, source):
+            self._rearrange(target, source)
 
     @contextmanager
     def pinned(self, array: Array) -> Iterator[None]:
-        span = self._pin(array)
+        low, high = byte_bounds(array)
+        with self._cuda.using(self._gpu, self._allocating):
+            if not self._cuda.pin(low, high - low):
+                raise MemoryError(f"CUDA cannot page-lock {high - low:,} bytes")
         try:
             yield
         finally:
-            if span is not None:
-                self._unpin(span)
+            with self._cuda.using(self._gpu, self._allocating):
+                self._cuda.unpin(low)
 
     def close(self) -> None:
         with self._cuda.using(self._gpu, self._allocating):
@@ -91,7 +89,7 @@ class CudaMemory:
     @contextmanager
     def _own_stream(self, gpu: int) -> Iterator[Stream]:
         """Work on the calling thread's stream for a GPU, and wait for it."""
-        streams = self._streams.by_gpu
+        streams = self._thread.streams
         if gpu not in streams:
             streams[gpu] = self._cuda.new_stream(gpu)
         with self._cuda.using(gpu, streams[gpu]):
@@ -114,43 +112,61 @@ class CudaMemory:
         with self._own_stream(self._gpu) as stream:
             return self._cuda.copy(target, source, runs, stream)
 
-    def _staged(self, array: Array, order: str) -> Array:
-        """A contiguous buffer in the array's memory. A contiguous GPU array serves as its own."""
-        gpu = self._cuda.gpu_of(array)
-        if gpu is None:
-            return np.empty(array.shape, array.dtype, "C" if order == "C" else "F")
+    def _upload(self, target: Array, source: Array) -> None:
+        if self._is_pinned(source) and self._copy_runs(target, source):
+            return
+        whole = self._contiguous(target, _order(target))
+        with self._own_stream(self._gpu) as stream:
+            self._staging().upload(whole, source, stream)
+        self._assign(target, whole)
+
+    def _download(self, target: Array, source: Array) -> None:
+        if self._is_pinned(target) and self._copy_runs(target, source):
+            return
+        whole = self._contiguous(source, _order(source))
+        self._assign(whole, source)
+        with self._own_stream(self._gpu) as stream:
+            self._staging().download(target, whole, stream)
+
+    def _rearrange(self, target: Array, source: Array) -> None:
+        """Copy between arrays on GPUs whose layouts differ."""
+        order = _order(target)
+        outgoing, incoming = self._contiguous(source, order), self._contiguous(target, order)
+        self._assign(outgoing, source)
+        if not self._copy_runs(incoming, outgoing):
+            raise RuntimeError(f"CUDA refused a copy of {source.nbytes} contiguous bytes")
+        self._assign(target, incoming)
+
+    def _is_pinned(self, array: Array) -> bool:
+        with self._cuda.using(self._gpu, self._allocating):
+            return self._cuda.is_pinned(array)
+
+    def _staging(self) -> Staging:
+        if self._thread.staging is None:
+            self._thread.staging = Staging(self._cuda)
+        return self._thread.staging
+
+    def _contiguous(self, array: Array, order: str) -> Array:
+        """The array itself if it is contiguous in that order, or else a buffer on its GPU."""
         if array.flags.c_contiguous if order == "C" else array.flags.f_contiguous:
             return array
-        with self._own_stream(gpu):
+        with self._own_stream(self._gpu_of(array)):
             return self._cuda.empty(array.shape, array.dtype, order)
 
     def _assign(self, target: Array, source: Array) -> None:
-        """Copy within one memory."""
-        gpu = self._cuda.gpu_of(target)
-        if gpu is None:
-            target[...] = source
-        elif target is not source:
-            with self._own_stream(gpu):
+        """Copy within one GPU."""
+        if target is not source:
+            with self._own_stream(self._gpu_of(target)):
                 target[...] = source
 
-    def _pin(self, array: Array) -> tuple[int, int] | None:
-        low, high = byte_bounds(array)
-        if not array.size or high - low > _SPARSEST_PINNED * array.nbytes:
-            return None
-        with _pin_lock, self._cuda.using(self._gpu, self._allocating):
-            span = next((each for each in _pin_users if each[0] <= low and high <= each[1]), None)
-            if span is None and self._cuda.pin(low, high - low):
-                span = low, high
-            if span is not None:
-                _pin_users[span] += 1
-            return span
+    def _gpu_of(self, array: Array) -> int:
+        gpu = self._cuda.gpu_of(array)
+        assert gpu is not None
+        return gpu
 
-    def _unpin(self, span: tuple[int, int]) -> None:
-        with _pin_lock, self._cuda.using(self._gpu, self._allocating):
-            _pin_users[span] -= 1
-            if not _pin_users[span]:
-                del _pin_users[span]
-                self._cuda.unpin(span[0])
+
+def _order(array: Array) -> str:
+    return "C" if array.flags.c_contiguous else "F"
 
 
 def _common_runs(target: Array, source: Array) -> Runs | None:
