@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from perfcal.formats.folder import require_writable
@@ -21,12 +21,14 @@ def write_report(
     out: str | os.PathLike[str],
     figures: Sequence[str] = (),
     simulated: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Path:
     """Write `out/index.html`, one page that opens offline, and return its path.
 
     source: a calibration (its folder, a model file or a loaded model), or the trace of a run.
     figures: also write each figure to `out/figures` in these formats (png, svg, pdf).
     simulated: the trace of the run's simulation, to show beside it.
+    progress: for a calibration, is called after each figure with the number drawn and in all.
     """
     # Imported here, so that planning a calibration's budget does not load matplotlib.
     from perfcal.report.calibration_page import write_calibration_page
@@ -48,4 +50,4 @@ def write_report(
     model = load_model(source)
     if simulated is not None:
         raise InputError("--simulated goes beside a run's trace, not a calibration; leave it out")
-    return write_calibration_page(model, Path(out), formats)
+    return write_calibration_page(model, Path(out), formats, progress)

@@ -26,7 +26,7 @@ from perfcal.units import format_bytes, format_fraction
 from perfcal_runtime.errors import InputError
 
 FILE_DPI = 300
-_DPI, _LEAST_DPI = 192, 96
+_DPI, _LEAST_DPI = 168, 96
 #: Up to this many pictures are sharp on a dense screen; more share the same number of bytes.
 _SHARP_PICTURES = 130
 
@@ -60,10 +60,26 @@ class Drawing:
     def figure(self) -> Figure:
         figure = Figure(figsize=self.size)
         FigureCanvasAgg(figure)
-        self.draw(figure.add_subplot())
-        if figure.get_layout_engine() is None:
+        ax = figure.add_subplot()
+        self.draw(ax)
+        if self.size == PANEL:
+            _lay_out_panel(figure, ax)
+        elif figure.get_layout_engine() is None:
             figure.tight_layout(pad=0.6)
         return figure
+
+
+def _lay_out_panel(figure: Figure, ax: Axes) -> None:
+    """Set the margins by rule, since measuring every label takes as long as drawing it."""
+    width, height = PANEL
+    ticks = ax.yaxis.get_major_formatter().format_ticks(list(ax.yaxis.get_majorticklocs()))
+    left = 0.36 + 0.072 * max(map(len, ticks), default=0)
+    right = 0.9 if ax.child_axes else 0.2  # a colour bar, or half a tick label
+    legend_and_gap = ax.titleOffsetTrans.transform((0, 0))[1] / figure.dpi  # type: ignore[attr-defined]
+    top, bottom = legend_and_gap + 0.19, 0.48
+    figure.subplots_adjust(left / width, bottom / height, 1 - right / width, 1 - top / height)
+    ax.xaxis.set_label_coords(0.5, -0.26 / (height - top - bottom))
+    ax.yaxis.set_label_coords(-(left - 0.2) / (width - left - right), 0.5)
 
 
 @dataclass(frozen=True)
@@ -97,7 +113,15 @@ def check_formats(formats: Sequence[str]) -> list[str]:
 class Gallery:
     """Draws the pictures of one page, and writes each to `figures/` in the chosen formats."""
 
-    def __init__(self, out: Path, formats: Sequence[str], count: int = 1) -> None:
+    def __init__(
+        self,
+        out: Path,
+        formats: Sequence[str],
+        count: int = 1,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        self._count = count
+        self._progress = progress
         self._out = out
         self._formats = formats
         self._taken: set[str] = set()
@@ -113,6 +137,8 @@ class Gallery:
                 (self._out / "figures").mkdir(parents=True, exist_ok=True)
                 figure.savefig(self._out / address, dpi=FILE_DPI)
             uri = self._embed(figure)
+        if self._progress is not None:
+            self._progress(len(self._taken), self._count)
         width, height = (round(96 * inches) for inches in figure.get_size_inches())
         return Picture(drawing.caption, uri, width, height, files, wide=drawing.size != PANEL)
 
@@ -131,14 +157,14 @@ class Gallery:
         figure.set_dpi(self._dpi)
         canvas = FigureCanvasAgg(figure)
         pixels, size = canvas.print_to_buffer()  # type: ignore[no-untyped-call]
-        image = Image.frombytes("RGBA", size, pixels).convert("RGB")
+        image = Image.frombytes("RGB", size, pixels, "raw", "RGBX")
         image = image.quantize(128, Image.Quantize.FASTOCTREE)
         # The background is averaged with its neighbours, and would show against the page.
         palette = np.reshape(image.getpalette() or [], (-1, 3))
         palette[np.asarray(image)[0, 0]] = 255
         image.putpalette(palette.ravel().tolist())
         packed = io.BytesIO()
-        image.save(packed, "PNG")
+        image.save(packed, "PNG", compress_level=4)
         return "data:image/png;base64," + base64.b64encode(packed.getvalue()).decode()
 
 

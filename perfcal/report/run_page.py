@@ -24,6 +24,8 @@ _CLOSE_UP_TASKS = 100
 _PATH_BOUND, _MUCH_IDLE = 0.8, 0.25
 #: A simulation that is further off than this needs explaining.
 _FAR_OFF = 0.2
+#: Kernels that take this multiple of their predicted time are the first thing to explain.
+_MUCH_SLOWER = 1.5
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,9 @@ def _answer(runs: Sequence[TracedRun]) -> PageSummary:
     if failed:
         names = ", ".join(dict.fromkeys(failed[:5])) + (", ..." if len(failed) > 5 else "")
         findings.append(Finding(f"{counted(len(failed), 'task')} failed", names))
-    findings.append(_limit(run))
-    doubtful = run.idle > _MUCH_IDLE
+    slowdown = _slowdown(runs)
+    findings.append(_slow_kernels(slowdown) if slowdown > _MUCH_SLOWER else _limit(run))
+    doubtful = run.idle > _MUCH_IDLE or slowdown > _MUCH_SLOWER
     for other in runs[1:]:
         gap = other.trace.seconds / trace.seconds - 1
         text = f"{style.seconds(other.trace.seconds)}, {gap:+.1%} from this run."
@@ -135,6 +138,28 @@ def _answer(runs: Sequence[TracedRun]) -> PageSummary:
         f"{counted(len(run.loads), 'worker')}, idle for {run.idle:.0%} of that time."
     )
     return PageSummary("bad" if failed else "warn" if doubtful else "good", headline, findings)
+
+
+def _slowdown(runs: Sequence[TracedRun]) -> float:
+    """The tasks' time over that of the same tasks in the simulation, or else as predicted."""
+    run = runs[0]
+    for simulation in runs[1:]:
+        if simulation.tasks == run.tasks and (expected := simulation.trace.tasks.seconds.sum()):
+            return float(run.trace.tasks.seconds.sum() / expected)
+    uses = [use for use in timeline.kernel_uses(run.trace) if use.predicted]
+    predicted = sum(use.predicted or 0 for use in uses)
+    excess = sum(use.seconds for use in uses) - predicted
+    # Tasks without a prediction count as having taken what they should.
+    total = float(run.trace.tasks.seconds.sum())
+    return total / (total - excess) if uses else 1.0
+
+
+def _slow_kernels(slowdown: float) -> Finding:
+    return Finding(
+        "Kernels ran slower than modelled",
+        f"tasks took {slowdown:.1f} times their predicted time. Other jobs may have had the cores, "
+        "or the model does not fit this machine; check it with perfcal validate.",
+    )
 
 
 def _greatest_miss(trace: ParsedTrace) -> str:

@@ -77,13 +77,13 @@ def inside(dims: Sequence[str], shapes: Shapes, box: Box) -> NDArray[np.bool_]:
 
 
 def with_settings(dims: Sequence[str], box: Box, sizes: dict[str, Floats]) -> Shapes:
-    """Shapes with these sizes, no triangular part, and an inner block in mid-range."""
+    """Shapes with these sizes, no triangular part, the least batch and a middling inner block."""
     values = {dim: np.rint(column) for dim, column in sizes.items()}
     smallest = np.min(list(values.values()), axis=0)
     for dim in dims:
         if dim not in values:
             low, high = box[dim]
-            values[dim] = np.clip(smallest, low, low if dim == "l" else round((low * high) ** 0.5))
+            values[dim] = np.clip(smallest, low, round((low * high) ** 0.5) if dim == "ib" else low)
     return np.column_stack([values[dim] for dim in dims]).astype(np.int64)
 
 

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
+from numpy.typing import ArrayLike
 
 from perfcal.units import format_seconds
 from perfcal_runtime.devices.cuda.kind import CUDA
@@ -26,6 +27,7 @@ COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, WINE, INDIGO, OLIVE)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 
 _RESERVED = {"cpu": BLUE, CUDA.name: VERMILION}
+_ROOMY_POINTS = 100
 _MULTIPLES = ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7))
 
 
@@ -103,6 +105,14 @@ def log_axis(
     axis.set_major_locator(_RoundLogLocator(most))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: form(value)))
+
+
+def points(
+    ax: Axes, x: ArrayLike, y: ArrayLike, colour: str, *, size: float = 4, alpha: float = 0.7
+) -> None:
+    """Draw measured shapes, with smaller markers the more there are."""
+    shrink = max(0.45, min(1.0, (_ROOMY_POINTS / max(np.size(x), 1)) ** 0.3))
+    ax.plot(x, y, marker_of(colour), color=colour, alpha=alpha, ms=size * shrink, mew=0)
 
 
 def swatch(colour: str, *, marker: str = "", line: str = "", alpha: float = 1.0) -> Line2D:

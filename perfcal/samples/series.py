@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,20 +11,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from perfcal.samples.table import read_samples, rows_of, shape_medians
+from perfcal.samples.table import FLAGS, read_samples, shape_medians
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
-from perfcal_runtime.models import Model
-from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.models.schema import Entry, Exact
+from perfcal_runtime.codelets import Codelet
+from perfcal_runtime.models import Cost, Model
+from perfcal_runtime.models.schema import Entry, Exact, Key
 
 Floats = NDArray[np.float64]
 #: One row for each shape, one column for each of the entry's dimensions.
 Shapes = NDArray[np.int64]
 Box = Mapping[str, tuple[int, int]]
 
-#: Dimensions of the QR kernels that say how a call is blocked, not how large it is.
-SETTINGS = ("l", "ib")
+BATCH = "batch"
+#: Dimensions that say how a call is blocked or how often it is repeated, not how large it is.
+SETTINGS = ("l", "ib", BATCH)
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,18 @@ class Series:
 
     @property
     def flags(self) -> dict[str, str]:
-        return {flag: v for flag, v in self.entry.variant.items() if flag != IMPLEMENTATION_FLAG}
+        """Those that the built-in kernel takes. An entry may have more, such as `dtype`."""
+        known = self.codelet.flags if self.codelet else ()
+        return {flag: value for flag, value in self.entry.variant.items() if flag in known}
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost(self.entry)
 
     @cached_property
     def codelet(self) -> Codelet | None:
         """The kernel's description, unless it is a user's own."""
-        found = kernels.find(self.entry.kernel)
-        return found if found is not None and found.dims == self.entry.dims else None
+        return builtin_of(self.entry)
 
     @cached_property
     def timings(self) -> ShapeTimes:
@@ -81,33 +86,48 @@ class Series:
             )
         seconds = self.samples["time_s"]
         medians = shape_medians([self.samples[dim] for dim in dims], seconds)
-        errors = np.log(seconds).groupby(medians.shape_of).sem().to_numpy(float)
+        logs, counts, shape_of = np.log(seconds.to_numpy(float)), medians.counts, medians.shape_of
+        residuals = logs - (np.bincount(shape_of, logs) / counts)[shape_of]
+        freedom = np.where(counts > 1, counts - 1, np.nan)
+        errors = np.sqrt(np.bincount(shape_of, residuals**2) / freedom / counts)
         return ShapeTimes(medians.sizes.astype(np.int64), medians.seconds, errors)
 
     def named(self, shapes: Shapes) -> dict[str, Any]:
         return dict(zip(self.entry.dims, shapes.T, strict=True))
 
     def predict(self, shapes: Shapes) -> Floats:
-        formula = Formula(self.entry)
-        if not self.entry.dims:
-            return np.full(len(shapes), formula.scalar(()))
-        return formula.array(list(shapes.T.astype(float)))
+        return np.full(len(shapes), self.cost.predict(self.named(shapes)), float)
+
+    def interval(self, shapes: Shapes) -> tuple[Floats, Floats]:
+        """The seconds between which 90% of fresh timings of each shape lie."""
+        estimate = self.cost.estimate(self.named(shapes))
+        return estimate.low, estimate.high
 
     def gflops(self, shapes: Shapes, seconds: Floats) -> Floats | None:
         """None where the kernel has no flop count."""
         if self.codelet is None or self.codelet.flops is None:
             return None
-        count, dims, flags = self.codelet.flops, self.entry.dims, self.flags
-        flops = [count(**dict(zip(dims, row, strict=True)), **flags) for row in shapes.tolist()]
-        return np.asarray(np.divide(flops, 1e9 * seconds), float)
+        flops = np.array(self._at_each(self.codelet.flops, shapes), float)
+        return np.asarray(flops * self.named(shapes).get(BATCH, 1) / (1e9 * seconds), float)
 
     def valid(self, shapes: Shapes) -> NDArray[np.bool_]:
         """Which of the shapes are calls that exist."""
         if self.codelet is None or self.codelet.valid is None:
             return np.ones(len(shapes), bool)
-        valid, dims, flags = self.codelet.valid, self.entry.dims, self.flags
-        rows = shapes.tolist()
-        return np.array([valid(**dict(zip(dims, row, strict=True)), **flags) for row in rows], bool)
+        return np.array(self._at_each(self.codelet.valid, shapes), bool)
+
+    def _at_each(self, function: Callable[..., Any], shapes: Shapes) -> list[Any]:
+        """A function of the built-in kernel's dimensions and flags, at each shape."""
+        columns = {dim: each.tolist() for dim, each in self.named(shapes).items() if dim != BATCH}
+        flags, rows = self.flags, zip(*columns.values(), strict=True)
+        return [function(**dict(zip(columns, row, strict=True)), **flags) for row in rows]
+
+
+def builtin_of(entry: Entry) -> Codelet | None:
+    """The built-in kernel of which the entry models one call, or a batch of calls."""
+    found = kernels.find(entry.kernel)
+    dims = tuple(dim for dim in entry.dims if dim != BATCH)
+    return found if found is not None and found.dims == dims else None
 
 
 def _standard_error(exact: Exact) -> float:
@@ -120,17 +140,28 @@ def load_series(model: Model) -> list[Series]:
     if model.folder is None or not any(entry.samples for entry in entries):
         return [Series(model, entry, pd.DataFrame()) for entry in entries]
     samples = read_samples(model.folder)
-    groups = dict(iter(samples[samples["time_s"] > 0].groupby(["kernel", "device"], observed=True)))
-    return [
-        Series(model, entry, _own_rows(entry, groups.get((entry.kernel, entry.device))))
-        for entry in entries
-    ]
+    samples = samples[samples["time_s"] > 0]
+    of_kernel = samples.groupby("kernel", observed=True).indices
+    rows: dict[Key, pd.DataFrame] = {}
+    for kernel, dims in dict.fromkeys((entry.kernel, entry.dims) for entry in entries):
+        if kernel in of_kernel and set(dims) <= set(samples.columns):
+            own = [entry for entry in entries if (entry.kernel, entry.dims) == (kernel, dims)]
+            rows |= _rows_by_key(samples.iloc[of_kernel[kernel]].dropna(subset=list(dims)), own)
+    return [Series(model, entry, rows.get(Key.of(entry), pd.DataFrame())) for entry in entries]
 
 
-def _own_rows(entry: Entry, rows: pd.DataFrame | None) -> pd.DataFrame:
-    if rows is None or not set(entry.dims) <= set(rows.columns):
-        return pd.DataFrame()
-    return rows[rows_of(rows, [entry])].dropna(subset=list(entry.dims))
+def _rows_by_key(rows: pd.DataFrame, entries: Sequence[Entry]) -> dict[Key, pd.DataFrame]:
+    """The samples of each entry, in one pass. All are of one kernel, with the same dimensions."""
+    kernel, wanted = entries[0].kernel, set(map(Key.of, entries))
+    flags = set(FLAGS).union(*(entry.variant for entry in entries)) - set(entries[0].dims)
+    used = [flag for flag in flags if flag in rows]
+    groups = rows.groupby(["kernel", "device", *used], sort=False, dropna=False, observed=True)
+    found = {}
+    for (_, device, *cells), at in groups.indices.items():
+        given = {flag: str(v) for flag, v in zip(used, cells, strict=True) if not pd.isna(v)}
+        if (key := Key.make(kernel, device, given)) in wanted:
+            found[key] = rows.iloc[at]
+    return found
 
 
 def by_kernel(series: Sequence[Series]) -> list[list[Series]]:

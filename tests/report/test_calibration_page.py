@@ -2,6 +2,7 @@ import html
 import json
 import re
 
+import numpy as np
 import pytest
 
 import perfcal
@@ -9,10 +10,11 @@ from perfcal.fit import diagnostics
 from perfcal.report import rendering, style
 from perfcal.report.crossover import crossovers
 from perfcal.report.figures import drawings
-from perfcal.samples.series import load_series
+from perfcal.report.figures.kernel import spread_out
+from perfcal.samples.series import ShapeTimes, load_series
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Exact, Spread
+from perfcal_runtime.models.schema import Exact, FailedKernel, Spread
 from support.made_up import calibration, entry, model_file
 from support.pages import Page, in_chromium
 
@@ -31,7 +33,7 @@ def page(tmp_path_factory):
 def test_the_answer_comes_first(page):
     top = Page(page).text.partition("Measured range")[0]
     for fact in (
-        "1 of 2 models needs a look",
+        "1 of 2 models needs a look before use, 1 is good.",
         "node 3 is slow",
         "dgemm NT on cuda: GPU 1 is slow",
         "OpenBLAS 0.3.21",
@@ -95,6 +97,47 @@ def test_many_kernels_get_an_index(tmp_path):
     assert "#index" in links
     assert {f"#kernel-{n}" for n in range(1, 41)} <= set(links)
     assert {link[1:] for link in links if link[0] == "#"} <= set(shown.attributes("id"))
+
+
+def test_many_kernels_draw_the_main_and_the_worst_in_full_and_report_progress(tmp_path):
+    poor = entry("zz", error=Spread(median=0.3, p95=0.9))
+    many = [*(entry(f"mine{n}") for n in range(20)), entry("dtrsm"), poor]
+    steps = []
+    page = perfcal.write_report(
+        Model(model_file(many)), out=tmp_path, progress=lambda *step: steps.append(step)
+    )
+    shown = Page(page)
+    full = shown.text.partition("Drawn in full:")[2].partition("The other")[0].split()
+    assert {"dtrsm", "zz"} <= set(full)
+    assert steps == [(n, 12) for n in range(1, 13)]
+    assert (len(shown.attributes("src")), len(shown.attributes("points"))) == (12, 10)
+
+
+def test_thinning_keeps_the_few_large_shapes():
+    seconds = np.r_[np.geomspace(1e-7, 1e-5, 20_000), np.geomspace(1e-3, 1e-1, 50)]
+    kept = spread_out(ShapeTimes(np.ones((len(seconds), 1), int), seconds, seconds), 1000)
+    assert (len(kept), (kept.seconds > 1e-4).sum()) == (1000, 50)
+
+
+def test_fair_models_are_not_called_good(tmp_path):
+    fair = [
+        entry(k, dims=(), terms=(), range={}, error=Spread(median=0.08, p95=0.3)) for k in "abc"
+    ]
+    page = perfcal.write_report(Model(model_file(fair)), out=tmp_path)
+    assert "All 3 models are only fair." in Page(page).text
+    assert "answer warn" in Page(page).attributes("class")
+
+
+@pytest.mark.parametrize("stale", [True, False])
+def test_a_failed_kernel_is_named_first(tmp_path, stale):
+    failure = FailedKernel(kernel="a", variant={}, device="cpu", code="hung", reason="at n=9")
+    entries = [entry("a", dims=(), terms=(), range={})] if stale else []
+    page = perfcal.write_report(Model(model_file(entries, failures=(failure,))), out=tmp_path)
+    text = Page(page).text
+    assert "1 kernel failed." in text
+    assert "a on cpu failed in the latest calibration (hung): at n=9" in text
+    assert ("from an earlier calibration" in text) == stale
+    assert "badge good" not in Page(page).attributes("class")
 
 
 def test_names_from_users_stay_text(tmp_path, cli):

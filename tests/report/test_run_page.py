@@ -51,13 +51,32 @@ def test_the_page_shows_a_run_beside_its_simulation(tmp_path, cli):
     for fact in (
         "4 tasks took 1 ms on 2 workers, idle for 45% of that time",
         f"1 task failed: {hostile}#5",
-        "Limited by dependencies: the critical path is 90% of the run",
+        "Kernels ran slower than modelled: tasks took 1.7 times their predicted time",
         "500 µs, -50.0% from this run. The greatest miss is dgemm on cpu, which took 800 µs",
         "Its tasks or workers are not this run's",
         "4.1 kB",
     ):
         assert fact in shown.text
     assert len(shown.attributes("src")) == 2
+
+
+@pytest.mark.parametrize(
+    ("lanes", "simulated", "cause"),
+    [
+        ((0, 1), 100, "Kernels ran slower than modelled"),
+        ((0, 1), 590, "Limited by the kernels"),
+        ((0,), 590, "Limited by dependencies"),
+    ],
+)
+def test_a_run_far_slower_than_its_simulation_is_not_limited_by_its_kernels(
+    tmp_path, lanes, simulated, cause
+):
+    paths = [
+        write_trace(tmp_path / f"{length}.json", [task(n, n, 0, length) for n in lanes])
+        for length in (600, simulated)
+    ]
+    runs = [run_page.TracedRun.of(read_trace(path)) for path in paths]
+    assert run_page._answer(runs).findings[0].subject == cause
 
 
 def test_a_crowded_chart_does_not_grow_with_its_tasks(tmp_path):

@@ -58,7 +58,8 @@ def _worst_miss(series: Series) -> str:
     ratios = series.predict(timings.shapes) / timings.seconds
     worst = np.argmax(np.abs(np.log(ratios)))
     shape = space.shape_text(series.entry.dims, timings.shapes[worst])
-    return f"Where the error sits. The worst miss is {ratios[worst] - 1:+.0%}, at {shape}."
+    lead = "The median error in each cell" if kernel.is_crowded(series) else "Where the error sits"
+    return f"{lead}. The worst miss is {ratios[worst] - 1:+.0%}, at {shape}."
 
 
 def _winners(group: Sequence[Series], colours: Colours, *, transfers: bool) -> list[Drawing]:

@@ -6,14 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import Collection
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from perfcal.report import space, style
-from perfcal.samples.series import Floats, Series, Shapes
+from perfcal.samples.series import Floats, Series, Shapes, ShapeTimes
 
 #: More points than this only hide each other.
 _MOST_POINTS = 1500
+#: Crowded shapes are gathered in this many bands of time, or cells along each axis.
+_BANDS = 24
 #: Errors are drawn on a scale of at least this, so that a good fit looks like one.
 _LEAST_REACH = 0.10
 
@@ -42,22 +47,21 @@ def draw_curves(ax: Axes, curves: Sequence[Curve], title: str, *, bare: bool = F
         line = _measured_diagonal(series)
         sizes, seconds = space.size(dims, line), series.predict(line)
         if not bare:
-            low, high = (_height(series, line, seconds * bound) for bound in series.entry.interval)
+            low, high = (_height(series, line, bound) for bound in series.interval(line))
             ax.fill_between(sizes, low, high, color=colour, alpha=0.15, lw=0)
             if len(line) == 1:
                 ax.vlines(sizes, low, high, color=colour, alpha=0.25, lw=8)
         fitted = _height(series, line, seconds)
-        ax.plot(sizes, fitted, color=colour, lw=1.5, marker="_" if len(line) == 1 else "")
+        ax.plot(sizes, fitted, color=colour, lw=1.5, marker="_" if len(line) == 1 else "", zorder=3)
         peaks.append(fitted.max())
 
-        timings = series.timings.thinned(_MOST_POINTS)
+        timings = spread_out(series.timings, _MOST_POINTS // len(curves))
         square = space.near_diagonal(dims, series.entry.range, timings.shapes)
         any_skinny |= not square.all()
         x, y = space.size(dims, timings.shapes), _height(series, timings.shapes, timings.seconds)
-        marker = style.marker_of(colour)
         if not bare:
-            ax.plot(x[~square], y[~square], marker, color=colour, alpha=0.3, ms=3, mew=0)
-        ax.plot(x[square], y[square], marker, color=colour, alpha=0.85, ms=3.6, mew=0)
+            style.points(ax, x[~square], y[~square], colour, size=3, alpha=0.3)
+        style.points(ax, x[square], y[square], colour, size=3.6, alpha=0.85)
 
     style.log_axis(ax, "x", space.size_label(dims))
     if ax.dataLim.x1 < 1.01 * ax.dataLim.x0:
@@ -80,6 +84,16 @@ def draw_curves(ax: Axes, curves: Sequence[Curve], title: str, *, bare: bool = F
     style.finish(ax, title, () if bare else keys)
 
 
+def spread_out(timings: ShapeTimes, most: int) -> ShapeTimes:
+    """At most `most` shapes, thinned where they crowd, so that the few large ones all stay."""
+    if len(timings) <= most:
+        return timings
+    logs = np.log(timings.seconds)
+    bands = np.digitize(logs, np.linspace(logs.min(), logs.max(), _BANDS))
+    priority = np.random.default_rng(0).random(len(logs)) * np.bincount(bands)[bands]
+    return timings.take(np.argsort(priority)[:most])
+
+
 def _measured_diagonal(series: Series) -> Shapes:
     """The square shapes near measured ones. The range's corners can lie far from any."""
     dims = series.entry.dims
@@ -99,16 +113,16 @@ def _height(series: Series, shapes: Shapes, seconds: Floats) -> Floats:
 def draw_accuracy(ax: Axes, group: Sequence[Series], colours: Mapping[str, str]) -> None:
     keys: list[tuple[str, Artist]] = []
     for series in group:
-        timings = series.timings.thinned(_MOST_POINTS)
+        timings = spread_out(series.timings, _MOST_POINTS // len(group))
         if len(timings):
             colour = colours[series.entry.device]
             marker = style.marker_of(colour)
             predicted = series.predict(timings.shapes)
-            ax.plot(timings.seconds, predicted, marker, color=colour, alpha=0.7, ms=4, mew=0)
+            style.points(ax, timings.seconds, predicted, colour)
             keys.append((series.entry.device, style.swatch(colour, marker=marker)))
     box = ax.dataLim
     ends = (min(box.x0, box.y0) / 1.5, max(box.x1, box.y1) * 1.5)
-    ax.plot(ends, ends, color=style.MUTED, lw=0.8, zorder=1)
+    ax.plot(ends, ends, color=style.MUTED, lw=0.8)
     keys.append(("exact", style.swatch(style.MUTED, line="-")))
     style.log_axis(ax, "x", "measured time", style.seconds, 5)
     style.log_axis(ax, "y", "predicted time", style.seconds, 5)
@@ -119,37 +133,62 @@ def draw_accuracy(ax: Axes, group: Sequence[Series], colours: Mapping[str, str])
 
 def draw_errors(ax: Axes, series: Series, colours: Mapping[str, str]) -> None:
     """A map of the shapes coloured by error, or error against size for one dimension."""
-    dims, timings = series.entry.dims, series.timings.thinned(_MOST_POINTS)
+    dims, timings = series.entry.dims, series.timings
     errors = series.predict(timings.shapes) / timings.seconds - 1
     reach = max(_LEAST_REACH, float(np.quantile(np.abs(errors), 0.95)))
     *across, up = space.size_dims(dims)
     if across:
-        order = np.argsort(np.abs(errors))  # the worst on top
-        points = ax.scatter(
-            space.size(dims, timings.shapes, across)[order],
-            space.size(dims, timings.shapes, [up])[order],
-            c=errors[order],
-            s=30 if len(errors) < 300 else 10,
-            cmap="PuOr_r",
-            vmin=-reach,
-            vmax=reach,
-            edgecolors=style.MUTED,
-            linewidths=0.3,
-        )
+        x, y = (space.size(dims, timings.shapes, each) for each in (across, [up]))
+        marks = (_error_cells if is_crowded(series) else _error_points)(ax, x, y, errors)
+        marks.set(cmap="PuOr_r", clim=(-reach, reach))
         style.log_axis(ax, "x", space.size_label(across), most=5)
         style.log_axis(ax, "y", up)
-        bar = ax.figure.colorbar(points, cax=ax.inset_axes((1.03, 0, 0.04, 1)), extend="both")
-        bar.set_label("model minus measured")
-        bar.ax.locator_params(nbins=5)
-        bar.ax.yaxis.set_major_formatter(style.percent)
+        bar = ax.figure.colorbar(
+            marks,
+            cax=ax.inset_axes((1.03, 0, 0.04, 1)),
+            extend="both",
+            label="model minus measured",
+            ticks=MaxNLocator(4, symmetric=True),
+            format=FuncFormatter(style.percent),
+        )
+        bar.ax.xaxis.set_visible(False)
     else:
         colour = colours[series.entry.device]
         x = space.size(dims, timings.shapes)
         ax.axhline(0, color=style.MUTED, lw=0.8)
-        ax.plot(x, errors, style.marker_of(colour), color=colour, ms=4, mew=0)
+        style.points(ax, x, errors, colour, alpha=1)
         style.log_axis(ax, "x", up)
         limit = 1.1 * max(_LEAST_REACH, float(np.abs(errors).max()))
         ax.set(ylabel="model minus measured", ylim=(-min(limit, 1), limit))
         ax.yaxis.set_major_formatter(style.percent)
     style.grid(ax)
     style.finish(ax, f"{series.title}: error on {series.entry.device}")
+
+
+def is_crowded(series: Series) -> bool:
+    """Whether the error map shows cells of shapes in place of single ones."""
+    return len(series.timings) > _MOST_POINTS and len(space.size_dims(series.entry.dims)) > 1
+
+
+def _error_points(ax: Axes, x: Floats, y: Floats, errors: Floats) -> Collection:
+    order = np.argsort(np.abs(errors))  # the worst on top
+    area = 30 if len(errors) < 300 else 10
+    return ax.scatter(
+        x[order], y[order], c=errors[order], s=area, edgecolors=style.MUTED, linewidths=0.3
+    )
+
+
+def _error_cells(ax: Axes, x: Floats, y: Floats, errors: Floats) -> Collection:
+    """The median error of the shapes in each cell of a grid."""
+    x_edges, y_edges = _cell_edges(x), _cell_edges(y)
+    cell = [np.digitize(y, y_edges) - 1, np.digitize(x, x_edges) - 1]
+    medians = pd.Series(errors).groupby(cell).median()
+    cells = np.full((len(y_edges) - 1, len(x_edges) - 1), np.nan)
+    cells[medians.index.get_level_values(0), medians.index.get_level_values(1)] = medians
+    return ax.pcolormesh(x_edges, y_edges, cells, rasterized=True)
+
+
+def _cell_edges(sizes: Floats) -> Floats:
+    """Halfway between whole numbers, so that no cell of small sizes is empty for lack of one."""
+    low, high = np.floor(sizes.min() + 1e-6), np.ceil(sizes.max()) + 1
+    return np.asarray(np.unique(np.rint(np.geomspace(low, high, _BANDS + 1))) - 0.5, float)
