@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from perfcal.formats.importing import import_model
     from perfcal.inventory import list_devices
     from perfcal.prediction import predict
+    from perfcal.record.run import record_calls
     from perfcal.report.page import write_report
     from perfcal.report.plotting import plot
     from perfcal.table_fitting import fit_tables
@@ -26,6 +27,7 @@ __all__ = [
     "list_devices",
     "plot",
     "predict",
+    "record_calls",
     "run",
     "simulate",
     "tune",
@@ -43,6 +45,7 @@ _HOMES = {
     "list_devices": "inventory",
     "plot": "report.plotting",
     "predict": "prediction",
+    "record_calls": "record.run",
     "run": "workloads.run",
     "simulate": "workloads.simulate",
     "tune": "workloads.tune",

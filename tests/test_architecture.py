@@ -160,7 +160,8 @@ def test_a_kernel_and_a_kind_of_device_are_added_as_the_page_says(tmp_path):
     runtime = tmp_path / "source/perfcal_runtime"
     shutil.copytree(ROOT / PACKAGES["perfcal_runtime"], runtime)
 
-    edit(runtime / "devices/routines.py", "SIGNATURES = {", 'SIGNATURES = {"lauum": "uipi!",')
+    signatures = runtime / "devices/signatures.py"
+    edit(signatures, "ARGUMENTS = {", 'ARGUMENTS = {"lauum": "uplo n a lda info",')
     (runtime / "kernels/new.py").write_text(NEW_KERNEL)
     listed = runtime / "kernels/__init__.py"
     edit(listed, "\n_DEFINITIONS:", "\nfrom perfcal_runtime.kernels import new\n_DEFINITIONS:")

@@ -144,7 +144,8 @@ def _can_be_dim(name: str) -> bool:
 def _evident_dims(table: Table, kernel: str, rows: Rows) -> list[str]:
     rows = rows[table.usable[rows]]
     whole = {}
-    for name in table.names:
+    recorded = ("count", "callers", "wall_s") if "callers" in table else ()  # by `perfcal record`
+    for name in (name for name in table.names if name not in recorded):
         if _can_be_dim(name) and not (_BOOKKEEPING.fullmatch(name) or _TIMELIKE.fullmatch(name)):
             values = numbers_of(table[name].iloc[rows], table.mark)
             if np.mean((values >= 0) & (np.floor(values) == values)) > 0.5:

@@ -2,7 +2,7 @@
 
 A routine takes its arguments in Fortran's order. Each letter of a signature is one of them:
 
-    t s u d   the transpose, side, triangle and diagonal flags, as one-letter bytes
+    t s u d   the transpose, side, triangle, and diagonal or job flags, as one-letter bytes
     i         an integer
     x r       a scalar of the matrix's type, or of its real type
     p         the address of an operand in the device's memory
@@ -18,8 +18,11 @@ from typing import Any
 
 import numpy as np
 
+from perfcal_runtime.devices.signatures import ARGUMENTS, argument_kinds, routine_name
+
 DType = np.dtype[Any]
-Routine = Callable[..., None]
+#: It returns a number if Fortran's is a function, as dot is, and otherwise None.
+Routine = Callable[..., Any]
 #: Makes the exception for a positive `info`. A device raises it once the call has ended.
 Failure = Callable[[int], Exception]
 
@@ -30,26 +33,9 @@ PRECISIONS: dict[str, DType] = {
     "z": np.dtype(np.complex128),
 }
 
-SIGNATURES = {
-    "gemm": "ttiiixpipixpi",
-    "trsm": "sutdiixpipi",
-    "trmm": "sutdiixpipi",
-    "syrk": "utiixpixpi",
-    "herk": "utiirpirpi",
-    "gemv": "tiixpipixpi",
-    "trsv": "utdipipi",
-    "scal": "ixpi",
-    "copy": "ipipi",
-    "axpy": "ixpipi",
-    "potrf": "uipi!",
-    "getrf": "iipip!",
-    "sytrf": "uipippi!",
-    "geqrt": "iiipipip!",
-    "gemqrt": "stiiiipipipip!",
-    "tpqrt": "iiiipipipip!",
-    "tpmqrt": "stiiiiipipipipip!",
-}
+SIGNATURES = {family: argument_kinds(family) for family in ARGUMENTS}
 
+_NAMES = {routine_name(p, family): (p, family) for family in ARGUMENTS for p in PRECISIONS}
 _LARGEST_LD = 2**31 - 1
 
 
@@ -88,4 +74,4 @@ def leading_dimension(shape: tuple[int, ...], strides: tuple[int, ...], itemsize
 
 def split_name(routine: str) -> tuple[str, str]:
     """The precision letter and the family of a routine's name: `d` and `gemm` for `dgemm`."""
-    return routine[:1], routine[1:]
+    return _NAMES.get(routine) or (routine[:1], routine[1:])

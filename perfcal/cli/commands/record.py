@@ -1,0 +1,72 @@
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perfcal.cli import options
+from perfcal.cli.output import print_json, print_table
+from perfcal.units import counted, format_fraction, format_seconds
+
+if TYPE_CHECKING:
+    from perfcal.record.run import Recording
+
+EXAMPLE = "perfcal record --out calls.csv -- ./app input.dat"
+
+_SHOWN_KERNELS = 10
+
+
+def command(
+    program: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+    ],
+    out: Annotated[
+        Path, typer.Option("--out", metavar="FILE", help="The table of calls to write.")
+    ] = Path("calls.csv"),
+    json: options.Json = False,
+) -> None:
+    """Run a program, and record its BLAS and LAPACK calls.
+
+    The program must be dynamically linked. Its input, output, signals and exit status are passed
+    through, and the profile goes to standard error. With --json, so does the program's output.
+    """
+    from perfcal.record.run import record_calls
+
+    recording = record_calls(program, out=out, stdout=sys.__stderr__ if json else None)
+    if json:
+        print_json(recording)
+    elif recording.out is not None:
+        with redirect_stdout(sys.stderr):
+            _print_profile(recording)
+    raise typer.Exit(recording.status)
+
+
+def _print_profile(recording: "Recording") -> None:
+    share = format_fraction(recording.blas_seconds / recording.wall_seconds)
+    print(
+        f"\nBLAS and LAPACK took {share} of the run: {format_seconds(recording.blas_seconds)} "
+        f"of {format_seconds(recording.wall_seconds)}, in {counted(recording.count, 'call')}.\n"
+    )
+    shown, others = recording.kernels[:_SHOWN_KERNELS], recording.kernels[_SHOWN_KERNELS:]
+    rows = [
+        [
+            each.kernel,
+            " ".join(f"{flag}={value}" for flag, value in each.variant.items()),
+            format_fraction(each.share),
+            format_seconds(each.seconds),
+            f"{each.count:,}",
+            f"{each.shapes:,}",
+            " ".join(f"{dim}={size}" for dim, size in each.heaviest.items()),
+        ]
+        for each in shown
+    ]
+    print_table(["kernel", "variant", "share", "time", "calls", "shapes", "most time at"], rows)
+    if others:
+        share = format_fraction(sum(each.share for each in others))
+        print(f"and {counted(len(others), 'other variant')}, with {share}")
+    if unknown := [each for each in recording.kernels if not each.built_in]:
+        names = ", ".join(dict.fromkeys(each.kernel for each in unknown))
+        share = format_fraction(sum(each.share for each in unknown))
+        print(f"{share} of that time has no built-in kernel to calibrate: {names}")
+    print(f"\nWrote {recording.out}. Next: perfcal calibrate --shapes {recording.out} --out DIR")
