@@ -12,10 +12,12 @@ from perfcal.formats.starpu.shape_recovery import ShapeRecovery
 from perfcal.formats.starpu.symbols import KNOWN
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Device
+from perfcal_runtime.models.formula import parse_monomial
+from perfcal_runtime.models.schema import Device, Term
 from support.damage import damaged
 from support.made_up import entry, model_file
 
+TERMS = (Term(coefficient=1e-10, factors=parse_monomial("m*n*n")),)
 UNUSED = "0 0 0 0 nan nan 0 0 0\n-nan NaN nan\n"
 TILE_320 = "d46431bb 1228800 0 {} 10 1 1 {}\n"
 
@@ -268,3 +270,34 @@ def test_a_damaged_published_file_is_named_with_its_line(shared_data, tmp_path, 
     refused = cli("import", tmp_path / "starpu_dlu_lu_model_22.idgraf", "--out", tmp_path / "out")
     assert refused.status == 2
     assert "idgraf, line " in refused.err
+
+
+@pytest.mark.parametrize(("kind", "noun"), [(1, "GPUs"), (0, "CPUs")])
+@pytest.mark.parametrize("odd", [12000, 20])
+def test_workers_that_disagree_with_most_samples_are_named_and_not_pooled(
+    tmp_path, kind, noun, odd
+):
+    lines = [TILE_320.format(2000, 3000)] * 2 + [TILE_320.format(odd, 30)] * 3
+    text = "45\n5\n" + "".join(block(kind, number, line) for number, line in enumerate(lines))
+    imported = import_model(sampling(tmp_path, {"chol_model_22": text}))
+    device = "cuda" if kind else "cpu"
+    assert imported.model.predict("sgemm", device=device, m=320, n=320, k=320) == pytest.approx(
+        2000e-6
+    )
+    (remark,) = [each for each in imported.suspect if "disagree" in each.cause]
+    assert f"{noun} 2, 3, 4 disagree" in remark.cause
+    assert "in 90 samples" in remark.cause
+
+
+@pytest.mark.parametrize("workspace", [384 * 33, 2 * 32 * 384, 3 * 32 * 384])
+def test_qr_is_exported_and_recovered_with_each_workspace_of_chameleon(tmp_path, workspace):
+    dims = ("m", "n", "ib")
+    geqrt = entry("dgeqrt", "cpu", dims=dims, range=dict.fromkeys(dims, (8, 1024)), terms=TERMS)
+    export_model(
+        Model(model_file([geqrt])), format="starpu", out=tmp_path, symbols="chameleon", host="h"
+    )
+    (cpu,) = read_codelet_file(tmp_path / "codelets/45/dgeqrt.h")
+    hashed = footprint([Buffer(384, 384), Buffer(32, 384), Buffer(workspace, 1, True)], 8)
+    (found,) = [each for each in cpu.histories if each.footprint == hashed]
+    call = ShapeRecovery().call(KNOWN["dgeqrt"], found.size, hashed)
+    assert (call.variant, call.dims) == ({}, {"m": 384, "n": 384, "ib": 32})

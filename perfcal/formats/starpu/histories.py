@@ -7,6 +7,8 @@ examples do, the second variant gets an entry of its own as well.
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -18,10 +20,11 @@ import msgspec
 import pandas as pd
 
 from perfcal.fit.entries import fit_entries
-from perfcal.formats.starpu.codelet_file import StarpuWorker
+from perfcal.formats.starpu.codelet_file import CUDA, StarpuWorker
 from perfcal.formats.starpu.shape_recovery import RecoveredCall
 from perfcal.formats.starpu.symbols import GEMM_AS_SYRK, Symbol, Variant
 from perfcal.remarks import Remarks
+from perfcal.units import format_seconds
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models.formula import Formula
@@ -29,7 +32,9 @@ from perfcal_runtime.models.schema import Diagnostic, Entry, Exact, with_warning
 from perfcal_runtime.records import MAX_SIZE
 
 Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
-_SLOW_WORKER = 1.3  # times the others of its class
+#: A worker is named where its times differ from its class's by the first factor, and left out of
+#: the class's times by the second.
+_SLOW_WORKER, _DISAGREEMENT = 1.3, 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +68,8 @@ def fit_histories(
     for each in sorted([*timings, *_syrk_from_gemm(timings)], key=lambda t: t.symbol.rank):
         groups[each.call.kernel, each.device, each.implementation].append(each)
     fitted = []
-    for group in groups.values():
-        _flag_slow_workers(group, suspect)
+    for timed in groups.values():
+        group = _agreeing(timed, suspect)
         believed, shadowed = _one_symbol_a_shape(group)
         fitted.append(_entry(believed))
         for variant in {tuple(each.symbol.variant.items()): None for each in shadowed}:
@@ -111,19 +116,56 @@ def _one_symbol_a_shape(
     return believed, shadowed
 
 
-def _flag_slow_workers(group: Sequence[HistoryTiming], suspect: Remarks) -> None:
+def _agreeing(group: Sequence[HistoryTiming], suspect: Remarks) -> list[HistoryTiming]:
+    """The timings that agree with most samples of their shape. The other workers are named."""
     alike: dict[object, list[HistoryTiming]] = defaultdict(list)
     for each in group:
         alike[each.symbol.name, *each.call.dims.values()].append(each)
+    left_out: set[int] = set()  # by id, since a timing holds dictionaries
     ratios: dict[tuple[Path, str, int], list[tuple[float, int]]] = defaultdict(list)
     for same in alike.values():
-        usual = statistics.median_low(each.seconds for each in same)
+        usual = _median_sample(same)
+        others = [each for each in same if not _is_near(each.seconds / usual)]
+        if others:
+            left_out.update(map(id, others))
+            lines = [each.line for each in others]
+            suspect.add(others[0].path, _disagreement(others, same, usual), *lines)
         for each in same:
-            ratios[each.path, each.device, each.worker.id].append((each.seconds / usual, each.line))
+            if id(each) not in left_out:
+                worker = each.path, each.device, each.worker.id
+                ratios[worker].append((each.seconds / usual, each.line))
     for (path, device, number), own in ratios.items():
-        if statistics.median(ratio for ratio, _ in own) > _SLOW_WORKER:
-            cause = f"{device} device {number} is slower than the others that it is pooled with"
+        ratio = statistics.median(ratio for ratio, _ in own)
+        if max(ratio, 1 / ratio) > _SLOW_WORKER:
+            pace = "slower" if ratio > 1 else "quicker"
+            cause = f"{device} device {number} is {pace} than the others that it is pooled with"
             suspect.add(path, cause, *(line for _, line in own))
+    return [each for each in group if id(each) not in left_out]
+
+
+def _is_near(ratio: float) -> bool:
+    return max(ratio, 1 / ratio) <= _DISAGREEMENT
+
+
+def _median_sample(timings: Sequence[HistoryTiming]) -> float:
+    """The median of the workers' means, each counted once for each of its samples."""
+    ordered = sorted(timings, key=lambda each: each.seconds)
+    counts = list(itertools.accumulate(each.count for each in ordered))
+    return ordered[bisect.bisect_left(counts, counts[-1] / 2)].seconds
+
+
+def _disagreement(
+    others: Sequence[HistoryTiming], same: Sequence[HistoryTiming], usual: float
+) -> str:
+    noun = "GPU" if others[0].worker.type == CUDA else "CPU"
+    numbers = ", ".join(str(each.worker.id) for each in others)
+    subject = f"{noun}s {numbers} disagree" if len(others) > 1 else f"{noun} {numbers} disagrees"
+    theirs = sum(each.count for each in others)
+    rest = sum(each.count for each in same) - theirs
+    return (
+        f"{subject} with the others: {format_seconds(_median_sample(others))} in {theirs:,} "
+        f"samples, against {format_seconds(usual)} in {rest:,}. Only the latter are used"
+    )
 
 
 def _pooled(shape: tuple[int, ...], timings: Sequence[HistoryTiming]) -> Exact:

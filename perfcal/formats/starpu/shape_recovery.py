@@ -46,18 +46,18 @@ class ShapeRecovery:
         layout = symbol.layout
         variants = [symbol.variant, *({**symbol.variant, **other} for other in layout.others)]
         letters = [p for p in symbol.precisions if size % itemsize(p) == 0]
-        searches = itertools.product((self._likely, self._any_gemm), letters)
-        for search, letter in searches:
+        searches = itertools.product((self._likely, self._any_gemm), letters, layout.builds)
+        for search, letter, build in searches:
             kernel, count = letter + symbol.family, size // itemsize(letter)
-            for variant, shapes in search(kernel, layout, variants, count):
+            built: list[Variant] = [{**variant, **build} for variant in variants]
+            for variant, shapes in search(kernel, layout, built, count):
                 buffers = layout.buffers(variant, **shapes)
                 right_size = elements(buffers) == count
                 for interface in symbol.interfaces:
                     hashes = footprint(buffers, itemsize(letter), interface)
                     for row in np.flatnonzero(right_size & (hashes == wanted))[:1]:
-                        yield RecoveredCall(
-                            kernel, variant, {d: int(x[row]) for d, x in shapes.items()}
-                        )
+                        dims = {dim: int(sizes[row]) for dim, sizes in shapes.items()}
+                        yield RecoveredCall(kernel, variants[built.index(variant)], dims)
 
     def _affords(self, count: int, steps: int) -> bool:
         if not 0 < count <= _MOST_ELEMENTS or steps > self._steps_left:

@@ -25,6 +25,8 @@ class BufferLayout:
     patterns: tuple[Callable[[Any, Any], Dims], ...]
     #: Changes of variant that show in the buffers, unless those are square.
     others: tuple[Variant, ...] = ()
+    #: What the application's build adds to the variant, where that changes the buffers alone.
+    builds: tuple[Variant, ...] = ({},)
 
 
 def _operand(rows: Any, columns: Any, trans: str) -> Buffer:
@@ -40,9 +42,20 @@ def _triangular(variant: Variant, m: Any, n: Any) -> list[Buffer]:
     return [Buffer(order, order), Buffer(m, n)]
 
 
-def _workspace(ib: Any, nb: Any) -> Buffer:
-    """As Chameleon sizes it in a build with CUDA."""
-    return Buffer(3 * ib, nb, scratch=True)
+#: Chameleon's workspace for QR, by its size: with CUDA, in plain geqrf with CUDA, and without
+#: CUDA in factorising and in applying Q. It changes the footprint, and not the time.
+_WORKSPACE = "workspace"
+_WORKSPACES: Mapping[str, Callable[[Any], Any]] = {
+    "3*ib*nb": lambda ib: 3 * ib,
+    "2*ib*nb": lambda ib: 2 * ib,
+    "(ib+1)*nb": lambda ib: ib + 1,
+    "ib*nb": lambda ib: ib,
+}
+_BUILDS = tuple({_WORKSPACE: name} for name in _WORKSPACES)
+
+
+def _workspace(variant: Variant, ib: Any, nb: Any) -> Buffer:
+    return Buffer(_WORKSPACES[variant.get(_WORKSPACE, "3*ib*nb")](ib), nb, scratch=True)
 
 
 _TRIANGULAR = BufferLayout(
@@ -83,32 +96,46 @@ LAYOUTS: Mapping[str, BufferLayout] = {
     ),
     "geqrt": BufferLayout(
         {},
-        lambda _, m, n, ib: [Buffer(m, n), Buffer(ib, n), _workspace(ib, n)],
+        lambda variant, m, n, ib: [Buffer(m, n), Buffer(ib, n), _workspace(variant, ib, n)],
         (lambda x, y: {"m": x, "n": x, "ib": y},),
+        builds=_BUILDS,
     ),
     "gemqrt": BufferLayout(
         {"side": "L"},
-        lambda _, m, n, k, ib: [Buffer(m, k), Buffer(ib, k), Buffer(m, n), _workspace(ib, k)],
+        lambda variant, m, n, k, ib: [
+            Buffer(m, k),
+            Buffer(ib, k),
+            Buffer(m, n),
+            _workspace(variant, ib, k),
+        ],
         (
             lambda x, y: {"m": x, "n": x, "k": x, "ib": y},
             lambda x, y: {"m": x, "n": 1, "k": x, "ib": y},
         ),
+        builds=_BUILDS,
     ),
     "tpqrt": BufferLayout(
         {},
-        lambda _, m, n, l, ib: [Buffer(n, n), Buffer(m, n), Buffer(ib, n), _workspace(ib, n)],
+        lambda variant, m, n, l, ib: [
+            Buffer(n, n),
+            Buffer(m, n),
+            Buffer(ib, n),
+            _workspace(variant, ib, n),
+        ],
         (lambda x, y: {"m": x, "n": x, "l": 0, "ib": y},),
+        builds=_BUILDS,
     ),
     "tpmqrt": BufferLayout(
         {"side": "L"},
-        lambda _, m, n, k, l, ib: [
+        lambda variant, m, n, k, l, ib: [
             *(Buffer(m, k), Buffer(ib, k), Buffer(k, n), Buffer(m, n)),
-            _workspace(ib, k),
+            _workspace(variant, ib, k),
         ],
         (
             lambda x, y: {"m": x, "n": x, "k": x, "l": 0, "ib": y},
             lambda x, y: {"m": x, "n": 1, "k": x, "l": 0, "ib": y},
         ),
+        builds=_BUILDS,
     ),
 }
 

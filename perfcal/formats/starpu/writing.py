@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import socket
@@ -35,7 +36,7 @@ from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Cost, Model
 from perfcal_runtime.models.classic import MICROSECOND
 
-DEFAULT_TILES = (128, 256, 320, 480, 512, 640, 960, 1024)
+DEFAULT_TILES = (128, 256, 320, 384, 480, 512, 640, 960, 1024)
 MAX_TILE = 2**16
 _INNER_BLOCKS = (32, 48)  # Chameleon's usual ones
 _SAMPLES = 10  # the least count at which StarPU takes an entry as calibrated
@@ -151,9 +152,9 @@ def _shapes(cost: Cost, tiles: Sequence[int]) -> list[dict[str, int]]:
 def _histories(symbol: Symbol, cost: Cost, shape: dict[str, int]) -> Iterator[HistoryEntry]:
     kernel = cost.entry.kernel
     seconds, _, high, _ = cost.estimate(shape)
-    buffers = symbol.layout.buffers(symbol.variant, **shape)
     item_bytes = itemsize(kernels.get(kernel).precision)
-    for interface in symbol.interfaces:
+    for build, interface in itertools.product(symbol.layout.builds, symbol.interfaces):
+        buffers = symbol.layout.buffers({**symbol.variant, **build}, **shape)
         yield HistoryEntry(
             footprint=int(footprint(buffers, item_bytes, interface)),
             size=elements(buffers) * item_bytes,
