@@ -1,8 +1,13 @@
 """Builds the `perfcal` program and turns errors into exit statuses."""
 
+import codecs
+import io
+import json
+import os
 import pkgutil
 import sys
 import textwrap
+import traceback
 import warnings
 from importlib import import_module
 from typing import Annotated
@@ -10,6 +15,12 @@ from typing import Annotated
 import typer
 
 from perfcal.cli import commands
+
+FAILED_CHECK, BAD_INPUT, CRASHED = 1, 2, 3
+#: What a shell reports for a program that SIGINT or SIGPIPE has ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+#: How Python and the loader say that a thread's stack or a library could not be mapped.
+_NO_ADDRESS_SPACE = ("can't start new thread", "failed to map segment", "cannot allocate memory")
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,16 +62,77 @@ def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def _as_json_escapes(error: UnicodeError) -> tuple[str, int]:
+    """Write what the stream cannot encode as JSON would, so that `--json` stays valid."""
+    assert isinstance(error, UnicodeEncodeError)
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether the error, or one that caused it, is a failed allocation."""
+    if error is None:
+        return False
+    unmapped = any(words in str(error).lower() for words in _NO_ADDRESS_SPACE)
+    return isinstance(error, MemoryError) or unmapped or _is_out_of_memory(error.__cause__)
+
+
+def _is_input_error(error: ValueError) -> bool:
+    from perfcal_runtime.errors import InputError
+
+    return isinstance(error, InputError)
+
+
+def _report(error: Exception) -> int:
+    """Print the error, and give the exit status."""
+    if _is_out_of_memory(error):
+        advice = "use a smaller problem or fewer workers, or raise the limit (see ulimit -v)"
+        cause = f" ({error})" if str(error) else ""
+        print(f"error: out of memory{cause}: {advice}", file=sys.stderr)
+        return BAD_INPUT
+    # The runtime is not imported for other errors, since its import may be what failed.
+    if isinstance(error, OSError) or (isinstance(error, ValueError) and _is_input_error(error)):
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    traceback.print_exception(error)
+    print("error: the command crashed, for the reason above", file=sys.stderr)
+    return CRASHED
+
+
+def _run(argv: list[str] | None) -> int | str | None:
+    try:
+        build_app()(args=argv, prog_name="perfcal")
+    except SystemExit as stop:
+        # Typer and Rich exit with the status of a failed check on these two.
+        if stop.code == FAILED_CHECK and isinstance(stop.__context__, BrokenPipeError):
+            return PIPE_CLOSED
+        if stop.code == FAILED_CHECK and isinstance(stop.__context__, typer.Abort):
+            return INTERRUPTED
+        return stop.code
+    except Exception as error:
+        return _report(error)
+    return 0
+
+
+def _flush(status: int | str | None) -> int | str | None:
+    """Write what is left of the output, while a failure can still be explained."""
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError as error:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return status or PIPE_CLOSED
+        print(f"error: cannot write to standard output: {error.strerror}", file=sys.stderr)
+        return BAD_INPUT
+    return status
+
+
 def main(argv: list[str] | None = None) -> None:
-    """Exit with 0 when done, 1 when a requested check failed, and 2 for bad input or usage."""
+    """Exit with 0 when done, 1 when a requested check failed, 2 for bad input and 3 on a crash."""
+    codecs.register_error("perfcal-escape", _as_json_escapes)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="perfcal-escape")
     with warnings.catch_warnings():
         warnings.showwarning = _print_warning
-        try:
-            build_app()(args=argv, prog_name="perfcal")
-        except (ValueError, OSError) as error:
-            from perfcal_runtime.errors import InputError
-
-            if not isinstance(error, InputError | OSError):
-                raise
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(2)
+        sys.exit(_flush(_run(argv)))

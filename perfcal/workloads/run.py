@@ -8,10 +8,12 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, getpagesize, getrlimit
 
+from perfcal.units import format_bytes
 from perfcal.workloads.base import Workload, whole_number
 from perfcal.workloads.registry import make_workload
-from perfcal_runtime import Model, Policy, Runtime, devices, load_model
+from perfcal_runtime import InputError, Model, Policy, Runtime, devices, load_model
 from perfcal_runtime.devices.cpu.topology import require_host_memory
 from perfcal_runtime.executors.dask.connection import Cluster
 from perfcal_runtime.linalg.arguments import tile_size
@@ -19,6 +21,9 @@ from perfcal_runtime.policies import make_policy, policy_name
 from perfcal_runtime.runtime import session_of
 from perfcal_runtime.simulation.run import simulate_once
 from perfcal_runtime.trace import Trace
+
+#: The address space of a thread that calls BLAS: its stack, its malloc arena and a packing buffer.
+THREAD_BYTES = 112 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +68,13 @@ def run(
     model, policy, workers, blas, cluster, trace: as for `Runtime`.
     """
     job = make_workload(workload, size=size, columns=columns, precision=precision, matrix=matrix)
-    require_memory(job)
+    # The runtime would refuse bad workers, a bad model and a bad trace too, but
+    # only once the input has been made.
+    threads = len(devices.plan_workers(workers, blas=blas).workers) if cluster is None else 1
+    require_memory(job, threads)
     if tile is not None:
         job.require_tile(tile_size(tile))
-    # The runtime would refuse these too, but only once the input has been made.
     loaded, chosen = None if model is None else load_model(model), make_policy(policy)
-    if cluster is None:
-        devices.plan_workers(workers, blas=blas)
     if trace is not None:
         Trace(Path(trace))
 
@@ -106,9 +111,24 @@ def run(
     )
 
 
-def require_memory(job: Workload) -> None:
+def require_memory(job: Workload, threads: int) -> None:
+    """Refuse a run that the machine's memory, or a limit on this process, cannot hold.
+
+    A BLAS library that fails to allocate may exit or hang, so the refusal has to come first.
+    """
     what = f"{job.name} of {job.shape[0]:,} x {job.shape[1]:,}"
-    require_host_memory(what, job.nbytes, "use a smaller size, or predict it with perfcal simulate")
+    advice = "use a smaller size, or predict it with perfcal simulate"
+    require_host_memory(what, job.nbytes, advice)
+    needed = job.nbytes + (threads + 1) * THREAD_BYTES
+    pages = Path("/proc/self/statm").read_text().split()
+    for option, kind, used in (("-v", RLIMIT_AS, pages[0]), ("-d", RLIMIT_DATA, pages[5])):
+        limit = getrlimit(kind)[0]
+        left = limit - int(used) * getpagesize()
+        if limit != RLIM_INFINITY and needed > left:
+            raise InputError(
+                f"{what} needs about {format_bytes(needed)} of memory, and ulimit {option} leaves "
+                f"{format_bytes(max(left, 0))}: raise that limit, or {advice}"
+            )
 
 
 def _predict(job: Workload, runtime: Runtime, tile: int) -> float | None:

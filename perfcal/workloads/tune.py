@@ -68,7 +68,7 @@ def tune(
     loaded, first = model_for(model, blas), policy_name(make_policy(policy))
     platform = modelled_platform(loaded, workers)
     if whole_number("confirm", confirm):
-        require_memory(job)
+        require_memory(job, len(platform.workers))
     for tile in tiles or ():
         job.require_tile(whole_number("tile", tile, 1))
     if tiles:

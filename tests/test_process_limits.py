@@ -1,0 +1,90 @@
+"""Output encodings, closed pipes, full disks, memory limits, crashes and kills."""
+
+import errno
+import io
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from perfcal import files
+from perfcal.cli import app
+from perfcal.cli.output import print_json
+from perfcal_runtime import InputError, TaskError
+
+
+def with_program(monkeypatch, program):
+    monkeypatch.setattr(app, "build_app", lambda: lambda **_: program())
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_any_text_can_be_printed_and_json_stays_valid(monkeypatch, encoding):
+    text, stream = "±5 µs → 😀", io.TextIOWrapper(io.BytesIO(), encoding)
+    monkeypatch.setattr(sys, "stdout", stream)
+    with_program(monkeypatch, lambda: print_json([text]))
+    with pytest.raises(SystemExit, match="0"):
+        app.main([])
+    assert json.loads(stream.buffer.getvalue().decode(encoding)) == [text]
+
+
+@pytest.mark.parametrize(
+    ("cause", "status", "words"),
+    [
+        (KeyError("x"), 3, "Traceback"),
+        (MemoryError(), 2, "out of memory"),
+        (RuntimeError("can't start new thread"), 2, "ulimit -v"),
+    ],
+)
+def test_no_crash_has_the_status_of_a_failed_check(monkeypatch, cli, cause, status, words):
+    def program():
+        raise TaskError("a task failed") from cause
+
+    with_program(monkeypatch, program)
+    done = cli()
+    assert (done.status, words in done.err) == (status, True)
+
+
+def test_a_closed_pipe_is_no_failed_check():
+    command = [sys.executable, "-m", "perfcal", "--help"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    assert subprocess.run(command, stdout=writing, check=False).returncode == 141
+    os.close(writing)
+
+
+def test_a_run_past_the_address_space_limit_is_refused(monkeypatch, cli):
+    monkeypatch.setattr("perfcal.workloads.run.getrlimit", lambda kind: (10**9, 10**9))
+    done = cli("run", "cholesky", "--size", 9000)
+    assert done.status == 2
+    assert "ulimit -v leaves" in done.err
+
+
+def test_a_full_disk_names_the_file_and_keeps_the_old_one(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    files.write_files({tmp_path / "a": "old"})
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(InputError, match=f"{tmp_path}/a: No space left on device; free some"):
+        files.write_files({tmp_path / "a": "new"})
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_drafts_of_a_killed_job_are_removed_but_not_those_of_a_running_one(tmp_path):
+    script = (
+        "import os, sys, pathlib, perfcal.files\n"
+        "os.fsync = lambda _: (print(flush=True), input())\n"
+        "perfcal.files.write_files({pathlib.Path(sys.argv[1]): 'text'})"
+    )
+    (tmp_path / ".mine.part").touch()
+    command = [sys.executable, "-c", script, tmp_path / "a"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        files.write_files({tmp_path / "b": ""})
+        while_running = len(list(tmp_path.glob(".*.part")))
+        job.kill()
+    files.write_files({tmp_path / "b": ""})
+    assert while_running == 2
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".mine.part", "b"]
