@@ -83,26 +83,23 @@ def _keep_triangle(tile: Tile, *, uplo: str) -> None:
 
 
 def _check_diagonal(tile: Tile, solution: Tile, *, offset: int) -> None:
-    """Refuse a zero on the diagonal. The solution is an operand so that the failure reaches it."""
-    (zeros,) = np.nonzero(tile.diagonal() == 0)
-    if len(zeros):
-        index = offset + zeros[0]
+    """Refuse a zero or tiny diagonal. The solution is an operand so that a failure reaches it."""
+    # BLAS multiplies by the diagonal's reciprocals, which must not overflow.
+    (faults,) = np.nonzero(np.abs(tile.diagonal()) <= 1 / np.finfo(tile.dtype).max)
+    if not len(faults):
+        return
+    index = offset + faults[0]
+    if tile.diagonal()[faults[0]] == 0:
         raise np.linalg.LinAlgError(f"a is singular: its diagonal is zero at index {index}")
+    raise np.linalg.LinAlgError(
+        f"the diagonal of a is too small for {tile.dtype} at index {index}: scale a"
+    )
 
 
-def _raise_peaks(tile: Tile, peaks: Tile, *, offset: int) -> None:
-    ours = peaks[0, offset : offset + tile.shape[1]]
-    np.maximum(ours, np.abs(tile).max(axis=0), out=ours)
-
-
-def _check_rank(tile: Tile, peaks: Tile, *, tolerance: float, line: str, offset: int) -> None:
-    """Refuse a diagonal entry of R that is only rounding error beside the rest of its column."""
-    noise = tolerance * peaks[0, offset : offset + len(tile)]
-    (dependent,) = np.nonzero(np.abs(tile.diagonal()) <= noise)
-    if len(dependent):
+def _check_solution(tile: Tile) -> None:
+    if not np.isfinite(tile).all():
         raise np.linalg.LinAlgError(
-            f"a does not have full rank: {line} {offset + dependent[0]} is zero or, to within "
-            "rounding, a combination of those before it"
+            f"the solution overflows {tile.dtype}: a is nearly singular, or it and b need scaling"
         )
 
 
@@ -126,6 +123,5 @@ ZERO = codelet(modes=(W,), name="zero_tile")(_zero)
 SCALE = codelet(modes=(RW,), name="scale_tile")(_scale)
 KEEP_TRIANGLE = codelet(modes=(RW,), name="keep_triangle")(_keep_triangle)
 CHECK_DIAGONAL = codelet(modes=(R, RW), name="check_diagonal", dims=("n",))(_check_diagonal)
-RAISE_PEAKS = codelet(modes=(R, RW), name="column_peaks", dims=("m", "n"))(_raise_peaks)
-CHECK_RANK = codelet(modes=(RW, RW), name="check_rank", dims=("n",))(_check_rank)
+CHECK_SOLUTION = codelet(modes=(R,), name="check_solution")(_check_solution)
 FILL = codelet(modes=(W,), name="fill_tile")(_fill)

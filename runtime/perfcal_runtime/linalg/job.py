@@ -26,7 +26,7 @@ from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.overlap import AddressIndex
 from perfcal_runtime.devices.routines import LayoutError, leading_dimension
 from perfcal_runtime.errors import TaskError
-from perfcal_runtime.linalg.elementwise import CHECK, COPY, Origin
+from perfcal_runtime.linalg.elementwise import CHECK, CHECK_SOLUTION, COPY, Origin
 from perfcal_runtime.linalg.graph import TaskGraph, plain_error
 from perfcal_runtime.linalg.grid import Grid, Pair, Triangle
 from perfcal_runtime.runtime import Runtime, session_of
@@ -178,6 +178,13 @@ class Job:
     def keep(self, *grids: Grid) -> None:
         """Make these the results: arrays if the job waits, and otherwise tiled matrices."""
         self._kept += grids
+
+    def keep_solution(self, grid: Grid) -> None:
+        """As `keep`. An array is also checked for overflow, since it comes to the host anyway."""
+        self.keep(grid)
+        if self.blocking and not self._stays_tiled(grid):
+            for i, j in grid.positions():
+                self.graph.add(CHECK_SOLUTION, grid.tiles[i, j])
 
     def keep_tiled(self, grid: Grid) -> None:
         """Leave a new matrix in the runtime, though the job waits."""

@@ -107,6 +107,12 @@ class TiledMatrix:
             job.keep(copy)
         return np.asarray(job.result(copy))
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        """`to_array`, for `np.asarray` and the functions that call it."""
+        if copy is False:
+            raise ValueError("a tiled matrix cannot become an array without a copy")
+        return np.asarray(self.to_array(), dtype)
+
     def free(self) -> None:
         """Give back its memory on every device once its tasks have ended. It does not wait."""
         if not self._freed and session_of(self._grid.runtime).is_running:

@@ -17,8 +17,8 @@ from perfcal_runtime.linalg.arguments import (
 from perfcal_runtime.linalg.dense import qr_tasks
 from perfcal_runtime.linalg.dense.geqrf import QR, reflectors_of
 from perfcal_runtime.linalg.dense.qr_tasks import QrPanel
+from perfcal_runtime.linalg.dense.rank import require_full_rank
 from perfcal_runtime.linalg.dense.trsm import substitute
-from perfcal_runtime.linalg.elementwise import CHECK_RANK, RAISE_PEAKS
 from perfcal_runtime.linalg.grid import LOWER, UPPER, Grid
 from perfcal_runtime.linalg.job import Job
 from perfcal_runtime.linalg.operands import (
@@ -75,7 +75,7 @@ def lstsq(
                 job.end_checks()
                 panels = qr_tasks.factorise(job, packed, None)
             x = _least_residual(job, packed, panels, c, eps)
-        job.keep(x)
+        job.keep_solution(x)
     return as_result(job.result(x), vector=vector)
 
 
@@ -102,14 +102,7 @@ def _least_norm(job: Job, a: Grid, b: Grid, eps: float) -> Grid:
 
 
 def _regular_r(job: Job, packed: Grid, line: str, eps: float) -> Grid:
-    """R, checked for a diagonal entry that is only rounding error beside the rest of its column."""
+    """R, checked for full rank."""
     r = qr_tasks.copy_r(job, packed)
-    # All these tasks write it, so they run in order and only the first fault is reported.
-    peaks = job.temporary((1, r.shape[1]), np.finfo(r.dtype).dtype)
-    rank = {"tolerance": 10 * eps * packed.shape[0] ** 0.5, "line": line}
-    for i, j in r.positions(UPPER):
-        place = {"offset": j * r.blocks[1]}
-        job.graph.add(RAISE_PEAKS, r.tiles[i, j], peaks, args=place)
-        if i == j:
-            job.graph.add(CHECK_RANK, r.tiles[j, j], peaks, args=place | rank)
+    require_full_rank(job, r, packed.shape[0], line, eps)
     return r

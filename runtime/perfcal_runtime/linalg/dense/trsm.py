@@ -41,11 +41,13 @@ def solve_triangular(
     """The x with `op(a) x = b` (side L) or `x op(a) = b` (side R). `b` may be a vector.
 
     uplo: whether the lower (L) or the upper (U) triangle of `a` is meant. The other is not read.
+        The default is the lower one, whereas that of `scipy.linalg.solve_triangular` is the upper.
     trans: N, T for the transpose, or C for the conjugate transpose.
     diag: U takes the diagonal to be ones, and does not read it.
     overwrite: lets x take the place of `b`.
 
-    Raises `numpy.linalg.LinAlgError`, with the index, if the diagonal has a zero.
+    Raises `numpy.linalg.LinAlgError`, with the index, if the diagonal has a zero, and also where
+    a solution that is waited for overflows.
     """
     side, uplo = flag("side", side, "LR"), flag("uplo", uplo, "LU")
     trans, diag = flag("trans", trans, "NTC"), flag("diag", diag, "NU")
@@ -71,7 +73,7 @@ def solve_triangular(
             substitute(job.graph, triangle, part, x)
         else:
             substitute(job.graph, triangle.T, part.T, x.T)
-        job.keep(x)
+        job.keep_solution(x)
     return as_result(job.result(x), b, vector=vector)
 
 

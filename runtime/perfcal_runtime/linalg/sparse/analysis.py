@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import NDArray
 
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.linalg.arguments import require_few_tasks
 from perfcal_runtime.linalg.sparse.cost import SupernodeTable, device_costs
-from perfcal_runtime.linalg.sparse.ldlt import pivot_scales
 from perfcal_runtime.linalg.sparse.matrices import Sparse, Symmetric
 from perfcal_runtime.linalg.sparse.numeric import Entries, Form, Stage
 from perfcal_runtime.linalg.sparse.ordering import Indices, Ordering, inverse
 from perfcal_runtime.linalg.sparse.panels import PanelLayout, panel_counts
+from perfcal_runtime.linalg.sparse.scaling import unit_scales
 from perfcal_runtime.linalg.sparse.symbolic import amalgamate, find_rows
 from perfcal_runtime.linalg.sparse.task_graph import Capacity, PanelGroup, plan_groups
 from perfcal_runtime.runtime import Runtime, session_of
@@ -36,6 +37,7 @@ class Analysis:
     groups: list[PanelGroup]
     entries: list[Entries]  # for each group
     stages: list[list[Stage]]
+    scales: NDArray[np.float64] | None  # for ldlt, the `unit_scales` in the caller's order
 
 
 def default_tile(runtime: Runtime) -> int:
@@ -61,6 +63,7 @@ def analyse(runtime: Runtime, problem: Symmetric, elimination: Ordering, tile: i
     capacity = Capacity(len(platform.workers), _GPU_SHARE * gpu / dtype.itemsize)
     groups = plan_groups(layout, costs, capacity)
     form = Form(problem.method == "ldlt", problem.hermitian)
+    scales = unit_scales(problem.matrix) if form.with_diagonal else None
     return Analysis(
         problem=problem,
         form=form,
@@ -70,7 +73,8 @@ def analyse(runtime: Runtime, problem: Symmetric, elimination: Ordering, tile: i
         heights=layout.heights,
         groups=groups,
         entries=_distribute(lower, layout, groups),
-        stages=_stages(problem, form, supernodes.order, groups),
+        stages=_stages(scales, supernodes.order, groups),
+        scales=scales,
     )
 
 
@@ -101,12 +105,12 @@ def _distribute(lower: Sparse, layout: PanelLayout, groups: list[PanelGroup]) ->
 
 
 def _stages(
-    problem: Symmetric, form: Form, order: Indices, groups: list[PanelGroup]
+    scales: NDArray[np.float64] | None, order: Indices, groups: list[PanelGroup]
 ) -> list[list[Stage]]:
-    scales = pivot_scales(problem.matrix)[order] if form.with_diagonal else None
+    pivots = None if scales is None else scales[order] ** 2
     return [
         [
-            Stage(panel, updates, None if scales is None else scales[panel.rows[: panel.width]])
+            Stage(panel, updates, None if pivots is None else pivots[panel.rows[: panel.width]])
             for panel, updates in zip(group.panels, group.inner, strict=True)
         ]
         for group in groups

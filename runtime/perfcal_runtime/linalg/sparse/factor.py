@@ -32,6 +32,7 @@ from perfcal_runtime.linalg.sparse.numeric import (
     PivotError,
 )
 from perfcal_runtime.linalg.sparse.ordering import find_ordering
+from perfcal_runtime.linalg.sparse.scaling import backward_errors, componentwise_errors, residuals
 from perfcal_runtime.linalg.sparse.task_graph import Seconds, submission_order
 from perfcal_runtime.runtime import Runtime, session_of
 
@@ -127,21 +128,32 @@ class SparseFactor:
         return x
 
     def _refine(self, x: Array, b: Array) -> Array:
-        """Iterative refinement. With no row exchanges the factor may be inexact."""
+        """Iterative refinement. With no row exchanges the factor may be inexact.
+
+        It goes on while either backward error is poor and halves. The componentwise one sees small
+        parts of a solution, but never falls where entries should be zero, so it refuses nothing.
+        """
         matrix, eps = self._matrix, np.finfo(self.dtype).eps
-        errors, halving = backward_errors(matrix, x, b), np.ones(b.shape[1], bool)
+        good = _GOOD * eps
+
+        def errors_of(x: Array, b: Array) -> Array:
+            normwise = backward_errors(matrix, x, b, self._analysis.scales)
+            return np.stack([normwise, componentwise_errors(matrix, x, b)]).clip(min=good)
+
+        errors = errors_of(x, b)
+        (poor,) = np.nonzero((errors > good).any(axis=0))
         for _ in range(MAX_REFINEMENTS):
-            (poor,) = np.nonzero(halving & (errors > _GOOD * eps))
             if not len(poor):
                 break
-            residuals = _residuals(matrix, x[:, poor], b[:, poor]).astype(self.dtype)
-            tried = x[:, poor] + self._substitute(residuals)
-            found = backward_errors(matrix, tried, b[:, poor])
-            better, halving[poor] = found < errors[poor], found < errors[poor] / 2
-            x[:, poor[better]], errors[poor[better]] = tried[:, better], found[better]
+            missing = residuals(matrix, x[:, poor], b[:, poor]).astype(self.dtype)
+            tried = x[:, poor] + self._substitute(missing)
+            before, found = errors[:, poor], errors_of(tried, b[:, poor])
+            better = (found[0] < before[0]) | ((found[0] == before[0]) & (found[1] < before[1]))
+            x[:, poor[better]], errors[:, poor[better]] = tried[:, better], found[:, better]
+            poor = poor[better & (found < before / 2).any(axis=0) & (found > good).any(axis=0)]
         own_rounding = np.finfo(float).eps * np.diff(matrix.indptr).max()  # of a residual
-        if not errors.max() <= _REFUSED * eps + own_rounding:
-            raise self._inaccurate(errors.max())
+        if not errors[0].max() <= _REFUSED * eps + own_rounding:
+            raise self._inaccurate(errors[0].max())
         return x
 
     def _inaccurate(self, error: float) -> LinAlgError:
@@ -153,19 +165,6 @@ class SparseFactor:
             f"{source} is singular or needs row exchanges: {cause}, and refinement leaves a "
             f"backward error of {error:.1e}. If it is not singular, use scipy.sparse.linalg.splu"
         )
-
-
-def backward_errors(matrix: Sparse, x: Array, b: Array) -> Array:
-    """`|b - a x| / (|a| |x| + |b|)` in the infinity norm, for each column."""
-    norm = (abs(matrix) @ np.ones(len(x))).max(initial=0)
-    scale = norm * abs(x).max(axis=0, initial=0) + abs(b).max(axis=0, initial=0)
-    worst = abs(_residuals(matrix, x, b)).max(axis=0, initial=0)
-    return np.asarray(worst / np.where(scale > 0, scale, 1))
-
-
-def _residuals(matrix: Sparse, x: Array, b: Array) -> Array:
-    """b - a x in double precision, so that a single-precision x shows its own error."""
-    return np.asarray(b - matrix @ x.astype(np.result_type(x, float), copy=False))
 
 
 Stores = list[NDArray[Any]]

@@ -12,25 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from perfcal_runtime.linalg.sparse.matrices import Sparse, row_maxima
-
 #: A pivot under eps ** TINY, on the scale of its row, becomes eps ** REPLACEMENT.
 TINY, REPLACEMENT = 0.75, 0.5
-#: Each halves the logarithm of the imbalance between rows.
-_BALANCING_SWEEPS = 10
 _UNBLOCKED = 32
 
 Block = NDArray[Any]
-
-
-def pivot_scales(matrix: Sparse) -> NDArray[np.float64]:
-    """What a pivot of 1 would be, had the matrix been scaled so that each row's greatest is 1."""
-    entries, roots = matrix.tocoo(), np.ones(matrix.shape[0])
-    magnitudes = abs(entries.data).astype(float)
-    for _ in range(_BALANCING_SWEEPS):
-        maxima = row_maxima(matrix, magnitudes / roots[entries.row] / roots[entries.col])
-        roots *= np.sqrt(np.where(maxima > 0, maxima, 1))
-    return roots * roots
 
 
 def factorise_block(block: Block, scales: Block, hermitian: bool) -> list[int]:
