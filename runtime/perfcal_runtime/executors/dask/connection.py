@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import util
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -16,10 +17,11 @@ from perfcal_runtime.errors import InputError
 if TYPE_CHECKING:
     from distributed import Client
 
-#: `local:N`, a scheduler's address, a scheduler file, or a client.
+#: `local:N`, a client, or a scheduler's address or file, which `,nodes=N` may follow.
 Cluster: TypeAlias = "str | os.PathLike[str] | Client"
 
 CONNECT_SECONDS = 4.0
+_RETRY_SECONDS = 0.1
 _FORMS = "give an address such as tcp://HOST:8786, a scheduler file, or local:N"
 
 
@@ -43,10 +45,74 @@ def connect(cluster: Cluster) -> Iterator[Client]:
             from perfcal_runtime.executors.dask.local_cluster import loopback_cluster
 
             client = stack.enter_context(loopback_cluster(local[1] or ""))
+        elif awaited := _awaited(text):
+            place, nodes = awaited
+            client = _await_scheduler(place)
+            stack.callback(_hang_up, client)
+            _await_nodes(client, nodes)
         else:
             client = _dial(scheduler_address(text))
-            stack.callback(client.close)
+            stack.callback(_hang_up, client)
         yield client
+
+
+def dask_timeout(name: str) -> float:
+    """The seconds of one of Dask's `distributed.comm.timeouts`."""
+    import dask.config
+    from dask.utils import parse_timedelta
+
+    return float(parse_timedelta(dask.config.get(f"distributed.comm.timeouts.{name}")))
+
+
+def _awaited(text: str) -> tuple[str, int] | None:
+    """The address or file and the N of `PLACE,nodes=N`, or None for any other text."""
+    found = re.fullmatch(r"(.*?)\s*,\s*nodes\s*=\s*(.*)", text)
+    if found is None or os.path.isfile(text):  # noqa: PTH113 (never raises)
+        return None
+    if not found[1] or not re.fullmatch(r"[1-9][0-9]{0,8}", found[2]):
+        raise InputError(
+            f"cluster: {text!r} needs an address or a file, and a whole number of nodes from 1, "
+            "as in scheduler.json,nodes=8"
+        )
+    return found[1], int(found[2])
+
+
+def _await_scheduler(place: str) -> Client:
+    """Dial until it answers. Its file is read each time: it may be half written, or an old one."""
+    deadline = time.monotonic() + dask_timeout("connect")
+    while True:
+        try:
+            return _dial(scheduler_address(place))
+        except InputError as error:
+            if time.monotonic() > deadline:
+                raise InputError(f"{error}. {_waited()}") from error
+        time.sleep(_RETRY_SECONDS)
+
+
+def _await_nodes(client: Client, nodes: int) -> None:
+    from perfcal_runtime.executors.dask.members import members
+
+    deadline, present = time.monotonic() + dask_timeout("connect"), 0
+    while True:
+        with suppress(OSError):  # a scheduler is busy while many workers join
+            present = len(members(client))
+        if present >= nodes:
+            return
+        if time.monotonic() > deadline:
+            raise InputError(f"cluster: only {present} of {nodes} workers have joined. {_waited()}")
+        time.sleep(_RETRY_SECONDS)
+
+
+def _waited() -> str:
+    return (
+        f"That is after {dask_timeout('connect'):g} s; to wait longer, set "
+        "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT"
+    )
+
+
+def _hang_up(client: Client) -> None:
+    with suppress(TimeoutError):  # the scheduler is frozen
+        client.close(timeout=CONNECT_SECONDS)
 
 
 def scheduler_address(text: str) -> str:

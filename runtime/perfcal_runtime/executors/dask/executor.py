@@ -18,10 +18,12 @@ import itertools
 import math
 import operator
 import pickle
+import threading
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -38,7 +40,14 @@ from perfcal_runtime.core.task import Task
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask import compat, remote
-from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask, members
+from perfcal_runtime.executors.dask.connection import dask_timeout
+from perfcal_runtime.executors.dask.members import (
+    CLOSING_SECONDS,
+    QUICK_SECONDS,
+    SLOW_SECONDS,
+    ask,
+    members,
+)
 from perfcal_runtime.executors.dask.nodes import Fleet
 from perfcal_runtime.executors.dask.serialisation import serialise
 from perfcal_runtime.executors.wall_clock import ThreadedExecutor
@@ -46,7 +55,6 @@ from perfcal_runtime.executors.wall_clock import ThreadedExecutor
 #: How long a run waits for a new worker once it has lost them all.
 NO_WORKER_SECONDS = 20.0
 _WATCH_SECONDS = 0.5
-_CLOSING_SECONDS = 2.0
 _BATCH_SECONDS = 0.002
 _MOST_COPIERS = 8
 
@@ -76,10 +84,10 @@ class DaskExecutor(ThreadedExecutor):
     def open(self, scheduler: Scheduler) -> None:
         super().open(scheduler)
         client, session = self._client, self._session
-        self._resources.callback(self._leave)
         self._resources.enter_context(_tuned(client))
-        client.subscribe_topic(session, self._on_report)
-        client.run_on_scheduler(compat.forbid_stealing, remote.PREFIX)
+        self._resources.enter_context(compat.subscription(client, session, self._on_report))
+        self._resources.enter_context(compat.placement_kept(client, remote.PREFIX, session))
+        self._resources.callback(self._leave)
         slots = {node.address: (session, node.workers) for node in self._nodes.values()}
         for address, error in ask(client, remote.open_slots, slots, SLOW_SECONDS).items():
             if error is not None:
@@ -122,9 +130,8 @@ class DaskExecutor(ThreadedExecutor):
         if self.scheduler.coherence is not None:
             self.scheduler.coherence.clear()
         if self._client.status == "running":
-            self._client.unsubscribe_topic(self._session)
             everyone = {node.address: (self._session,) for node in self._alive.values()}
-            ask(self._client, remote.close_slots, everyone, _CLOSING_SECONDS)
+            ask(self._client, remote.close_slots, everyone, CLOSING_SECONDS)
 
     def _serve(self) -> None:
         while (action := self._actions.get()) is not None and self.scheduler.stopped is None:
@@ -205,7 +212,10 @@ class DaskExecutor(ThreadedExecutor):
             start, array = self.now(), transfer.handle.host_array()
             if transfer.target.memory.name == HOST:
                 future = transfer.source.array
-                array[...] = 0 if future is None else future.result()
+                fetched = 0 if future is None else future.result()
+                if self.scheduler.stopped is None:  # or the array is the program's again
+                    array[...] = fetched
+                del fetched
             else:
                 # A copy, since the program may change the array while Dask still holds it.
                 snapshot = np.array(array, order="F" if transfer.handle.order == "F" else "C")
@@ -229,14 +239,35 @@ class DaskExecutor(ThreadedExecutor):
             if self._client.status != "running":
                 raise ConnectionError("the connection to the Dask scheduler is lost")
             self._actions.put(self._fail_stranded)
-            with suppress(OSError):  # a busy scheduler, or one whose end the client will notice
-                present = members(self._client, _CLOSING_SECONDS)
-                for node in [each for each in self._alive.values() if each.address not in present]:
-                    self._lose(node.name)
-                if present:
-                    last_seen = self.now()
-                elif self.now() - last_seen > NO_WORKER_SECONDS:
-                    raise RuntimeError("every worker of the cluster has died")
+            if (present := self._await_members()) is None:
+                continue
+            for node in [each for each in self._alive.values() if each.address not in present]:
+                self._lose(node.name)
+            if present:
+                last_seen = self.now()
+            elif self.now() - last_seen > NO_WORKER_SECONDS:
+                raise RuntimeError("every worker of the cluster has died")
+
+    def _await_members(self) -> dict[str, int] | None:
+        """Ask until the scheduler answers, and give up on a frozen one. None on closing.
+
+        Only the time spent asking counts, so a client that was itself suspended blames nobody.
+        """
+        patience, silent, warned = dask_timeout("tcp"), 0.0, False
+        while self._client.status == "running" and not self._closing.is_set():
+            attempt, asked = min(CLOSING_SECONDS, patience / 4), self.now()
+            try:
+                return members(self._client, attempt)
+            except OSError:
+                self._closing.wait(asked + attempt - self.now())  # a refusal comes at once
+                silent += attempt
+            message = f"the Dask scheduler has not answered for {silent:g} s"
+            if silent >= patience:
+                raise TimeoutError(f"{message}, the limit in distributed.comm.timeouts.tcp")
+            if not warned and silent >= min(QUICK_SECONDS, patience / 2):
+                warned = True
+                warnings.warn(f"{message}; the run stops at {patience:g} s", RuntimeWarning, 1)
+        return None
 
     def _lose(self, name: str) -> None:
         node = self._alive.pop(name)
@@ -263,8 +294,35 @@ def _tuned(client: Client) -> Iterator[None]:
     """Settings for many small submissions, some of which carry a tile on purpose."""
     large_graphs = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
     # Every step of the critical path waits for the batch interval.
-    with compat.batch_interval(client, _BATCH_SECONDS), dask.config.set(large_graphs):
+    with (
+        _shared(client.id, partial(compat.tuned_stream, client, _BATCH_SECONDS)),
+        _shared("configuration", partial(dask.config.set, large_graphs)),
+    ):
         yield
+
+
+_settings_lock = threading.Lock()
+_settings: dict[str, ExitStack] = {}
+_settings_users: Counter[str] = Counter()
+
+
+@contextmanager
+def _shared(name: str, setting: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Apply a setting from its first user to its last, since runtimes may close in any order."""
+    with _settings_lock:
+        if name not in _settings:
+            stack = ExitStack()
+            stack.enter_context(setting())
+            _settings[name] = stack
+        _settings_users[name] += 1
+    try:
+        yield
+    finally:
+        with _settings_lock:
+            _settings_users[name] -= 1
+            if not _settings_users[name]:
+                del _settings_users[name]
+                _settings.pop(name).close()
 
 
 def _is_blank(handle: Handle) -> bool:

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 #: For an answer that takes no work, and for one that may have to import NumPy and SciPy first.
 QUICK_SECONDS, SLOW_SECONDS = 10.0, 90.0
+#: For an answer while a runtime closes, which must not hold up a program that is ending.
+CLOSING_SECONDS = 2.0
 
 
 def ask(
@@ -36,6 +38,18 @@ def ask(
     return dict(zip(arguments, client.sync(everyone), strict=True))
 
 
+def ask_scheduler(
+    client: Client, function: Callable[..., T], arguments: Sequence[object], seconds: float
+) -> T:
+    """Call a function on the scheduler. Silence gives a TimeoutError."""
+
+    async def call() -> Any:
+        return await asyncio.wait_for(client.run_on_scheduler(function, *arguments), seconds)
+
+    answer: T = client.sync(call)
+    return answer
+
+
 def members(client: Client, seconds: float = QUICK_SECONDS) -> dict[str, int]:
     """The threads of each worker that the scheduler knows of, by address."""
     return dict(client.sync(client.nthreads, callback_timeout=seconds))
@@ -44,12 +58,19 @@ def members(client: Client, seconds: float = QUICK_SECONDS) -> dict[str, int]:
 def answering_workers(client: Client) -> list[str]:
     """The workers that answer. Refuses a cluster with none, or with another version of perfcal."""
     ours = metadata.version("perfcal")
-    addresses = members(client)
+    try:
+        addresses = members(client, QUICK_SECONDS)
+    except OSError as error:
+        raise InputError(
+            f"cluster: the scheduler has not answered in {QUICK_SECONDS:g} s; see its log"
+        ) from error
     answers = ask(client, metadata.version, dict.fromkeys(addresses, ("perfcal",)), QUICK_SECONDS)
     silent = [address for address, each in answers.items() if isinstance(each, OSError)]
     versions = {f"worker {each}": answers[each] for each in answers if each not in silent}
     try:
-        versions["the scheduler"] = client.run_on_scheduler(metadata.version, "perfcal")
+        versions["the scheduler"] = ask_scheduler(
+            client, metadata.version, ("perfcal",), SLOW_SECONDS
+        )
     except metadata.PackageNotFoundError as error:
         versions["the scheduler"] = error
     if others := {member: each for member, each in versions.items() if each != ours}:
@@ -63,7 +84,7 @@ def answering_workers(client: Client) -> list[str]:
     if len(silent) == len(addresses):
         raise InputError(
             "cluster: the scheduler has no worker that answers; "
-            "start some, or wait for them with Client.wait_for_workers"
+            "start some, or wait for them by naming the cluster as in scheduler.json,nodes=8"
         )
     if silent:
         message = f"left out, as they do not answer: workers {', '.join(silent)}"

@@ -70,6 +70,7 @@ class WorkerSlots:
         self._free: SimpleQueue[devices.WorkerSpec] = SimpleQueue()
         for spec in machine.workers:
             self._free.put(spec)
+        self.closed = False
         self._limits = ExitStack()
         self._limits.enter_context(devices.blas_threads(machine))
 
@@ -85,6 +86,7 @@ class WorkerSlots:
             self._free.put(slot)
 
     def close(self) -> None:
+        self.closed = True
         self._limits.close()
 
 
@@ -125,7 +127,8 @@ def execute(packed: bytes, *inputs: NDArray[Any] | None) -> Any:
         except BaseException as error:
             end, failed, outcome = perf_counter(), True, _pack_error(error, worker.address)
     report = TaskReport(order.serial, worker.address, start, end, failed, outcome)
-    worker.log_event(order.session, list(report))
+    if not (slots and slots.closed):  # the scheduler would keep an event that nobody hears
+        worker.log_event(order.session, list(report))
     results = [array for array, each in zip(operands, order.operands, strict=True) if each.returned]
     return results[0] if len(results) == 1 else tuple(results)
 
