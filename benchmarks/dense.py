@@ -1,4 +1,4 @@
-"""Dense linear algebra beside StarPU, threaded LAPACK, dask.array, NumPy and CuPy.
+"""Dense linear algebra beside StarPU, threaded LAPACK, dask.array and NumPy.
 
 Our time is the whole `linalg` call, from host arrays to host arrays, on a runtime that has just
 started. A ratio is the other's median time over ours, so above 1 means that we are quicker. StarPU
@@ -29,7 +29,7 @@ from threadpoolctl import threadpool_limits
 
 from perfcal.workloads.base import Inputs, Workload
 from perfcal.workloads.registry import make_workload
-from perfcal_runtime import ModelWarning, Runtime, devices, linalg
+from perfcal_runtime import ModelWarning, Runtime, linalg
 
 Contender = Callable[[], float]
 CALLS: dict[str, Callable[..., Any]] = {
@@ -222,48 +222,12 @@ def peak(bench: Bench, name: str, order: str) -> float:
     return float((highest - before) / sum(each.nbytes for each in inputs))
 
 
-def gpu(bench: Bench) -> None:
-    machine = devices.plan_workers()
-    classes = [worker.device for worker in machine.workers]
-    if all(worker.kind == "cpu" for worker in machine.workers):
-        print(f"\nthe GPU is left out: {machine.no_gpu_reason}")
-        return
-    import cupy
-
-    alone = {
-        "cholesky": cupy.linalg.cholesky,
-        "gemm": cupy.matmul,
-        "qr": partial(cupy.linalg.qr, mode="r"),
-    }
-
-    def with_cupy(kind: str, inputs: Inputs) -> float:
-        seconds = seconds_of(
-            lambda: cupy.asnumpy(alone[kind](*map(cupy.asarray, inputs)), order="A")
-        )
-        cupy.get_default_memory_pool().free_all_blocks()
-        return seconds
-
-    workers = {device: classes.count(device) for device in classes}
-    for name in PROBLEMS:
-        workload, _ = bench.problem(name)
-        inputs = workload.inputs(0)
-        ours, theirs = (
-            bench.ours(workload, inputs, workers),
-            partial(with_cupy, workload.name, inputs),
-        )
-        ours(), theirs()  # libraries load on first use
-        bench.race(
-            workload, {"perfcal, CPU and GPU": ours}, {"CuPy, with transfers": (theirs, None)}
-        )
-
-
 PARTS: dict[str, Callable[[Bench], None]] = {
     "cholesky": cholesky,
     "gemm": gemm,
     "qr": partial(qr, name="qr", target=0.8),
     "tall-qr": partial(qr, name="tall-qr", target=1.0),
     "memory": memory,
-    "gpu": gpu,
 }
 
 
