@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from perfcal.record.routines import Call, Tally
+from perfcal.record.routines import DistinctCall, Tally
 from perfcal_runtime import kernels
 from perfcal_runtime.devices.signatures import DIMENSIONS
 
@@ -25,7 +25,7 @@ class KernelProfile:
     built_in: bool
 
 
-def format_calls(tallies: Mapping[Call, Tally], wall_seconds: float, callers: float) -> str:
+def format_calls(tallies: Mapping[DistinctCall, Tally], wall_seconds: float, callers: float) -> str:
     """The table as CSV, the calls that took longest first. No cell comes from the user's text."""
     named = {name for call in tallies for name, _ in (*call.sizes, *call.flags)}
     columns = [dim for dim in DIMENSIONS if dim in named] + sorted(named.difference(DIMENSIONS))
@@ -42,7 +42,7 @@ def format_calls(tallies: Mapping[Call, Tally], wall_seconds: float, callers: fl
     return "\n".join(lines) + "\n"
 
 
-def kernel_profiles(tallies: Mapping[Call, Tally]) -> list[KernelProfile]:
+def kernel_profiles(tallies: Mapping[DistinctCall, Tally]) -> list[KernelProfile]:
     """The variants, those that took longest first."""
     total = sum(tally.seconds for tally in tallies.values())
     groups = defaultdict(list)

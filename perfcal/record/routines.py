@@ -20,7 +20,7 @@ _LETTERS = {"tran": "NTC", "side": "LR", "uplo": "LU", "diag": "NU"}
 _OPPOSITE = {"side": {"L": "R", "R": "L"}, "uplo": {"L": "U", "U": "L"}}
 
 
-class Call(NamedTuple):
+class DistinctCall(NamedTuple):
     """What sets a row of the table apart from the others."""
 
     kernel: str

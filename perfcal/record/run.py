@@ -15,7 +15,7 @@ from perfcal.files import write_files
 from perfcal.record.build import OTHER_ROUTE, recorder_library
 from perfcal.record.process import RunningProgram
 from perfcal.record.profile import KernelProfile, format_calls, kernel_profiles
-from perfcal.record.routines import Call, Tally
+from perfcal.record.routines import DistinctCall, Tally
 from perfcal.record.store import EXACT_ENTRIES, Store
 from perfcal.units import counted
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -90,7 +90,7 @@ def _require_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: no file can be made there; choose another --out")
 
 
-def _save(store: Store, path: Path, wall_seconds: float) -> tuple[dict[Call, Tally], float]:
+def _save(store: Store, path: Path, wall_seconds: float) -> tuple[dict[DistinctCall, Tally], float]:
     """Write the calls so far, if there are any. Return them, and the run's seconds in them."""
     tallies = store.tallies()
     total = sum(tally.seconds for tally in tallies.values())
@@ -100,7 +100,7 @@ def _save(store: Store, path: Path, wall_seconds: float) -> tuple[dict[Call, Tal
     return tallies, blas_seconds
 
 
-def _warn_of_gaps(store: Store, tallies: Mapping[Call, Tally], out: object) -> None:
+def _warn_of_gaps(store: Store, tallies: Mapping[DistinctCall, Tally], out: object) -> None:
     gaps = []
     if not tallies:
         gaps.append(

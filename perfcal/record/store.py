@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal.record.routines import ROUTINES, Call, Tally, Variant
+from perfcal.record.routines import ROUTINES, DistinctCall, Tally, Variant
 
 #: Distinct calls that are kept as they are. As many again are kept with rounded sizes.
 EXACT_ENTRIES = 250_000
@@ -93,7 +93,7 @@ class Store:
     def _callers(self) -> NDArray[Any]:
         return np.array(self._fields["callers"][: self.counter("caller_count")])
 
-    def tallies(self) -> dict[Call, Tally]:
+    def tallies(self) -> dict[DistinctCall, Tally]:
         own = self._callers()["own"].ravel()
         entries = np.array(self._fields["entries"][: self.counter("entry_count") + 1])
         for name in ("count", "nanoseconds"):
@@ -101,12 +101,12 @@ class Store:
         entries = entries[entries["count"] > 0]
         names = ("routine", "flags", "row_major", "zero_beta", "sizes", "threads")
         columns = [entries[name].tolist() for name in (*names, "count", "nanoseconds")]
-        tallies: dict[Call, Tally] = defaultdict(Tally)
+        tallies: dict[DistinctCall, Tally] = defaultdict(Tally)
         for number, *flags, sizes, threads, count, nanoseconds in zip(*columns, strict=True):
             variant, dims = _variant(number, *flags)
             if variant is not None:
                 shape = tuple(sorted(zip(dims, sizes, strict=False)))
-                call = Call(ROUTINES[number].name, variant, shape, threads)
+                call = DistinctCall(ROUTINES[number].name, variant, shape, threads)
                 tallies[call].add(count, nanoseconds / 1e9)
         return tallies
 
