@@ -1,17 +1,30 @@
-"""Predictions for one shape or for a table of them."""
+"""Predictions for one call, for every combination of some values, or for a table of calls."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from perfcal_runtime.errors import InputError
+import numpy as np
+
+from perfcal.report.failures import failure_text
+from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
+from perfcal_runtime.models.model import Variants
 from perfcal_runtime.records import Record
 
 if TYPE_CHECKING:
+    from perfcal.samples.calls import Batch
     from perfcal.samples.columns import Source
+    from perfcal.totals.sums import Total
+
+ModelSource = str | os.PathLike[str] | Model
+MOST_COMBINATIONS = 100_000
 
 
 class Predicted(Record, frozen=True, kw_only=True):
@@ -24,37 +37,150 @@ class Predicted(Record, frozen=True, kw_only=True):
     low: float
     high: float
     extrapolated: bool
+    #: Each dimension that lies outside its measured range, with that range.
+    outside: dict[str, tuple[int, int]] = {}  # noqa: RUF012
+    stand_in: dict[str, str] | None = None  # the variant that served one that was not measured
 
 
+@overload
 def predict(
-    model: str | os.PathLike[str] | Model,
+    model: ModelSource,
     kernel: str | None = None,
     call: Mapping[str, Any] | None = None,
     *,
     shapes: Source | None = None,
     device: str | None = None,
-) -> list[Predicted]:
-    """Predict one call, such as `{"m": 512, "n": 512, "k": 512}`, or each row of a table.
+    total: Literal[False] = False,
+) -> list[Predicted]: ...
+@overload
+def predict(
+    model: ModelSource,
+    kernel: str | None = None,
+    call: Mapping[str, Any] | None = None,
+    *,
+    shapes: Source | None = None,
+    device: str | None = None,
+    total: Literal[True],
+) -> list[Total]: ...
+def predict(
+    model: ModelSource,
+    kernel: str | None = None,
+    call: Mapping[str, Any] | None = None,
+    *,
+    shapes: Source | None = None,
+    device: str | None = None,
+    total: bool = False,
+) -> list[Predicted] | list[Total]:
+    """Predict one call, such as `{"m": 512, "n": 512, "k": 512}`, or a table of calls.
 
-    One call gives a result for each device that has the kernel, unless `device` names one.
+    One call gives a result for each device that has the kernel, unless `device` names one. Where
+    values are lists, as in `{"n": 777, "bs": [16, 32]}` or `"16,32"`, there is a result for every
+    combination, the quickest first.
+
     `shapes`, a file or a DataFrame, gives exactly one result for each row, in order. There
     `kernel` and `device` stand in for missing columns, and a row without a device takes `cpu`
-    or else the first device that has its kernel.
+    or else the first device that has its kernel. A recorded table may hold kernels without a
+    model, whose rows are left out with a warning.
+
+    `total` gives the time of the whole table on each device class instead, weighing each row by
+    its `count`.
     """
     loaded = load_model(model)
+    if shapes is not None and call:
+        raise InputError("give either sizes such as m=512 or --shapes, not both")
+    if total:
+        if shapes is None:
+            raise InputError("--total adds up a table of calls; give one with --shapes")
+        return _predict_total(loaded, shapes, kernel, device)
     if shapes is not None:
-        if call:
-            raise InputError("give either sizes such as m=512 or --shapes, not both")
-        from perfcal.samples.calls import read_shapes
-
-        results: dict[int, Predicted] = {}
-        for batch in read_shapes(shapes, loaded, kernel=kernel, device=device):
-            columns = _estimate(loaded, batch.kernel, batch.device, batch.sizes, batch.flags)
-            results.update(zip(batch.rows, columns, strict=True))
-        return [results[row] for row in sorted(results)]
-    if kernel is None:
+        results = _predict_table(loaded, shapes, kernel, device)
+    elif kernel is not None:
+        results = _predict_call(loaded, kernel, call or {}, device)
+    else:
         raise InputError("name a kernel and its sizes, as in dgemm m=8 n=8 k=8, or give --shapes")
-    return _predict_call(loaded, kernel, call or {}, device)
+    _warn_of_failures(loaded, {each.kernel for each in results}, device)
+    return results
+
+
+def _failures(model: Model, kernels: Iterable[str], device: str | None) -> list[str]:
+    names = {kernel.casefold() for kernel in kernels}
+    return [
+        failure_text(each, model.file)
+        for each in model.file.failures
+        if each.kernel.casefold() in names
+        and (device or each.device).lower() == each.device.lower()
+    ]
+
+
+def _warn_of_failures(model: Model, kernels: Iterable[str], device: str | None) -> None:
+    for text in _failures(model, kernels, device):
+        warnings.warn(text, ModelWarning, stacklevel=3)
+
+
+def _device_classes(model: Model, device: str | None) -> list[str]:
+    """All classes that have models, or the one that the user named."""
+    names = list(dict.fromkeys(entry.device for entry in model.file.entries))
+    if not names:
+        failed = [failure_text(each, model.file) for each in model.file.failures[:3]]
+        raise InputError("; ".join(["the calibration holds no models", *failed]))
+    if device is None or device in names:
+        return [device] if device else names
+    for name in names:
+        if name.casefold() == device.casefold():
+            return [name]
+    raise InputError(f"there is no device class {device!r}; choose from {', '.join(names)}")
+
+
+def _predict_total(
+    model: Model, shapes: Source, kernel: str | None, device: str | None
+) -> list[Total]:
+    from perfcal.totals.calls import read_mix
+    from perfcal.totals.sums import totals
+
+    devices = _device_classes(model, device)
+    mix = read_mix(shapes, model.file.entries, kernel)
+    _warn_of_failures(model, (group.kernel for group in mix.groups), device)
+    return totals(model, mix, devices)
+
+
+def _predict_table(
+    model: Model, shapes: Source, kernel: str | None, device: str | None
+) -> list[Predicted]:
+    from perfcal.samples.calls import is_recording, read_shapes
+
+    _device_classes(model, None)
+    if is_recording(shapes):
+        batches = _recorded_batches(model, shapes, kernel, device)
+    else:
+        batches = read_shapes(shapes, model, kernel=kernel, device=device)
+    results: dict[int, Predicted] = {}
+    for batch in batches:
+        columns = _estimate(model, batch.kernel, batch.device, batch.sizes, batch.flags)
+        rows = batch.rows
+        results.update(zip(rows, columns if batch.sizes else columns * len(rows), strict=True))
+    return [results[row] for row in sorted(results)]
+
+
+def _recorded_batches(
+    model: Model, shapes: Source, kernel: str | None, device: str | None
+) -> list[Batch]:
+    """The rows that have a model. The device on which they were recorded plays no part."""
+    from perfcal.samples.calls import Batch
+    from perfcal.totals.calls import read_mix
+
+    devices = sorted(_device_classes(model, device), key=lambda name: name != "cpu")
+    batches, missing = [], set()
+    for group in read_mix(shapes, model.file.entries, kernel).groups:
+        if having := [each for each in devices if model.find(group.kernel, each, {})]:
+            sizes = {dim: column.astype(int).tolist() for dim, column in group.sizes.items()}
+            batches.append(Batch(group.kernel, having[0], group.flags, sizes, group.rows.tolist()))
+        else:
+            missing.add(group.kernel)
+    if missing:
+        _warn_of_failures(model, missing, device)
+        message = f"rows left out, since there is no model of {', '.join(sorted(missing))}"
+        warnings.warn(message, ModelWarning, stacklevel=4)
+    return batches
 
 
 def _predict_call(
@@ -67,17 +193,68 @@ def _predict_call(
     having = list(dict.fromkeys(entry.device for entry in entries))
     if device is not None and device not in having:
         device = next((each for each in having if each.casefold() == device.casefold()), device)
+    # With no such kernel, any device leads to the model's own message, which lists what it has.
+    devices = [device] if device is not None else having or ["cpu"]
+    if devices[0] not in having and (failed := _failures(model, [kernel], device)):
+        raise InputError(f"{'; '.join(failed[:3])}. Mend that, and calibrate it again")
     dims = {dim for entry in entries for dim in entry.dims}
     known = dims.union(*(entry.variant for entry in entries))
     spellings = {name.casefold(): name for name in known}
     named = {n if n in known else spellings.get(n.casefold(), n): v for n, v in call.items()}
     if "device" in named or "kernel" in named or len(named) < len(call):
         raise InputError("give each size once, and the kernel and --device apart from the sizes")
-    sizes = {dim: [_size(kernel, dim, value)] for dim, value in named.items() if dim in dims}
-    flags = {flag: str(value) for flag, value in named.items() if flag not in dims}
-    # With no such kernel, any device leads to the model's own message, which lists what it has.
-    devices = [device] if device is not None else having or ["cpu"]
-    return [_estimate(model, kernel, each, sizes, flags)[0] for each in devices]
+    measured = {each for entry in entries for each in entry.variant.items()}
+    values = {
+        name: [value] if isinstance(value, str) and (name, value) in measured else _values(value)
+        for name, value in named.items()
+    }
+    results = _combinations(model, kernel, devices, values, dims)
+    if any(len(each) > 1 for each in values.values()):
+        results.sort(key=lambda each: each.seconds)
+    return results
+
+
+def _values(given: Any) -> Sequence[Any]:
+    if isinstance(given, str):
+        if re.fullmatch(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*", given):
+            raise InputError(
+                f"commas separate values, so write {given} as {given.replace(',', '')}"
+            )
+        return [each.strip() for each in given.split(",")]
+    if isinstance(given, np.ndarray):
+        return list(given.ravel())
+    return given if isinstance(given, Sequence) else [given]
+
+
+def _combinations(
+    model: Model,
+    kernel: str,
+    devices: Sequence[str],
+    values: Mapping[str, Sequence[Any]],
+    dims: set[str],
+) -> list[Predicted]:
+    count = len(devices) * math.prod(map(len, values.values()))
+    if not 0 < count <= MOST_COMBINATIONS:
+        raise InputError(
+            f"those values and device classes make {count:,} combinations; "
+            f"give from 1 to {MOST_COMBINATIONS:,}"
+        )
+    axes = {
+        dim: dict.fromkeys(_size(kernel, dim, value) for value in given)
+        for dim, given in values.items()
+        if dim in dims
+    }
+    columns = zip(*itertools.product(*axes.values()), strict=True)
+    sizes = dict(zip(axes, map(list, columns), strict=True))
+    flags = {flag: dict.fromkeys(map(str, v)) for flag, v in values.items() if flag not in dims}
+    return [
+        result
+        for device in devices
+        for variant in itertools.product(*flags.values())
+        for result in _estimate(
+            model, kernel, device, sizes, dict(zip(flags, variant, strict=True))
+        )
+    ]
 
 
 def _size(kernel: str, dim: str, value: Any) -> int:
@@ -94,16 +271,26 @@ def _estimate(
 ) -> list[Predicted]:
     """A result for each shape. A kernel without dimensions has one shape."""
     estimate = model.estimate(kernel, device=device, **sizes, **flags)
+    variants = Variants([e for e in model.file.entries if (e.kernel, e.device) == (kernel, device)])
+    cost = variants.cost(variants.checked(flags))
+    own_name = {"m": "n", "n": "m"} if cost.swapped else {}
+    suspects = {dim: cost.entry.range[own_name.get(dim, dim)] for dim in cost.outside(sizes)}
     fields = [field.tolist() if sizes else [field] for field in estimate]
-    return [
-        Predicted(
-            kernel=kernel,
-            device=device,
-            call={**dict(zip(sizes, shape, strict=True)), **flags},
-            seconds=seconds,
-            low=low,
-            high=high,
-            extrapolated=extrapolated,
+    results = []
+    for seconds, low, high, extrapolated, *shape in zip(*fields, *sizes.values(), strict=True):
+        call = dict(zip(sizes, shape, strict=True))
+        outside = {d: r for d, r in suspects.items() if not r[0] <= call[d] <= r[1]}
+        results.append(
+            Predicted(
+                kernel=kernel,
+                device=device,
+                call={**call, **flags},
+                seconds=seconds,
+                low=low,
+                high=high,
+                extrapolated=extrapolated,
+                outside=outside if extrapolated else {},
+                stand_in=cost.entry.variant if cost.stands_in else None,
+            )
         )
-        for seconds, low, high, extrapolated, *shape in zip(*fields, *sizes.values(), strict=True)
-    ]
+    return results

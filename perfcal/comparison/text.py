@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from perfcal.comparison.records import Change, Comparison, Region
 from perfcal.report.space import range_text
+from perfcal.report.summary import TextTable
 from perfcal.samples.series import kernel_title
 from perfcal.units import counted
 
 _MOST_REGIONS = 12
 _MOST_OPEN_REMARKS = 5
-
-
-@dataclass(frozen=True)
-class TextTable:
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
 
 
 def verdict(change: Change | Region) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from perfcal.report import space
-from perfcal.samples.series import Floats, Series, Shapes
+from perfcal.samples.series import BATCH, Floats, Series, Shapes
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.models.schema import Device
 
@@ -34,27 +35,35 @@ class DeviceTimes:
     def is_gpu(self) -> bool:
         return self.device is not None and self.device.is_accelerator
 
+    @property
+    def launch_seconds(self) -> float:
+        return self.device.launch_seconds if self.device else 0.0
+
     def seconds(self, shapes: Shapes) -> Floats:
         """With the operands already in the device's memory."""
-        return self.series.predict(shapes) + (self.device.launch_seconds if self.device else 0.0)
+        return self.series.predict(shapes) + self.launch_seconds
 
     def seconds_from_host(self, shapes: Shapes) -> Floats | None:
         """With every input copied in and every output copied back. None if that is unknown."""
-        total = self.seconds(shapes)
-        if not self.is_gpu:
-            return total
+        copies = self.transfer_seconds(self.series.named(shapes), {}) if self.is_gpu else 0.0
+        return None if copies is None else self.seconds(shapes) + copies
+
+    def transfer_seconds(self, sizes: Mapping[str, Any], flags: Mapping[str, str]) -> Floats | None:
+        """The time of a GPU's copies alone. Flags that are left out are the entry's."""
         model, codelet = self.series.model, self.series.codelet
         there, back = model.link(HOST, self.memory), model.link(self.memory, HOST)
         if self.memory == HOST or there is None or back is None:
             return None
         if codelet is None or codelet.operands is None:
             return None
-        operands = codelet.operands(**self.series.named(shapes), **self.series.flags)
+        own = self.series.flags | {flag: flags[flag] for flag in codelet.flags if flag in flags}
+        operands = codelet.operands(**{dim: sizes[dim] for dim in codelet.dims}, **own)
+        total = np.zeros(1)
         for operand, mode in zip(operands, codelet.modes, strict=True):
             count = math.prod(operand.shape, start=float(operand.dtype.itemsize))
             for link, used in ((there, mode.reads), (back, mode.writes)):
                 if used:
-                    total = total + link.latency + count / link.bandwidth
+                    total = total + link.latency + count * sizes.get(BATCH, 1) / link.bandwidth
         return total
 
 

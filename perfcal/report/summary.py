@@ -1,4 +1,4 @@
-"""The few lines at the top of a page."""
+"""The few lines at the top of a page, and tables of text."""
 
 from __future__ import annotations
 
@@ -24,6 +24,13 @@ class PageSummary:
     tone: Tone
     headline: str
     findings: Sequence[Finding]
+
+
+@dataclass(frozen=True)
+class TextTable:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 def group_remarks(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +44,8 @@ def read_shapes(
     for name, rows in table.kernels(kernel, names).items():
         if own := [entry for entry in entries if entry.kernel == name]:
             batches += _batches(table, own, rows, devices[rows])
+        elif failed := [each for each in model.file.failures if each.kernel == name]:
+            table.reject(rows, f"{name} failed in the latest calibration: {failed[0].reason}")
         else:
             table.reject(rows, f"the model has no kernel {name!r}; it has {', '.join(names)}")
     if faults := table.left_out():
@@ -49,7 +53,20 @@ def read_shapes(
     return batches
 
 
-def _kernel_of(entries: Sequence[Entry]) -> Codelet:
+def is_recording(source: Source) -> bool:
+    """Whether the table is a program's calls, with how often each was made and how long it took."""
+    if isinstance(source, pd.DataFrame):
+        return {"count", "time_s"} <= {column_name(str(title)) for title in source.columns}
+    if not Path(source).is_file():  # a pipe can be read only once
+        return False
+    with contextlib.suppress(InputError):  # `read_shapes` has the better message
+        table = Table(source, {"count", "time_s"}.__contains__, "kernel and the dimensions")
+        return "count" in table and "time_s" in table
+    return False
+
+
+def kernel_of(entries: Sequence[Entry]) -> Codelet:
+    """A description of the entries' kernel, with all their dimensions and flags."""
     flags: dict[str, Sequence[str]] = dict(builtin_flags(entries[0].kernel))
     for entry in entries:
         for flag, value in entry.variant.items():
@@ -62,7 +79,7 @@ def _kernel_of(entries: Sequence[Entry]) -> Codelet:
 def _batches(
     table: Table, entries: Sequence[Entry], rows: Rows, devices: NDArray[np.object_]
 ) -> Iterator[Batch]:
-    kernel = _kernel_of(entries)
+    kernel = kernel_of(entries)
     if lack := table.lacking(kernel):
         raise InputError(f"{table.cells.header}: {lack}")
     having = list(dict.fromkeys(entry.device for entry in entries))
@@ -78,7 +95,5 @@ def _batches(
             table.reject(rows[at], cause)
         elif table.usable[rows[at]].all():
             given = {flag: value for flag, value in zip(flags, values, strict=True) if value}
-            # Without dimensions a batch gives one result, so each row is a batch of its own.
-            for part in [at] if sizes else at[:, None]:
-                shapes = {dim: column[part].astype(int).tolist() for dim, column in sizes.items()}
-                yield Batch(kernel.name, device, given, shapes, rows[part].tolist())
+            shapes = {dim: column[at].astype(int).tolist() for dim, column in sizes.items()}
+            yield Batch(kernel.name, device, given, shapes, rows[at].tolist())

@@ -1,5 +1,6 @@
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -7,9 +8,19 @@ from perfcal.cli import options
 from perfcal.cli.output import print_json, print_table
 from perfcal.units import format_seconds
 
+if TYPE_CHECKING:
+    from perfcal.prediction import Predicted
+    from perfcal.totals.sums import Total
+
 EXAMPLE = """\
 perfcal predict calibrations/mybox dgemm m=512 n=512 k=512
-perfcal predict calibrations/mybox --shapes shapes.csv --kernel dgemm --device cpu"""
+perfcal predict calibrations/mine blocked n=777 bs=16,32,64
+perfcal predict calibrations/mybox --shapes shapes.csv --kernel dgemm --device cpu
+perfcal predict calibrations/app --shapes calls.csv --total"""
+
+_COLUMNS = ("kernel", "call", "device", "time", "90% interval", "")
+#: A longer table is printed plainly, since fitting it to the terminal would take minutes.
+_MOST_FITTED_ROWS = 500
 
 
 def command(
@@ -22,13 +33,17 @@ def command(
         Path | None,
         typer.Option("--shapes", metavar="TABLE", help="Predict each row of this table."),
     ] = None,
+    total: Annotated[
+        bool, typer.Option("--total", help="Add up the table's calls on each device class.")
+    ] = False,
     kernel: options.Kernel = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
-    """Predict the time of one call, or of each row of a table.
+    """Predict the time of one call, of each row of a table, or of a whole table.
 
-    Without --device, one call is predicted on every device that has the kernel.
+    Without --device, one call is predicted on every device that has the kernel. With lists of
+    values, as in bs=16,32,64, every combination is, the quickest first.
     """
     from perfcal.prediction import predict
 
@@ -38,19 +53,52 @@ def command(
             raise typer.BadParameter(f"{words[0]} is named already", param_hint="--kernel")
         kernel = words.pop(0)
     pairs = options.parse_pairs(words, "NAME=VALUE", "a size or a flag, such as m=512")
-    results = predict(model, kernel, pairs, shapes=shapes, device=device)
-    if json:
-        print_json(results)
-        return
-    rows = (
+    if total:
+        totals = predict(model, kernel, pairs, shapes=shapes, device=device, total=True)
+        (print_json if json else _print_totals)(totals)
+    else:
+        results = predict(model, kernel, pairs, shapes=shapes, device=device)
+        (print_json if json else _print_calls)(results)
+
+
+def _print_totals(totals: "Sequence[Total]") -> None:
+    from perfcal.totals import text
+
+    for table in text.tables(totals):
+        print_table(table.columns, table.rows)
+        print()
+    for remark in text.remarks(totals):
+        print(f"- {remark}")
+
+
+def _print_calls(results: "Sequence[Predicted]") -> None:
+    rows = [
         (
             each.kernel,
             " ".join(f"{name}={value}" for name, value in each.call.items()),
             each.device,
             format_seconds(each.seconds),
             f"{format_seconds(each.low)} to {format_seconds(each.high)}",
-            "extrapolated" if each.extrapolated else "",
+            _extrapolation(each),
         )
         for each in results
-    )
-    print_table(("kernel", "call", "device", "time", "90% interval", ""), rows)
+    ]
+    if len(rows) <= _MOST_FITTED_ROWS:
+        print_table(_COLUMNS, rows)
+        return
+    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
+    for row in (_COLUMNS, *rows):
+        print("   ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _extrapolation(result: "Predicted") -> str:
+    if not result.extrapolated:
+        return ""
+    causes = [
+        f"{dim} was measured " + (f"at {low} only" if low == high else f"from {low} to {high}")
+        for dim, (low, high) in result.outside.items()
+    ]
+    if result.stand_in is not None:
+        flags = " ".join(f"{flag}={value}" for flag, value in result.stand_in.items())
+        causes.append(f"{flags or 'the main variant'} stands in")
+    return f"extrapolated: {'; '.join(causes)}".removesuffix(": ")
