@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
 
 import msgspec
 import pandas as pd
 
+from perfcal.fit.diagnostics import NOISY, POOR
 from perfcal.fit.entries import fit_entries
 from perfcal.fit.summary import Summary, summarise
 from perfcal.formats.folder import Folder, publish, require_compatible, require_writable
 from perfcal.remarks import Remark
 from perfcal.samples.columns import Source
-from perfcal.samples.tool_output import read_timings
+from perfcal.samples.table import FLAGS, FURTHER_FLAGS, further_flags, rows_of
+from perfcal.samples.tool_output import TableOptions, TimingTable, read_timings
+from perfcal.samples.unused_columns import UNUSED_COLUMN, explain_spread
+from perfcal.samples.usual_names import is_gpu
 from perfcal_runtime.codelets import Codelet
+from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.classic import file_of_entries
+from perfcal_runtime.models.formula import parse_monomial
+from perfcal_runtime.models.schema import (
+    BATCH,
+    TYPE_FLAG,
+    Diagnostic,
+    Entry,
+    ModelFile,
+    diagnostics_of,
+    with_warnings,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,12 @@ def fit_tables(
     kernel: str | Codelet | None = None,
     device: str | None = None,
     dims: Sequence[str] = (),
+    time: str | None = None,
+    columns: Mapping[str, str] = MappingProxyType({}),
+    where: Mapping[str, object] = MappingProxyType({}),
+    by: Sequence[str] = (),
+    best: bool = False,
+    terms: Sequence[str] = (),
 ) -> Fitted:
     """Fit a model to each kernel, variant and device in some files or DataFrames.
 
@@ -46,6 +70,12 @@ def fit_tables(
     kernel, device: stand in for missing columns. A codelet also brings its dimensions, flags,
         terms and flops.
     dims: the columns that are the dimensions of a kernel that is not built in.
+    time: the time's column and unit, as in `"Runtime:ms"`. `"total/calls:s"` divides by a column.
+    columns: for each of our names, the column that holds it, as in `{"batch": "B"}`.
+    where: keep the rows that have this value, or one in this list, in each of these columns.
+    by: columns that give a variant for each of their values.
+    best: keep only the quickest row of each shape and variant.
+    terms: the leading terms of the time, such as `["n*n/p", "p"]`.
     """
     sources = [tables] if isinstance(tables, (str, os.PathLike, pd.DataFrame)) else list(tables)
     if not sources:
@@ -53,32 +83,189 @@ def fit_tables(
     if out is not None:
         require_writable(out)
         require_compatible(out, Fingerprint())
+    leading = _leading_terms(terms, keep_case=isinstance(kernel, Codelet))
+    options = TableOptions(
+        time=time,
+        columns=_pairs(columns, "columns"),
+        where={title: _texts(value) for title, value in _pairs(where, "where").items()},
+        by=_texts(by),
+        term_dims=_dims_of(leading),
+    )
     codelets = {kernel.name: kernel} if isinstance(kernel, Codelet) else {}
-    parts: list[pd.DataFrame] = []
-    left_out: list[Remark] = []
+    read: list[TimingTable] = []
     for source in sources:
         timings = read_timings(
             source,
             kernel=kernel.name if isinstance(kernel, Codelet) else kernel,
             device=device,
-            dims=[dims] if isinstance(dims, str) else dims,
+            dims=_texts(dims),
             codelets=codelets,
-            devices={name for part in parts for name in part["device"].unique()},
+            devices={name for each in read for name in each.samples["device"].unique()},
+            options=options,
         )
         codelets |= timings.kernels
-        parts.append(timings.samples)
-        left_out += timings.left_out
-    samples = pd.concat(parts, ignore_index=True)
-    del parts, timings  # a million rows are worth holding only once
+        read.append(timings)
+    samples = _joined(read, codelets)
+    left_out = [remark for each in read for remark in each.left_out]
+    doubts = {name: each.doubt for each in read if each.doubt for name in each.kernels}
+    settings = {title for each in read for title in each.settings}
+    titles = {title for each in read for title in each.titles}
+    del read, timings  # a million rows are worth holding only once
     if left_out:
         warnings.warn(_describe(left_out, len(samples)), ModelWarning, stacklevel=2)
+    if best:
+        samples = _quickest(samples, codelets)
+    if leading:
+        codelets = {
+            name: replace(each, terms=lambda **_: leading) for name, each in codelets.items()
+        }
+    _require_equal_threads(samples, codelets)
     entries = [
-        msgspec.structs.replace(entry, source="table")
-        for entry in fit_entries(samples, codelets=codelets)
+        _with_table_warnings(entry, samples, doubts.get(entry.kernel), settings, titles)
+        for entry in _fit(samples, codelets)
     ]
-    file = file_of_entries(entries)
+    file = _with_gpus(file_of_entries(entries))
     model = Model(file) if out is None else publish(out, file, samples)
+    _warn_of_pooled_entries(model, entries)
     return Fitted(model, summarise(entries), left_out)
+
+
+def _pairs(mapping: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
+    if not isinstance(mapping, Mapping):
+        raise InputError(f"{keyword} must be a dictionary with names as keys, not {mapping!r:.60}")
+    return mapping
+
+
+def _texts(value: object) -> list[str]:
+    """One value or several, as a list of texts."""
+    if isinstance(value, Collection) and not isinstance(value, str):
+        return [str(each) for each in value]
+    return [str(value)]
+
+
+def _leading_terms(terms: Sequence[str], keep_case: bool) -> list[str]:
+    """The terms, one to an item. The dimensions that a table names are in lower case."""
+    joined = ",".join(_texts(terms))
+    # A comma also stands inside `min(m,n)`.
+    items = re.split(r",(?![^()]*\))", joined if keep_case else joined.casefold())
+    return [item.strip() for item in items if item.strip()]
+
+
+def _dims_of(terms: Sequence[str]) -> list[str]:
+    factors = [factor for term in terms for factor in parse_monomial(term)]
+    return list(dict.fromkeys(dim for factor in factors for dim in factor.dims))
+
+
+def _joined(tables: Sequence[TimingTable], codelets: Mapping[str, Codelet]) -> pd.DataFrame:
+    samples = pd.concat([each.samples for each in tables], ignore_index=True)
+    if BATCH in samples:
+        gemms = [name for name, each in codelets.items() if each.family == "gemm"]
+        batched = samples["kernel"][samples[BATCH].notna() & samples["kernel"].isin(gemms)]
+        samples.loc[samples["kernel"].isin(batched.unique()) & samples[BATCH].isna(), BATCH] = 1
+    if TYPE_FLAG in further_flags(samples):
+        for name, kernel in codelets.items():
+            rows = samples["kernel"] == name
+            own = not kernel.family and TYPE_FLAG not in kernel.flags
+            if own and samples.loc[rows, TYPE_FLAG].nunique(dropna=False) == 1:
+                _keep_type_as_remark(samples, rows)
+    return samples
+
+
+def _keep_type_as_remark(samples: pd.DataFrame, rows: pd.Series) -> None:
+    """A user's kernel that was timed in one number type has no variants of that kind."""
+    samples.loc[rows, f"table_{TYPE_FLAG}"] = samples.loc[rows, TYPE_FLAG]
+    samples.loc[rows, TYPE_FLAG] = None
+    lists = samples.loc[rows, FURTHER_FLAGS].astype(object).fillna("")
+    samples.loc[rows, FURTHER_FLAGS] = lists.map(
+        lambda flags: " ".join(flag for flag in flags.split() if flag != TYPE_FLAG)
+    )
+
+
+def _variant_columns(rows: pd.DataFrame, kernel: Codelet) -> list[str]:
+    """The columns that tell a kernel's entries apart."""
+    key = {"device", *kernel.flags, *FLAGS, *further_flags(rows)}
+    return [column for column in rows if column in key]
+
+
+def _require_equal_threads(samples: pd.DataFrame, codelets: Mapping[str, Codelet]) -> None:
+    if "threads" not in samples or samples["threads"].nunique() < 2:
+        return
+    for name, rows in samples.groupby("kernel", sort=False):
+        for _, counts in rows.groupby(_variant_columns(rows, codelets[name]), dropna=False).threads:
+            if counts.nunique() > 1:
+                as_size = "" if codelets[name].family else ", --columns p=threads to make it a size"
+                raise InputError(
+                    f"{name}: the samples were taken under different conditions: threads is "
+                    f"{counts.min():g} in some and {counts.max():g} in others; give --by threads "
+                    f"for a variant of each{as_size}, or --where threads={counts.min():g}"
+                )
+
+
+def _quickest(samples: pd.DataFrame, codelets: Mapping[str, Codelet]) -> pd.DataFrame:
+    """The quickest row of each shape, for each kernel, device and variant."""
+    kept = []
+    for name, rows in samples.groupby("kernel", sort=False):
+        kernel = codelets[name]
+        key = [*_variant_columns(rows, kernel), *kernel.dims]
+        if kernel.family == "gemm" and BATCH in rows:
+            key.append(BATCH)
+        kept.append(rows.sort_values("time_s", kind="stable").drop_duplicates(key))
+    return pd.concat(kept).sort_index().reset_index(drop=True)
+
+
+def _fit(samples: pd.DataFrame, codelets: Mapping[str, Codelet]) -> list[Entry]:
+    """A column that is a flag of one kernel may be a mere remark beside another."""
+    if FURTHER_FLAGS not in samples:
+        return fit_entries(samples, codelets=codelets)
+    return [
+        entry
+        for _, rows in samples.groupby("kernel", sort=False)
+        for entry in fit_entries(rows, codelets=codelets, flags=further_flags(rows))
+    ]
+
+
+def _with_table_warnings(
+    entry: Entry,
+    samples: pd.DataFrame,
+    doubt: str | None,
+    settings: Collection[str],
+    titles: Collection[str],
+) -> Entry:
+    """The entry with what is amiss in its table ahead of the fit's own warnings."""
+    found = [Diagnostic("total-time", doubt)] if doubt else []
+    own = diagnostics_of(entry)
+    if entry.samples > entry.shapes:
+        rows = samples[rows_of(samples, [entry])]
+        if len(rows) and (spread := explain_spread(rows, entry, settings, titles)):
+            found.insert(0, spread)
+            # Those would blame the machine, or ask for more shapes.
+            own = [each for each in own if each.code not in (NOISY.word, POOR.word)]
+    bare = msgspec.structs.replace(entry, source="table", warnings=(), warning_codes=())
+    return with_warnings(bare, [*found, *own])
+
+
+def _with_gpus(file: ModelFile) -> ModelFile:
+    """The file with each device that has a GPU's product name as a GPU."""
+    devices = list(file.devices)
+    gpus = [at for at, device in enumerate(devices) if is_gpu(device.name)]
+    for number, at in enumerate(gpus):
+        devices[at] = msgspec.structs.replace(
+            devices[at], kind=CUDA.name, memories=(f"{CUDA.name}{number}",)
+        )
+    return msgspec.structs.replace(file, devices=tuple(devices))
+
+
+def _warn_of_pooled_entries(model: Model, entries: Sequence[Entry]) -> None:
+    """A second fit with `--by` has other keys, so it does not replace the first."""
+    refitted = {entry.kernel for entry in entries}
+    for entry in model.file.entries:
+        pooled = UNUSED_COLUMN in entry.warning_codes
+        if pooled and entry.kernel in refitted and entry not in entries:
+            message = (
+                f"{model.folder} keeps an earlier model of {entry.kernel} on {entry.device} that "
+                "pools unlike rows, and predictions may use it; fit into a new folder"
+            )
+            warnings.warn(message, ModelWarning, stacklevel=3)
 
 
 def _describe(left_out: Sequence[Remark], used: int) -> str:

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,14 +23,16 @@ from perfcal.samples.csv_dialect import (
     decimal_mark,
     map_cells,
     numbers_of,
-    read_cells,
     require_unambiguous,
 )
 from perfcal.samples.table import FLAGS
+from perfcal.samples.table_files import read_cells
+from perfcal.samples.usual_names import BATCH_COLUMNS, number_type
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.model import builtin_value
+from perfcal_runtime.models.schema import BATCH, NUMBER_TYPES, TYPE_FLAG
 from perfcal_runtime.records import MAX_SIZE
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -72,6 +75,44 @@ class Table:
             raise InputError(f"{self.cells.header}: two columns are called {name}; rename one")
         return self.cells.frame[found[0]]
 
+    def title(self, name: str) -> str:
+        """A column's name as the table spells it."""
+        return self.cells.titles[self.names.index(column_name(name))]
+
+    def require(self, title: str, option: str) -> None:
+        """Refuse an option that names a column which is not there."""
+        if not column_name(title) or title not in self:
+            titles = ", ".join(each for each in self.cells.titles if each)
+            raise InputError(
+                f"{option}: {self.cells.source} has no column {title!r}; it has {titles}"
+            )
+
+    def assign(self, columns: Mapping[str, Any], dropped: Collection[int] = ()) -> None:
+        """Add columns, and drop those at some positions.
+
+        A column that already has a new one's name is kept as `table_NAME`.
+        """
+        taken = set(map(column_name, columns))
+        kept = [at for at in range(len(self.names)) if at not in dropped]
+        titles = [
+            f"table_{self.names[at]}" if self.names[at] in taken else self.cells.titles[at]
+            for at in kept
+        ]
+        values = [*(self.cells.frame[at] for at in kept), *columns.values()]
+        frame = pd.DataFrame(dict(enumerate(values)), index=self.cells.frame.index, copy=False)
+        self.cells = replace(self.cells, frame=frame, titles=(*titles, *columns))
+        self.names = [column_name(title) for title in self.cells.titles]
+
+    def keep(self, wanted: NDArray[np.bool_]) -> None:
+        """Forget the other rows, which are no faults."""
+        self.cells = replace(self.cells, frame=self.cells.frame[wanted])
+        self.usable = self.usable[wanted]
+
+    def distinct(self, name: str) -> list[str]:
+        """The different cells of the first column of this name, apart from the empty one."""
+        cells = self.cells.frame[self.names.index(column_name(name))].dropna().unique()
+        return list(dict.fromkeys(text for cell in cells if (text := str(cell).strip())))
+
     def reject(self, rows: Rows, cause: str) -> None:
         rows = rows[self.usable[rows]]
         if rows.size:
@@ -113,17 +154,33 @@ class Table:
 
     def lacking(self, kernel: Codelet) -> str | None:
         """Why the kernel's shapes cannot be read from these columns, if so."""
-        absent = ", ".join(dim for dim in kernel.dims if dim not in self)
+        optional = (BATCH,) if kernels.family_of(kernel.name) == "gemm" else ()
+        absent = ", ".join(dim for dim in kernel.dims if dim not in self and dim not in optional)
         needed = ", ".join(kernel.dims)
         return f"there is no column {absent}; {kernel.name} needs {needed}" if absent else None
 
     def sizes(self, dim: str, rows: Rows, least: int) -> NDArray[np.float64]:
+        if dim == BATCH and dim not in self:
+            return self.batch_sizes(self.batch_column(), rows)
         if not self._mark_is_sure:
             require_unambiguous(self.cells, self[dim].iloc[rows])
         sizes = numbers_of(self[dim].iloc[rows], self.mark)
         good = (sizes >= least) & (sizes <= MAX_SIZE) & (np.floor(sizes) == sizes)
         self.reject(rows[~good], f"{dim} is not a whole number from {least} to 2^53")
         return sizes
+
+    def batch_column(self) -> str | None:
+        return next((name for name in BATCH_COLUMNS if name in self), None)
+
+    def batch_sizes(self, name: str | None, rows: Rows) -> NDArray[np.float64]:
+        """The number of products in some rows: 1 for an empty cell, or without such a column."""
+        if name is None:
+            return np.ones(len(rows))
+        column = self[name].iloc[rows]
+        counts = np.where(map_cells(column, str) == "", 1, numbers_of(column, self.mark))
+        whole = (counts >= 1) & (counts <= MAX_SIZE) & (np.floor(counts) == counts)
+        self.reject(rows[~whole], f"{name} is not a whole number from 1 to 2^53")
+        return counts
 
     def flags(self, kernel: Codelet, rows: Rows) -> dict[str, NDArray[Any]]:
         """The kernel's flags that the table has, as text. An empty cell gives an empty string."""
@@ -148,12 +205,16 @@ def _flag_reader(kernel: Codelet, flag: str, mark: str) -> Callable[[str], str |
     def read(cell: str) -> str | None:
         if not cell or cell in allowed:
             return cell
+        if flag == TYPE_FLAG and (known := number_type(cell)) and (builtin or known in allowed):
+            return known if known in (*NUMBER_TYPES, *allowed) else ""
         if builtin is None or flag not in builtin.flags:
             return next((each for each in allowed if each.casefold() == cell.casefold()), cell)
         if words := _FLAG_WORDS.fullmatch(cell.casefold()):
             cell = words[1][0]
         elif flag.startswith("trans"):
             cell = _TRUTH.get(cell.casefold(), cell)
+        elif flag == "beta":
+            cell = re.sub(r"(?<=\d)i$", "j", cell)
         try:
             return builtin_value(kernel.name, flag, cell.replace(mark, "."), builtin.flags[flag])
         except InputError:

@@ -1,4 +1,7 @@
-"""Reading CSV as people save it: separators, title rows, decimal marks and grouped digits."""
+"""Tables in text, as people save them and programs print them.
+
+That covers separators, titles and other lines among the rows, decimal marks and grouped digits.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,8 @@ import csv
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,8 +19,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from perfcal.files import read_text
-from perfcal_runtime.errors import InputError
+from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.records import unescape_cell
 
 if TYPE_CHECKING:
@@ -30,6 +33,15 @@ _HEADER_WITHIN = 100  # lines
 _SEPARATORS = ",;\t| "
 _CHUNK = 20_000  # rows held as Python lists at a time
 _MOST_VOTES = 20_000  # of one column
+_PEEKED_ROWS = 100
+
+#: The separator of printed columns whose titles have blanks in them, such as `ref time (s)`.
+_WIDE = "  "
+_WIDE_GAP = re.compile(r"\s{2,}|\t")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?")
+_WORD_GAP = re.compile(r"[\s,;|]+")
+_RULE = re.compile(r"[\s:+|]*[-=]{3}[-=\s:+|]*")
+_LINE_COUNTER = re.compile(r"^\s*\[\d+\]:")
 
 Known = Callable[[str], bool]
 
@@ -44,6 +56,10 @@ class Cells:
     header_line: int | None = None  # None for a DataFrame
     separator: str = ","
     overlong: tuple[int, ...] = ()  # lines with more cells than the header, not in `frame`
+    heading: str = ""  # the text above the header
+    #: Where the file says so: the titles of the problem's sizes, and of what else was varied.
+    sizes: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
 
     @property
     def unit(self) -> str:
@@ -62,94 +78,181 @@ class _Header(NamedTuple):
     titles: list[str]
     known: int  # how many of the titles name a column that is looked for
     commented: bool
+    matches_rows: bool  # whether the next row of numbers has a cell for each title
 
     @property
     def delimited(self) -> bool:
         """Whether a separator other than spaces sets it apart from a title line."""
-        return self.separator != " " and self.known > 1
+        return self.separator not in (" ", _WIDE) and self.known > 1
 
 
 def column_name(title: str) -> str:
-    """`Time (µs)` gives `time_us`."""
-    plain = title.casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
+    """`Time (µs)` gives `time_us`, and `[0]:transA` gives `transa`."""
+    plain = _LINE_COUNTER.sub("", title).casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
     return re.sub(r"[\W_]+", "_", plain).strip("_")
 
 
-def cells_of_frame(frame: pd.DataFrame) -> Cells:
+def cells_of_frame(frame: pd.DataFrame, source: str = "the DataFrame") -> Cells:
     """Rows are numbered by position, from 0."""
     named_levels = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(named_levels) if named_levels else frame
     numbered = frame.set_axis(range(frame.shape[1]), axis=1).reset_index(drop=True)
-    return Cells("the DataFrame", numbered.dropna(how="all"), tuple(map(str, frame.columns)))
+    return Cells(source, numbered.dropna(how="all"), tuple(map(str, frame.columns)))
 
 
-def read_cells(path: Path, is_known: Known, wanted: str) -> Cells:
+def cells_of_text(path: Path, text: str, is_known: Known, wanted: str) -> Cells:
     """Read a table whose header is the early line that holds the most known column names."""
-    text = read_text(path, MAX_BYTES)
     line_count = text.count("\n")
     if line_count > MAX_LINES:
         raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines; split or thin it")
-    found = _find_header(itertools.islice(_lines(text), _HEADER_WITHIN), is_known)
-    if found is None:
+    early = list(itertools.islice(_lines(text), 2 * _HEADER_WITHIN))
+    header = _find_header(early, is_known)
+    if header is None:
         cause = "no line near its top names the columns" if text.strip() else "it is empty"
         raise InputError(f"cannot read {path}: {cause}; it needs a header with {wanted}")
-    header_line, separator, titles = found.line, found.separator, found.titles
-    for number, line in enumerate(itertools.islice(_lines(text), header_line - 1), 1):
-        above = next(_reader([line[: csv.field_size_limit()]], separator), [])
+    heading = early[: header.line - 1]
+    for number, line in enumerate(heading, 1):
+        above = _cells_of_line(line, header.separator)
         if above and not line.startswith("#"):
-            _check_header(path, number, above, found, is_known)
-    if line_count * len(titles) > MAX_CELLS:
+            _check_header(path, number, above, header, is_known)
+    if line_count * len(header.titles) > MAX_CELLS:
         raise InputError(f"{path} has more than the limit of {MAX_CELLS:,} cells; drop columns")
+
+    titles = header.titles
+    peeked = [row for _, row in itertools.islice(_rows(path, text, header, is_known), _PEEKED_ROWS)]
+    if header.separator == " " and peeked and max(map(len, peeked)) < len(titles) - 1:
+        raise InputError(
+            f"cannot read {path}: line {header.line} has more words than the rows have cells, so "
+            f"it is no header; the table needs one with {wanted}"
+        )
+    if _starts_with_index(peeked, len(titles)):
+        titles = ["", *titles]
+        message = f"{path}: each row has one cell more than the header; the first is its row index"
+        warnings.warn(message, ModelWarning, stacklevel=2)
 
     numbers: list[int] = []
     overlong: list[int] = []
     width = len(titles)
 
-    def rows() -> Iterator[list[str]]:
-        for number, row in _records(path, text, header_line, separator):
-            if not any(map(str.strip, row)) or (row[0].startswith("#") and not found.commented):
-                continue
-            if _check_header(path, number, row, found, is_known) or row[0].startswith("#"):
-                continue
+    def full_rows() -> Iterator[list[str]]:
+        for number, row in _rows(path, text, header, is_known):
             if len(row) > width and any(map(str.strip, row[width:])):
                 overlong.append(number)
                 continue
             numbers.append(number)
             yield row if len(row) == width else (row + [""] * width)[:width]
 
-    columns = _columns(rows(), width)
-    frame = pd.DataFrame(dict(enumerate(columns)), index=numbers, dtype=object)
-    clean = tuple(unescape_cell(title.strip()) for title in titles)
-    return Cells(str(path), frame, clean, header_line, separator, tuple(overlong))
+    columns = _columns(full_rows(), width)
+    return Cells(
+        source=str(path),
+        frame=pd.DataFrame(dict(enumerate(columns)), index=numbers, dtype=object),
+        titles=tuple(unescape_cell(_LINE_COUNTER.sub("", title).strip()) for title in titles),
+        header_line=header.line,
+        separator=header.separator,
+        overlong=tuple(overlong),
+        heading="".join(heading),
+    )
+
+
+def _rows(
+    path: Path, text: str, header: _Header, is_known: Known
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows under the header, with their line numbers. Other lines are skipped."""
+    for number, row in _records(path, text, header.line, header.separator):
+        comment = bool(row) and row[0].startswith("#")
+        if not any(map(str.strip, row)) or (comment and not header.commented):
+            continue
+        if _check_header(path, number, row, header, is_known) or comment:
+            continue
+        if len(row) != len(header.titles) and _is_prose(row):
+            continue
+        if not _RULE.fullmatch("".join(row)):
+            yield number, row
+
+
+def _is_prose(row: Sequence[str]) -> bool:
+    """Whether a line is a program's message among its rows: no cell is a number, and few words."""
+    words = _WORD_GAP.split(" ".join(row).strip())
+    if any(_NUMBER.fullmatch(cell.strip()) for cell in row) or len(words) == len(row) > 1:
+        return False
+    return 2 * sum(bool(_NUMBER.fullmatch(word)) for word in words) < len(words)
+
+
+def _starts_with_index(rows: Sequence[list[str]], width: int) -> bool:
+    """Whether the rows start with a label that has no title, as R writes them."""
+    if len(rows) < 2 or any(len(row) != width + 1 for row in rows):
+        return False
+    labels = {row[0].strip() for row in rows}
+    # Without a decimal point anywhere, the further cell may come from a decimal comma.
+    has_point = any("." in cell and _NUMBER.fullmatch(cell) for row in rows for cell in row)
+    distinct = len(labels) == len(rows) and all(map(str.isdecimal, labels))
+    return has_point and distinct and any(row[-1].strip() for row in rows)
 
 
 def _lines(text: str) -> Iterator[str]:
     return (match[0] for match in re.finditer(r".*\n|.+", text))
 
 
-def _find_header(lines: Iterable[str], is_known: Known) -> _Header | None:
-    readings = (_as_header(number, line, is_known) for number, line in enumerate(lines, 1))
-    return max(
-        (each for each in readings if each.known),
-        key=lambda each: (each.delimited and not each.commented, each.known, not each.commented),
-        default=None,
-    )
+def _find_header(lines: Sequence[str], is_known: Known) -> _Header | None:
+    lines = [line[: csv.field_size_limit()] for line in lines]
+    numeric = [
+        number
+        for number, line in enumerate(lines, 1)
+        if not line.startswith("#") and any(map(_NUMBER.fullmatch, _WORD_GAP.split(line)))
+    ]
+    readings = []
+    for number, line in enumerate(lines[:_HEADER_WITHIN], 1):
+        below = next((lines[later - 1] for later in numeric if later > number), "")
+        readings.append(_as_header(number, line, below, is_known))
+
+    def rank(each: _Header) -> tuple[bool, bool, int, bool]:
+        plausible = each.delimited or (each.matches_rows and each.line not in numeric)
+        return each.delimited and not each.commented, plausible, each.known, not each.commented
+
+    return max((each for each in readings if each.known), key=rank, default=None)
 
 
-def _as_header(number: int, line: str, is_known: Known) -> _Header:
-    """The line under the separator that suits it best."""
-    text = line.lstrip("#").strip("\n")[: csv.field_size_limit()]
+def _as_header(number: int, line: str, below: str, is_known: Known) -> _Header:
+    """The line under the separator that suits it best. `below` is the next row of numbers."""
+    text = line.lstrip("#").strip("\n")
     readings = []
     for separator in _SEPARATORS:
-        titles = next(_reader([text], separator), [])
+        if separator == " " and _has_wide_gaps(text, below):
+            separator = _WIDE
+        titles = _titles(_cells_of_line(text, separator), separator)
         known = sum(is_known(column_name(title)) for title in titles)
-        readings.append(_Header(number, separator, titles, known, line.startswith("#")))
-    return max(readings, key=lambda each: (each.delimited, each.known))
+        matches = len(titles) == len(_cells_of_line(below.strip(" \n"), separator)) > 1
+        readings.append(_Header(number, separator, titles, known, line.startswith("#"), matches))
+    return max(readings, key=lambda each: (each.delimited, each.known, each.matches_rows))
+
+
+def _has_wide_gaps(header: str, row: str) -> bool:
+    """Whether single blanks lie inside the titles, and wider gaps between them."""
+    titles, cells = (_WIDE_GAP.split(line.strip()) for line in (header, row))
+    joins_numbers = any(" " in cell and re.search(r"\d", cell) for cell in cells)
+    return 1 < len(titles) == len(cells) and len(titles) < len(header.split()) and not joins_numbers
+
+
+def _titles(cells: list[str], separator: str) -> list[str]:
+    """A header's cells. Between blanks, a unit in brackets belongs to the word before it."""
+    titles: list[str] = []
+    for cell in cells:
+        if separator == " " and titles and re.fullmatch(r"\(.*\)|\[.*\]", cell):
+            titles[-1] += f" {cell}"
+        elif cell or separator != " ":
+            titles.append(cell)
+    return titles
+
+
+def _cells_of_line(line: str, separator: str) -> list[str]:
+    return next(_reader([line[: csv.field_size_limit()]], separator), [])
 
 
 def _reader(lines: Iterable[str], separator: str) -> Reader:
+    if separator == _WIDE:
+        return csv.reader((_WIDE_GAP.sub("\t", line.strip()) for line in lines), delimiter="\t")
     if separator == " ":  # columns that are lined up with spaces and tabs alike
-        lines = (line.replace("\t", " ") for line in lines)
+        lines = (line.replace("\t", " ").strip() for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
@@ -162,10 +265,10 @@ def _check_header(
     """
     if any(cell[:1].isdigit() for cell in row):
         return False
-    names, own = (_names(titles) for titles in (row, header.titles))
+    names, own = (_names(titles) for titles in (_titles(row, header.separator), header.titles))
     if names == own:
         return True
-    prose = header.separator == " " or row[0].startswith("#")
+    prose = header.separator in (" ", _WIDE) or row[0].startswith("#")
     if prose and len(names) != len(own):
         return False
     if 2 * sum(map(is_known, names)) <= max(header.known, 2):

@@ -24,10 +24,15 @@ from perfcal_runtime.records import escape_cell, unescape_cell
 SAMPLES = "samples.csv"
 #: Columns that are flags wherever they appear.
 FLAGS = ("transa", "transb", "trans", "side", "uplo", "diag", "beta", IMPLEMENTATION_FLAG)
+#: The column that names a row's further flags, with blanks between them. Without it, those could
+#: not be told from the remarks that a table keeps beside its timings.
+FURTHER_FLAGS = "variant_by"
 #: The columns that hold numbers, beside the dimensions.
 NUMBERS = ("time_s", "raw_s", "round", "at_s", "drift", "threads", "busy")
 #: The table's own columns, which no dimension or flag of a kernel may be named after.
-RESERVED = frozenset({"kernel", "device", "worker", "cache", IMPLEMENTATION_FLAG, *NUMBERS})
+RESERVED = frozenset(
+    {"kernel", "device", "worker", "cache", IMPLEMENTATION_FLAG, FURTHER_FLAGS, *NUMBERS}
+)
 #: Those, and what else other people's tables record beside the dimensions.
 METADATA = RESERVED.union(
     {"time_ms", "time_us", "time_ns", "seed", "alpha", "calls", "flops", "gflops", "timestamp"},
@@ -82,16 +87,26 @@ def load_samples(path: Path, numbers: Collection[str]) -> pd.DataFrame:
     return samples.rename(columns=unescape_cell)
 
 
+def further_flags(samples: pd.DataFrame) -> list[str]:
+    """The columns that any row names as its further flags."""
+    lists = samples[FURTHER_FLAGS].dropna().unique() if FURTHER_FLAGS in samples else ()
+    return list(dict.fromkeys(flag for each in lists for flag in str(each).split()))
+
+
 def rows_of(samples: pd.DataFrame, entries: Iterable[Entry]) -> NDArray[np.bool_]:
     """Which rows have the `Key` of one of the entries."""
     entries = list(entries)
     chosen = np.zeros(len(samples), dtype=bool)
     if samples.empty or not entries:
         return chosen
-    flags = [f for f in set(FLAGS).union(*(entry.variant for entry in entries)) if f in samples]
+    further = further_flags(samples)
+    named = {*FLAGS, FURTHER_FLAGS, *further}.union(*(entry.variant for entry in entries))
+    flags = [flag for flag in named if flag in samples]
     groups = samples.groupby(["kernel", "device", *flags], sort=False, dropna=False, observed=True)
     for (kernel, device, *cells), rows in groups.indices.items():
         given = {f: str(v) for f, v in zip(flags, cells, strict=True) if not pd.isna(v) and v != ""}
+        own = given.pop(FURTHER_FLAGS, "").split()
+        given = {f: v for f, v in given.items() if f in own or f not in further}
         # One kernel's flag may be another's dimension.
         chosen[rows] = any(
             Key.of(entry)

@@ -79,7 +79,7 @@ def test_columns_may_be_lined_up_with_tabs_and_spaces_alike(tmp_path):
         (CLEAN.replace("transb", "time_s"), "time_s and time_ms both"),
         (CLEAN.replace(",k,", ",depth,"), "no column k; dgemm needs m, n, k"),
         (CLEAN.replace("transb", "m"), "two columns are called m"),
-        (CLEAN.replace("kernel", "name"), "--kernel"),
+        (CLEAN.replace("kernel", "label"), "--kernel"),
         (CLEAN.replace("dgemm,cpu,8", '"dgemm,cpu,8'), "line 3: a quotation mark"),
         ("kernel\tdevice\tn\ttime_us\ndpotrf\tcpu\t8\t1,234\n", "line 2: the comma in '1,234'"),
         ("kernel;device;n;time_us\ndpotrf;cpu;1.000;9\n", "line 2: the point in '1.000'"),

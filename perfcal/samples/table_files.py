@@ -1,0 +1,157 @@
+"""The kinds of file that hold a table: text, compressed text, JSON, Parquet and workbooks."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pandas.io.common import get_handle
+
+from perfcal.files import read_text
+from perfcal.samples.benchmark_json import tool_results, with_benchmark_arguments
+from perfcal.samples.csv_dialect import (
+    MAX_BYTES,
+    MAX_CELLS,
+    MAX_LINES,
+    Cells,
+    Known,
+    cells_of_frame,
+    cells_of_text,
+)
+from perfcal.units import format_bytes
+from perfcal_runtime.errors import InputError, ModelWarning
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+
+
+def read_cells(path: Path, is_known: Known, wanted: str) -> Cells:
+    """Read a table. `is_known` tells the column names that mark its header, such as `wanted`."""
+    suffix = path.suffix.casefold()
+    if suffix in (".parquet", ".pq"):
+        return _cells(path, _read_parquet(path))
+    if suffix in (".xlsx", ".xlsm"):
+        text = _read_workbook(path)
+    else:
+        text = _decompress(path) if suffix in _COMPRESSED else read_text(path, MAX_BYTES)
+    if _JSON_START.match(text):
+        return with_benchmark_arguments(_read_json(path, text))
+    return with_benchmark_arguments(cells_of_text(path, text, is_known, wanted))
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises for a damaged file into one message."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise _too_large(path, format_bytes(MAX_BYTES))
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except ImportError as error:
+        raise InputError(
+            f"reading {kind} needs the extra 'tables': pip install 'perfcal[tables]'"
+        ) from error
+    except Exception as error:
+        raise InputError(f"cannot read {path} as {kind} ({error}); save it again") from error
+
+
+def _too_large(path: Path, limit: str) -> InputError:
+    return InputError(f"{path} holds more than the limit of {limit}; split or thin it")
+
+
+def _require_within_limits(path: Path, rows: int, columns: int) -> None:
+    if rows > MAX_LINES or rows * columns > MAX_CELLS:
+        raise _too_large(path, f"{MAX_LINES:,} rows or {MAX_CELLS:,} cells")
+
+
+def _decompress(path: Path) -> str:
+    with (
+        _reading(path, "compressed text"),
+        get_handle(path, "r", compression="infer", encoding="utf-8-sig", errors="replace") as file,
+    ):
+        text: str = file.handle.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise _too_large(path, format_bytes(MAX_BYTES))
+    if "\0" in text:
+        raise InputError(f"{path} does not hold UTF-8 text; unpack it, and give the table inside")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    with _reading(path, "Parquet"):
+        from pyarrow import parquet
+
+        metadata = parquet.read_metadata(path)
+        _require_within_limits(path, metadata.num_rows, metadata.num_columns)
+        return pd.read_parquet(path)
+
+
+def _read_workbook(path: Path) -> str:
+    """The first sheet as CSV, so that titles above its header are passed over as in any text."""
+    with _reading(path, "an Excel workbook"), pd.ExcelFile(path, engine="openpyxl") as book:
+        first, *others = book.sheet_names
+        sheet = book.parse(first, header=None, dtype=object, na_filter=False, nrows=MAX_LINES + 1)
+    if others:
+        message = f"{path} has {len(others) + 1} sheets, and only the first, {first!r}, is read"
+        warnings.warn(message, ModelWarning, stacklevel=2)
+    return str(sheet.to_csv(header=False, index=False, lineterminator="\n"))
+
+
+def _read_json(path: Path, text: str) -> Cells:
+    with _reading(path, "JSON"):
+        document = _parse_json(text)
+    try:
+        if results := tool_results(document):
+            cells = _cells(path, pd.DataFrame(results.records))
+            return replace(cells, sizes=results.sizes, settings=results.settings)
+        return _cells(path, _frame_of_json(document))
+    except InputError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"cannot read {path}: it is neither a list of records nor the whole output of Google "
+            f"Benchmark, NVBench or Kernel Tuner ({type(error).__name__}: {error})"
+        ) from error
+
+
+def _parse_json(text: str) -> Any:
+    text = text.strip()
+    if text.endswith(",") and '"tune_params_keys"' in text:
+        # Kernel Tuner closes its cache file only when the tuning has ended.
+        return json.loads(text.removesuffix(",") + "}}")
+    if re.match(r"\{.*\}\s*\n\s*\{", text):
+        return [json.loads(line) for line in text.split("\n") if line.strip()]
+    return json.loads(text)
+
+
+def _frame_of_json(document: Any) -> pd.DataFrame:
+    """Records, an object with one list of records, or the columns that pandas writes."""
+    if isinstance(document, list):
+        return pd.json_normalize(document)
+    if {"columns", "data"} <= document.keys():
+        return pd.DataFrame(document["data"], columns=document["columns"])
+    lists = [
+        value
+        for value in document.values()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    return pd.json_normalize(lists[0]) if len(lists) == 1 else pd.DataFrame(document)
+
+
+def _cells(path: Path, frame: pd.DataFrame) -> Cells:
+    _require_within_limits(path, *frame.shape)
+    cells = cells_of_frame(frame, str(path))
+    for position in cells.frame.select_dtypes(include=[object], exclude=["string"]):
+        # A cell may be a list, which could not be compared with other cells.
+        cells.frame[position] = cells.frame[position].map(str, na_action="ignore")
+    return cells

@@ -1,0 +1,279 @@
+"""Which column of a table gives the time of one call, and in what unit."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from perfcal.samples.columns import Rows, Table
+from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of
+from perfcal_runtime.errors import InputError
+
+Floats = NDArray[np.float64]
+#: The flops of some rows, with NaN where they are not known.
+FlopCounter = Callable[[Rows], Floats]
+
+TIME_COLUMNS = "time_s, time_ms, time_us or time_ns"
+_SECONDS_RANGE = (1e-12, 1e9)
+_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_FLOPS = {"mflops": 1e6, "gflops": 1e9, "tflops": 1e12}
+
+_UNIT = r"(?P<prefix>m|u|n|milli|micro|nano|)s(?:ecs?|econds?)?"
+_WORDS = "time|duration|elapsed|runtime|latency|wall|walltime"
+_TYPICAL = "median|mean|avg|average"
+#: Our own names for the time, which go before any other.
+TIME = re.compile(rf"time_?(?:in_)?{_UNIT}|seconds")
+_TIMELIKE = re.compile(rf"(?:.*_)?(?:{_WORDS})(?:_.*)?")
+_TIME_WITH_UNIT = re.compile(
+    rf"(?:(?:.*_)?(?:{_WORDS}|{_TYPICAL}|min|total|kernel|gpu|cpu|t)(?:_.*)?_)?(?!s$){_UNIT}"
+    r"(?:_per_(?:call|iter|iteration|op))?"
+)
+_SUFFIXED_SECONDS = re.compile(rf"(?:.*_)?(?:{_WORDS}|{_TYPICAL})(?:_.*)?_s")
+_RATE = re.compile(r"(?:.*_)?([mgt])flop(?:s|s?_(?:per_)?s(?:ec)?)")
+#: Words of a column that is about something else than the kernel's time or rate.
+_ASIDE = re.compile(
+    r"(?:^|_)(?:ref|reference|baseline|peak|std|stddev|stdev|var|err|error|noise|max|start|end"
+    r"|stamp|compile|setup|unit|limit)(?:_|$)"
+)
+_CALL_COUNT = re.compile(
+    r"(?:n_?|num_|hot_)?(?:iterations|iters|reps|repeats|repetitions|loops)|n_?(?:iter|rep|calls)"
+)
+_UNIT_COLUMNS = ("time_unit", "unit", "units")
+
+_CHECKED_ROWS = 200
+_RATE_AGREEMENT = 1.15  # tools count the lower-order flops differently, and round what they print
+# Units lie 1,000-fold apart, so a rough best rate of each kind of device tells which is likely.
+_TYPICAL_CPU_RATE, _TYPICAL_GPU_RATE = 6e10, 6e13
+
+
+@dataclass(frozen=True)
+class TimeColumn:
+    """Where the time is. The unit is one of time or of rate, or the column that holds it."""
+
+    position: int
+    unit: str
+    divisor: str | None = None  # the column with the number of calls that the time is a total of
+    doubt: str | None = None  # a warning that the time may be such a total
+
+
+def is_timing(name: str) -> bool:
+    """Whether a column's name is that of a time or a rate."""
+    return bool(_unit_in(name) or _TIMELIKE.fullmatch(name) or _RATE.fullmatch(name))
+
+
+def is_time_word(name: str) -> bool:
+    """Whether a column's name says that it is a time. A bare `ns` may also be a size."""
+    return bool(TIME.fullmatch(name) or _TIMELIKE.fullmatch(name) or _RATE.fullmatch(name))
+
+
+def call_count(table: Table) -> str | None:
+    """The column that says how many calls were timed together, if all rows have several."""
+    for position, name in enumerate(table.names):
+        if _CALL_COUNT.fullmatch(name):
+            counts = _numbers(table, position)
+            if (counts > 1).any() and not (counts < 1).any():
+                return name
+    return None
+
+
+def stated_time(table: Table, option: str) -> TimeColumn:
+    """The meaning of `--time COLUMN:UNIT` or `--time COLUMN/CALLS:UNIT`."""
+    title, colon, spelled = option.rpartition(":")
+    if not colon:
+        title, spelled = option, _unit_in(column_name(option)) or option
+    rate = _RATE.fullmatch(column_name(spelled))
+    unit = f"{rate[1]}flops" if rate else _plain_unit(spelled)
+    if unit is None:
+        units = ", ".join([*_PER_SECOND, *_FLOPS])
+        raise InputError(f"--time: expected COLUMN:UNIT with one of {units}, got {option!r}")
+    divisor = None
+    if title not in table and "/" in title:
+        title, _, divisor = title.rpartition("/")
+        table.require(divisor, "--time")
+    table.require(title, "--time")
+    titles = table.cells.titles
+    position = titles.index(title) if title in titles else table.names.index(column_name(title))
+    return TimeColumn(position, unit, divisor)
+
+
+def find_time(table: Table, flops: FlopCounter, on_gpu: bool) -> TimeColumn:
+    """The time by the names of the columns. If they leave it open, the error proposes `--time`."""
+    names = table.names
+    own = [at for at, name in enumerate(names) if TIME.fullmatch(name)]
+    if len({names[at] for at in own}) == 1 and len(_rates(table, aside=True)) > 1:
+        own = own[:1]  # testers print the time and rate of a reference after their own
+    if len(own) > 1:
+        raise _several(table, own)
+    about_kernel = [at for at, name in enumerate(names) if not _ASIDE.search(name)]
+    with_unit = own or _preferred(table, [at for at in about_kernel if _unit_in(names[at])])
+    if len(with_unit) > 1:
+        raise _several(table, with_unit)
+    if with_unit:
+        return _with_calls(table, with_unit[0], _unit_in(names[with_unit[0]]) or "s", flops)
+    if bare := _preferred(table, [at for at in about_kernel if _TIMELIKE.fullmatch(names[at])]):
+        return _without_unit(table, bare, flops, on_gpu)
+    if rates := _rates(table):
+        return TimeColumn(rates[0], _rate_unit(names[rates[0]]))
+    titles = ", ".join(title for title in table.cells.titles if title)
+    raise InputError(
+        f"{table.cells.header}: no column holds the time; name it {TIME_COLUMNS}, or give "
+        f"--time COLUMN:UNIT with one of {titles}"
+    )
+
+
+def read_seconds(table: Table, time: TimeColumn, flops: FlopCounter) -> Floats:
+    """The time of one call in each row. Rows without a usable one are rejected."""
+    name, values = table.names[time.position], _numbers(table, time.position)
+    table.reject(np.flatnonzero(~(values > 0)), f"{name} is not a positive number")
+    with np.errstate(all="ignore"):
+        if time.unit in _FLOPS:
+            seconds = flops(np.arange(len(values))) / (values * _FLOPS[time.unit])
+            cause = f"no time follows from {name}, as the call's flops are unknown; give --time"
+            table.reject(np.flatnonzero(np.isnan(seconds)), cause)
+        elif time.unit in _PER_SECOND:
+            seconds = values / _PER_SECOND[time.unit]
+        else:
+            units = map_cells(
+                table[time.unit], lambda cell: _PER_SECOND.get(_plain_unit(cell) or "")
+            )
+            table.reject(np.flatnonzero(pd.isna(units)), f"{time.unit} is not s, ms, us or ns")
+            seconds = values / units.astype(float)
+        if time.divisor:
+            calls = numbers_of(table[time.divisor], table.mark)
+            table.reject(np.flatnonzero(~(calls >= 1)), f"{time.divisor} is not a number of calls")
+            seconds = seconds / calls
+    least, most = _SECONDS_RANGE
+    outside = np.flatnonzero(~((seconds >= least) & (seconds <= most)))
+    table.reject(outside, f"{name} is not between {least:g} and {most:g} seconds")
+    return seconds
+
+
+def _numbers(table: Table, position: int) -> Floats:
+    return numbers_of(table.cells.frame[position], table.mark)
+
+
+def _plain_unit(text: str) -> str | None:
+    """`us` for `µs`, `usec` or `microseconds`."""
+    match = re.fullmatch(_UNIT, column_name(text))
+    return _short_unit(match["prefix"]) if match else None
+
+
+def _short_unit(prefix: str | None) -> str:
+    return ("u" if prefix == "micro" else (prefix or "")[:1]) + "s"
+
+
+def _unit_in(name: str) -> str | None:
+    """The unit in the name of a time, such as `latency_ms` or `us`."""
+    if match := TIME.fullmatch(name) or _TIME_WITH_UNIT.fullmatch(name):
+        return _short_unit(match["prefix"])
+    return "s" if _SUFFIXED_SECONDS.fullmatch(name) else None
+
+
+def _rate_unit(name: str) -> str:
+    return _RATE.sub(r"\1flops", name)
+
+
+def _rates(table: Table, aside: bool = False) -> list[int]:
+    return [
+        at
+        for at, name in enumerate(table.names)
+        if _RATE.fullmatch(name) and (aside or not _ASIDE.search(name))
+    ]
+
+
+def _preferred(table: Table, positions: Sequence[int]) -> list[int]:
+    """Of several times, those that best stand for one call. Repeated titles count once."""
+    best = [at for at in positions if table.names.index(table.names[at]) == at]
+    best = [at for at in best if (_numbers(table, at) > 0).any()] or best
+    # A bare unit, then the device's or the wall's clock, then a typical value.
+    for pattern in (f"^{_UNIT}$", "(^|_)(gpu|real|wall)(_|$)", "median", _TYPICAL):
+        best = [at for at in best if re.search(pattern, table.names[at])] or best
+    return best
+
+
+def _option(table: Table, position: int, unit: str, divisor: str | None = None) -> str:
+    per_call = f"/{table.title(divisor)}" if divisor else ""
+    return f"--time {shlex.quote(f'{table.cells.titles[position]}{per_call}:{unit}')}"
+
+
+def _several(table: Table, positions: Sequence[int]) -> InputError:
+    names = [table.names[at] for at in positions]
+    options = dict.fromkeys(
+        _option(table, at, _unit_in(table.names[at]) or "s") for at in positions
+    )
+    return InputError(
+        f"{table.cells.header}: {' and '.join(names)} {'both' if len(names) == 2 else 'all'} "
+        f"give the time; choose with {' or '.join(options)}"
+    )
+
+
+def _checked_rows(table: Table, position: int) -> Rows:
+    rows = np.flatnonzero(table.usable & (_numbers(table, position) > 0))
+    return rows[:: len(rows) // _CHECKED_ROWS + 1]
+
+
+def _rate_agrees(table: Table, time: TimeColumn, flops: FlopCounter) -> bool:
+    """Whether the table's rate, if it has one, follows from the time read in this way."""
+    rates = _rates(table)
+    if not rates:
+        return False
+    rows = _checked_rows(table, time.position)
+    seconds = _numbers(table, time.position)[rows] / _PER_SECOND[time.unit]
+    rate = _numbers(table, rates[0])[rows] * _FLOPS[_rate_unit(table.names[rates[0]])]
+    with np.errstate(all="ignore"):
+        if time.divisor:
+            seconds = seconds / numbers_of(table[time.divisor], table.mark)[rows]
+        gaps = np.abs(np.log(rate * seconds / flops(rows)))
+    return bool(len(gaps)) and bool(np.mean(gaps < np.log(_RATE_AGREEMENT)) > 0.5)
+
+
+def _with_calls(table: Table, position: int, unit: str, flops: FlopCounter) -> TimeColumn:
+    """The time, which beside a number of calls may be that of one call or of all."""
+    single = TimeColumn(position, unit)
+    calls = call_count(table)
+    says_single = re.search(rf"(^|_)({_TYPICAL}|min|per)(_|$)", table.names[position])
+    if calls is None or says_single or _rate_agrees(table, single, flops):
+        return single
+    if _rate_agrees(table, total := TimeColumn(position, unit, calls), flops):
+        return total
+    doubt = (
+        f"{table.cells.titles[position]} is taken as the time of one call, but may be the total "
+        f"of {table.title(calls)} calls; if it is, give {_option(table, position, unit, calls)}, "
+        f"and if not, {_option(table, position, unit)}"
+    )
+    return TimeColumn(position, unit, doubt=doubt)
+
+
+def _without_unit(
+    table: Table, positions: Sequence[int], flops: FlopCounter, on_gpu: bool
+) -> TimeColumn:
+    """A time whose title has no unit. Another column or the rate may tell it."""
+    position = positions[0]
+    for name in _UNIT_COLUMNS:
+        if len(positions) == 1 and name in table and any(map(_plain_unit, table.distinct(name))):
+            return TimeColumn(position, name)
+    for reading in (TimeColumn(at, unit) for at in positions for unit in _PER_SECOND):
+        if _rate_agrees(table, reading, flops):
+            return reading
+    rows = _checked_rows(table, position)
+    rates = flops(rows) / _numbers(table, position)[rows]
+    likely, reason = "s", ""
+    if (rates > 0).any():
+        best = float(np.nanmax(rates))
+        typical = _TYPICAL_GPU_RATE if on_gpu else _TYPICAL_CPU_RATE
+        likely = min(_PER_SECOND, key=lambda unit: abs(np.log(best * _PER_SECOND[unit] / typical)))
+        reason = (
+            f", which makes the best rate about {best * _PER_SECOND[likely] / 1e9:,.0f} GFlop/s"
+        )
+    others = ", ".join(unit for unit in _PER_SECOND if unit != likely)
+    raise InputError(
+        f"{table.cells.header}: column {table.cells.titles[position]!r} has no known time unit; "
+        f"give {_option(table, position, likely)} if it is in {likely}{reason} "
+        f"(the other units are {others})"
+    )
