@@ -148,7 +148,8 @@ def _parse_name(run: Mapping[str, Any]) -> Record:
     else:
         suffix = found[0] if (found := _AGGREGATE.search(name)) else ""
         name = name.removesuffix(suffix)
-    labels, arguments = [], {}
+    labels: list[str] = []
+    arguments: dict[str, str] = {}
     for part in name.split("/"):
         if _RUN_OPTION.fullmatch(part):
             continue

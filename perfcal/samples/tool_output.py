@@ -132,7 +132,8 @@ def _variant_columns(table: Table, by: Sequence[str]) -> dict[str, NDArray[Any]]
         for flag in dict.fromkeys(" ".join(table.distinct(FURTHER_FLAGS)).split()):
             if flag in table and flag != TYPE_FLAG:
                 named = map_cells(table[FURTHER_FLAGS], partial(_lists, flag)).astype(bool)
-                variants[flag] = np.where(named, map_cells(table[flag], _flag_cell), None)
+                variants[flag] = map_cells(table[flag], _flag_cell)
+                variants[flag][~named] = None
     for title in by:
         table.require(title, "--by")
         if column_name(title) not in ("kernel", "device", TYPE_FLAG, *FLAGS):

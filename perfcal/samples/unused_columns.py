@@ -104,7 +104,7 @@ def _effect(title: str, column: pd.Series, within: Floats, shape_of: Codes) -> _
         residuals = residuals - _means(residuals, shape_of)[shape_of]
     repeats = len(within) - shape_of.max() - 1
     spent = len(values) - 1
-    before, after = within @ within, max(residuals @ residuals, 1e-30)
+    before, after = float(within @ within), max(float(residuals @ residuals), 1e-30)
     if not 0 < spent < repeats:
         return _Effect(title, 0.0, 1.0, pd.Series(logs, index=values))
     unexplained = after / (repeats - spent)
