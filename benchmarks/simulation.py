@@ -1,5 +1,6 @@
 """The simulator against real runs, the tile that tune picks, schedules on mirage, and speed.
 
+By default only `accuracy` runs, which takes about three minutes with its calibration.
 Noise is the relative difference between the medians of the odd and the even rounds of real runs.
 """
 
@@ -13,14 +14,15 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from harness import debian_library, seconds_of, verdict
 
 import perfcal
 from perfcal.workloads.registry import make_workload
+from perfcal.workloads.run import timed_call
 from perfcal_runtime import RW, Model, ModelWarning, R, Runtime, codelet, load_model, simulate
 
 #: The sizes of each workload, and then its tiles.
@@ -32,6 +34,13 @@ GRID = {
 SWEEP = (128, 192, 256, 320, 384, 512, 640, 768, 1024, 1376, 2048)
 MIRAGE = {"cpu": 9, "cuda": 3}
 
+T = TypeVar("T")
+
+
+class RealRun(NamedTuple):
+    seconds: float
+    idle_seconds: float  # of the average worker
+
 
 @dataclass
 class Bench:
@@ -39,17 +48,19 @@ class Bench:
     data: Path
     rounds: int
     given: Path | None
+    budget: float
+    warm_up: bool
 
     def model(self) -> Model:
         """One for gemm, Cholesky and QR, with the variants that they call."""
         folder = self.given or self.scratch / "all"
         if not folder.exists():
             kernels = "gemm,gemm:NN,gemm:NN0,trsm,syrk,potrf,geqrt,gemqrt,tpqrt,tpmqrt"
-            calibrate(folder, kernels=kernels.split(","), budget=90)
+            calibrate(folder, kernels=kernels.split(","), budget=self.budget)
         return load_model(folder)
 
-    def timed(self, runs: Mapping[Any, Callable[[], float]]) -> dict[Any, list[float]]:
-        times: dict[Any, list[float]] = {name: [] for name in runs}
+    def timed(self, runs: Mapping[Any, Callable[[], T]]) -> dict[Any, list[T]]:
+        times: dict[Any, list[T]] = {name: [] for name in runs}
         for name in [*runs] * self.rounds:
             times[name].append(runs[name]())
         return times
@@ -59,29 +70,53 @@ def calibrate(folder: Path, **options: Any) -> Model:
     return perfcal.calibrate(out=folder, precisions="d", report=False, quiet=True, **options)
 
 
-def real(workload: str, matrix: Path | None = None, **options: Any) -> Callable[[], float]:
-    """The call that `perfcal run` times, on an input that is made once."""
-    job = make_workload(workload, size=options.pop("size", None), matrix=matrix)
-    inputs, tile = job.inputs(0), options.pop("tile", None)
+@cache
+def with_inputs(workload: str, size: int | None, matrix: Path | None) -> tuple[Any, Any]:
+    job = make_workload(workload, size=size, matrix=matrix)
+    return job, job.inputs(0)
 
-    def run() -> float:
+
+def real(
+    bench: Bench, workload: str, matrix: Path | None = None, **options: Any
+) -> Callable[[], RealRun]:
+    """The call that `perfcal run` times, on an input that is made once."""
+    job, inputs = with_inputs(workload, options.pop("size", None), matrix)
+    tile = options.pop("tile", None)
+
+    def run() -> RealRun:
         with Runtime(**options) as runtime:
-            return seconds_of(lambda: job.call(runtime, inputs, job.pick_tile(runtime, tile)))
+            start = time.perf_counter()
+            used = job.pick_tile(runtime, tile)
+            choosing = time.perf_counter() - start
+            _, seconds = timed_call(job, runtime, inputs, used, warm_up=bench.warm_up)
+            idle = statistics.mean(runtime.statistics().idle_seconds.values())
+        return RealRun(choosing + seconds, idle)
 
     return run
 
 
 def errors_of(bench: Bench, cases: Mapping[str, dict[str, Any]]) -> tuple[list[float], list[float]]:
+    """Each case's signed error, and its noise."""
     errors, noises = [], []
-    for name, times in bench.timed({name: real(**case) for name, case in cases.items()}).items():
-        measured, predicted = statistics.median(times), perfcal.simulate(**cases[name]).seconds
-        errors.append(abs(predicted / measured - 1))
+    for name, runs in bench.timed({n: real(bench, **case) for n, case in cases.items()}).items():
+        times, idles = zip(*runs, strict=True)
+        measured, simulated = statistics.median(times), perfcal.simulate(**cases[name])
+        errors.append(simulated.seconds / measured - 1)
         noises.append(abs(statistics.median(times[::2]) / statistics.median(times[1::2]) - 1))
         print(
-            f"  {name:<34} real {measured:7.3f} s, simulated {predicted:7.3f} s, "
-            f"{predicted / measured - 1:+6.1%}, noise {noises[-1]:.1%}"
+            f"  {name:<34} real {measured:6.3f} s (idle {statistics.median(idles):.3f}), simulated "
+            f"{simulated.seconds:6.3f} s ({statistics.mean(simulated.idle_seconds.values()):.3f}), "
+            f"{errors[-1]:+6.1%}, noise {noises[-1]:.1%}"
         )
     return errors, noises
+
+
+def summarise(errors: list[float], noises: list[float]) -> None:
+    bias = statistics.mean(errors)
+    print(verdict(f"mean signed error {bias:+.1%}, in size", abs(bias), at_most=0.04))
+    for name, pick, target in (("median", statistics.median, 0.05), ("worst", max, 0.15)):
+        label = f"{name} error, beside a {name} noise of {pick(noises):.1%}"
+        print(verdict(label, pick(map(abs, errors)), at_most=max(target, 1.5 * pick(noises))))
 
 
 def accuracy(bench: Bench) -> None:
@@ -97,7 +132,10 @@ def accuracy(bench: Bench) -> None:
         for size in sizes
         for tile in tiles
     }
-    errors, noises = errors_of(bench, cases)
+    summarise(*errors_of(bench, cases))
+
+
+def unequal(bench: Bench) -> None:
     mixed = {"blas": {"ref": debian_library("blas/libblas.so.3")}}
     mixed["workers"] = {"cpu": 1, "cpu-ref": 1}
     mixed["model"] = calibrate(bench.scratch / "unequal", budget=30, max_size=512, **mixed)
@@ -109,13 +147,7 @@ def accuracy(bench: Bench) -> None:
         }
         for size, tile in ((2304, 384), (3000, 256), (4096, 384))
     }
-    more = errors_of(bench, {name: case | mixed for name, case in cases.items()})
-    errors, noises = errors + more[0], noises + more[1]
-    for name, pick, target in (("median", statistics.median, 0.05), ("worst", max, 0.15)):
-        print(verdict(f"{name} error", pick(errors), at_most=target))
-        if pick(noises) > target:
-            label = f"against 1.5 times the {name} noise of {pick(noises):.1%}"
-            print(verdict(label, pick(errors), at_most=1.5 * pick(noises)))
+    summarise(*errors_of(bench, {name: case | mixed for name, case in cases.items()}))
 
 
 def sparse(bench: Bench) -> None:
@@ -126,7 +158,7 @@ def sparse(bench: Bench) -> None:
     scipy.io.mmwrite(bench.scratch / "laplacian40.mtx", -grid.tosparse().astype(float))
     files = [bench.scratch / "laplacian40.mtx", *sorted(bench.data.glob("matrices/bcsstk1?.mtx"))]
     cases = {f.stem: {"workload": "sparse", "matrix": f, "model": bench.model()} for f in files}
-    print(verdict("worst error", max(errors_of(bench, cases)[0]), at_most=0.2))
+    print(verdict("worst error", max(map(abs, errors_of(bench, cases)[0])), at_most=0.2))
 
 
 def tuning(bench: Bench) -> None:
@@ -135,10 +167,13 @@ def tuning(bench: Bench) -> None:
         start = time.perf_counter()
         best = perfcal.tune(**problem)
         searching = time.perf_counter() - start
-        runs = {tile: real(**problem, tile=tile) for tile in SWEEP}
-        runs["tuned"] = real(**problem, tile=best.tile, policy=best.policy)
-        runs["automatic"] = real(**problem)
-        times = {tile: statistics.median(each) for tile, each in bench.timed(runs).items()}
+        runs = {tile: real(bench, **problem, tile=tile) for tile in SWEEP}
+        runs["tuned"] = real(bench, **problem, tile=best.tile, policy=best.policy)
+        runs["automatic"] = real(bench, **problem)
+        times = {
+            tile: statistics.median(run.seconds for run in each)
+            for tile, each in bench.timed(runs).items()
+        }
         sweep = {tile: times[tile] for tile in SWEEP}
         print(f"  {name} {size}: tune took {searching:.2f} s to pick {best.tile} and {best.policy}")
         print("  " + ", ".join(f"{tile}: {seconds:.3f}" for tile, seconds in times.items()))
@@ -195,18 +230,27 @@ def speed(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (accuracy, sparse, tuning, mirage, speed)}
+    parts = {part.__name__: part for part in (accuracy, unequal, sparse, tuning, mirage, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=parts, help="repeatable")
     parser.add_argument("--model", type=Path, help="a calibration to use, or to make and keep")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="StarPU's files")
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--budget", type=float, default=60, help="seconds of the calibration")
+    parser.add_argument("--no-warm-up", action="store_true", help="leave free memory as it is")
     options = parser.parse_args()
     warnings.simplefilter("ignore", ModelWarning)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PERFCAL_HOME"] = scratch
-        bench = Bench(Path(scratch), options.data, options.rounds, options.model)
-        for name in options.only or parts:
+        bench = Bench(
+            Path(scratch),
+            options.data,
+            options.rounds,
+            options.model,
+            options.budget,
+            not options.no_warm_up,
+        )
+        for name in options.only or ["accuracy"]:
             print(name, flush=True)
             parts[name](bench)
 

@@ -1,54 +1,78 @@
-"""What the runtime adds to the kernels' own time, which a simulation needs."""
+"""What the runtime adds to the kernels' own time, which a simulation needs.
+
+It is timed on linalg's own tasks and calls. Passes over memory count the CPU time of their thread,
+so that other programs on the machine disturb them less.
+"""
 
 from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal_runtime import RW, R, Runtime, W, codelet
+from perfcal_runtime import RW, R, Runtime, codelet, kernels, linalg
 from perfcal_runtime.devices import Machine
-from perfcal_runtime.linalg.graph import TaskGraph
-from perfcal_runtime.runtime import SessionRuntime
+from perfcal_runtime.executors.task_costs import FLUSHING_BYTES
+from perfcal_runtime.linalg.elementwise import CHECK, COPY, Origin
+from perfcal_runtime.runtime import SessionRuntime, session_of
 from perfcal_runtime.session import threaded_session
 
 _REPEATS = 3
-_TASKS = 400
-#: Of the copied matrix: past the caches, and past the size from which malloc maps fresh pages.
-_ROWS, _TILE, _TILES_PER_WORKER, _MOST_COLUMNS = 2560, 512, 2, 16384
+_TASKS = 200
+#: Two tiles make `FLUSHING_BYTES`. The matrix is past the caches, and past the size from which
+#: malloc maps fresh pages.
+_TILE = int((FLUSHING_BYTES / 16) ** 0.5)
+_TILE_ROWS, _LEAST_TILE_COLUMNS, _MOST_TILE_COLUMNS = 8, 6, 48
+_ORIGIN = Origin("the matrix", 0, 0)
+
+Tile = NDArray[Any]
 
 
 class RuntimeCosts(NamedTuple):
+    """The fields of the same names in a model's `Device`."""
+
     task_seconds: float = 0.0
     copy_bandwidth: float | None = None
     submit_seconds: float = 0.0
+    cold_task_seconds: float = 0.0
+    step_seconds: float = 0.0
+    scan_bandwidth: float | None = None
+    touch_bandwidth: float | None = None
+
+
+def measure_runtime_costs(machine: Machine) -> RuntimeCosts:
+    """Time empty tasks, small linalg calls, and passes over tiles, on the CPU workers."""
+    # On SciPy's BLAS, since the user's may be one that crashes.
+    specs = (replace(worker, blas=None) for worker in machine.workers if worker.kind == "cpu")
+    cores = Machine(workers=tuple(specs))
+    if not cores.workers:
+        return RuntimeCosts()
+    with SessionRuntime(threaded_session(cores)) as runtime:
+        task = statistics.median(_seconds_per_task(runtime) for _ in range(_REPEATS))
+        passes = np.array([_passes(runtime) for _ in range(_REPEATS)])
+    # The least, since a hypervisor may have had to map some of the pages, at many times the cost.
+    touch = float(passes[:, 0].min())
+    _, copy, scan, cold = np.median(passes, axis=0).tolist()
+    submit, step = np.median([_call_costs(cores) for _ in range(_REPEATS)], axis=0).tolist()
+    return RuntimeCosts(
+        task_seconds=task,
+        copy_bandwidth=1 / (touch + copy),
+        submit_seconds=submit,
+        cold_task_seconds=max(cold, task),
+        step_seconds=step,
+        scan_bandwidth=1 / scan,
+        touch_bandwidth=1 / touch,
+    )
 
 
 @codelet(modes=(R, R, RW), dims=("m", "n"))
 def _nothing(a: object, b: object, c: object, alpha: float) -> None:
     """As many operands as a gemm, and no work."""
-
-
-@codelet(modes=(R, W))
-def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
-    np.copyto(target, source)
-
-
-def measure_runtime_costs(machine: Machine) -> RuntimeCosts:
-    """Time empty tasks, and tiles being copied into a new matrix, on the machine's CPU workers."""
-    cores = tuple(worker for worker in machine.workers if worker.kind == "cpu")
-    if not cores:
-        return RuntimeCosts()
-    columns = min(max(len(cores), 2) * _TILES_PER_WORKER * _TILE, _MOST_COLUMNS)
-    matrix = np.ones((_ROWS, columns), order="F")
-    with SessionRuntime(threaded_session(Machine(workers=cores))) as runtime:
-        task = statistics.median(_seconds_per_task(runtime) for _ in range(_REPEATS))
-        copy = statistics.median(_copy_seconds(runtime, matrix) for _ in range(_REPEATS))
-        submit = statistics.median(_seconds_to_submit(runtime) for _ in range(_REPEATS))
-    return RuntimeCosts(task, matrix.nbytes / (copy * len(cores)), submit)
 
 
 def _seconds_per_task(runtime: Runtime) -> float:
@@ -61,29 +85,75 @@ def _seconds_per_task(runtime: Runtime) -> float:
     return (time.perf_counter() - start) / _TASKS
 
 
-def _seconds_to_submit(runtime: Runtime) -> float:
-    """As linalg does it, with a pass over the graph for priorities. No task can start meanwhile."""
-    gate, *tiles = (runtime.register(shape=(1, 1)) for _ in range(16))
-    runtime.acquire(gate)
-    start = time.perf_counter()
-    graph = TaskGraph(runtime)
-    for step in range(_TASKS):
-        graph.add(_nothing, gate, tiles[step % 3], tiles[3 + step % 12], args={"alpha": 1.0})
-    graph.submit()
-    seconds = time.perf_counter() - start
-    runtime.release(gate)
-    runtime.wait()
-    return seconds / _TASKS
+def _call_costs(cores: Machine) -> tuple[float, float]:
+    """The calling thread's seconds for each task of a linalg call, and for each of its steps."""
+
+    def product(tiles: int) -> tuple[float, int, int]:
+        a = np.ones((4 * tiles, 4 * tiles), order="F")
+        with SessionRuntime(threaded_session(cores)) as runtime:  # one that has cached nothing
+            start = time.thread_time()
+            linalg.matmul(runtime, a, a, tile=4)
+            seconds, scheduler = time.thread_time() - start, session_of(runtime).scheduler
+            return seconds, scheduler.calls, scheduler.submitted - scheduler.calls
+
+    (short, few, steps), (long, many, _) = product(2), product(5)
+    submit = max(long - short, 0.0) / (many - few)
+    return submit, max(short - few * submit, 0.0) / steps
 
 
-def _copy_seconds(runtime: Runtime, matrix: NDArray[Any]) -> float:
-    source, target = runtime.register(matrix), runtime.register(shape=matrix.shape)
-    sources, targets = runtime.partition(source, _TILE), runtime.partition(target, _TILE)
-    start = time.perf_counter()
-    for pair in zip(sources.T.ravel().tolist(), targets.T.ravel().tolist(), strict=True):
-        runtime.submit(_copy, *pair)
+def _touch(*tiles: Tile) -> None:
+    for tile in tiles:
+        tile[0] = tile[-1] = 1  # a column of a tile lies on two pages at most
+
+
+def _copy(source: Tile, target: Tile) -> None:
+    COPY(source, target, transposed=(False, False), origin=_ORIGIN)
+
+
+def _scan(*tiles: Tile) -> None:
+    for tile in tiles:
+        CHECK(tile, transposed=False, origin=_ORIGIN)
+
+
+@codelet(modes=(RW, RW))
+def _timed(first: Tile, second: Tile, *, work: Callable[[Tile, Tile], object]) -> float:
+    start = time.thread_time()
+    work(first, second)
+    return time.thread_time() - start
+
+
+@codelet(modes=(RW, RW))
+def _flush_and_dispatch(first: Tile, second: Tile) -> tuple[float, float, float]:
+    """Gives its start and end, and what flushed caches add to the dispatch of a kernel."""
+    start, gemm, dispatches = time.thread_time(), kernels.get("dgemm"), []
+    operands = [np.ones((1, 1)) for _ in range(3)]
+    _copy(first, second)
+    for _ in range(2):
+        before = time.thread_time()
+        gemm(*operands)
+        dispatches.append(time.thread_time() - before)
+    _copy(second, first)
+    return start, time.thread_time(), dispatches[0] - dispatches[1]
+
+
+def _passes(runtime: Runtime) -> tuple[float, float, float, float]:
+    """The seconds to touch, copy and scan a byte of a new matrix, and the cost of a cold task."""
+    workers = session_of(runtime).workers
+    columns = min(max(2 * len(workers), _LEAST_TILE_COLUMNS), _MOST_TILE_COLUMNS)
+    matrix = runtime.register(shape=(_TILE_ROWS * _TILE, columns * _TILE))
+    tiles = runtime.partition(matrix, _TILE).T.ravel().tolist()
+    pairs = list(zip(tiles[: len(tiles) // 2], tiles[len(tiles) // 2 :], strict=True))
+
+    def seconds(work: Callable[[Tile, Tile], object]) -> float:
+        tasks = [runtime.submit(_timed, *pair, args={"work": work}) for pair in pairs]
+        runtime.wait()
+        # A thread's clock may be too coarse to see a pass, and a bandwidth must be finite.
+        return max(float(sum(task.result() for task in tasks)), 1e-6) / matrix.nbytes
+
+    touch, copy, scan = seconds(_touch), 2 * seconds(_copy), seconds(_scan)  # half is copied
+    # On one worker, since the waits of many for the interpreter are what a simulation works out.
+    tasks = [runtime.submit(_flush_and_dispatch, *each, on=workers[0].name) for each in pairs[:6]]
     runtime.wait()
-    seconds = time.perf_counter() - start
-    for handle in (source, target):
-        runtime.unregister(handle, write_back=False)
-    return seconds
+    starts, ends, dispatches = np.transpose([task.result() for task in tasks])
+    runtime.unregister(matrix, write_back=False)
+    return touch, copy, scan, float(np.median(starts[1:] - ends[:-1]) + np.median(dispatches))

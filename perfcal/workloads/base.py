@@ -63,6 +63,11 @@ class Workload(ABC):
     def nbytes(self) -> int:
         """The memory that a real run needs, inputs and result included."""
 
+    @property
+    def output_bytes(self) -> int:
+        """The part of `nbytes` that the call itself allocates."""
+        return self.nbytes
+
     def require_tile(self, tile: int) -> None:  # noqa: B027
         """Refuse, with no work, a tile that would make too many tasks."""
 

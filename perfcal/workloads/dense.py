@@ -56,6 +56,10 @@ class Dense(Workload):
     def nbytes(self) -> int:
         return (self.arguments + 1) * math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def output_bytes(self) -> int:
+        return self.nbytes - self.arguments * math.prod(self.shape) * self.dtype.itemsize
+
     def _probes(self) -> NDArray[Any]:
         columns = self.shape[1]
         if self.longest <= EXACT_SIZE or columns <= PROBES:

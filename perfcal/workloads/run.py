@@ -9,17 +9,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, getpagesize, getrlimit
+from typing import Any
+
+import numpy as np
 
 from perfcal.units import format_bytes
-from perfcal.workloads.base import Workload, whole_number
+from perfcal.workloads.base import Inputs, Workload, whole_number
 from perfcal.workloads.registry import make_workload
+from perfcal.workloads.simulate import program_of
 from perfcal_runtime import InputError, Model, Policy, Runtime, devices, load_model
 from perfcal_runtime.devices.cpu.topology import require_host_memory
 from perfcal_runtime.executors.dask.connection import Cluster
 from perfcal_runtime.linalg.arguments import tile_size
 from perfcal_runtime.policies import make_policy, policy_name
+from perfcal_runtime.policies.plan import forget_plans
 from perfcal_runtime.runtime import session_of
-from perfcal_runtime.simulation.run import simulate_once
+from perfcal_runtime.simulation.run import modelled_platform, simulate_once
 from perfcal_runtime.trace import Trace
 
 #: The address space of a thread that calls BLAS: its stack, its malloc arena and a packing buffer.
@@ -84,13 +89,11 @@ def run(
     ) as runtime:
         start = time.perf_counter()
         used = job.pick_tile(runtime, tile)
-        seconds = time.perf_counter() - start
+        choosing = time.perf_counter() - start
         predicted = _predict(job, runtime, used)
-        session_of(runtime).restart_clock()
-        start = time.perf_counter()
-        result = job.call(runtime, inputs, used)
-        seconds += time.perf_counter() - start
+        result, calling = timed_call(job, runtime, inputs, used)
         counts = runtime.statistics()
+    seconds = choosing + calling
     residual = job.residual(inputs, result)
     return Run(
         workload=job.name,
@@ -131,15 +134,32 @@ def require_memory(job: Workload, threads: int) -> None:
             )
 
 
+def timed_call(
+    job: Workload, runtime: Runtime, inputs: Inputs, tile: int, *, warm_up: bool = True
+) -> tuple[Any, float]:
+    """The result and the seconds of the call, with the search for a plan if the policy makes one.
+
+    A hypervisor may take back free memory within seconds. Mapping it again costs many times the
+    system's own first touch, and only in some runs, so `warm_up` has it mapped beforehand.
+    """
+    forget_plans()
+    if warm_up:
+        np.empty(job.output_bytes, np.uint8)[:: getpagesize()] = 0
+    session_of(runtime).restart_clock()
+    start = time.perf_counter()
+    result = job.call(runtime, inputs, tile)
+    return result, time.perf_counter() - start
+
+
 def _predict(job: Workload, runtime: Runtime, tile: int) -> float | None:
+    """What `simulate` gives for these workers. Where it would refuse, guesses fill the gaps."""
     if runtime.model is None:
         return None
-    scheduler = session_of(runtime).scheduler
-    # A policy holds the state of one run, so the simulation gets a copy.
-    run = simulate_once(
-        lambda simulated: job.call(simulated, job.stand_ins(), tile),
-        scheduler.platform,
-        copy.copy(scheduler.policy),
-        history=session_of(runtime).predictor.history,
-    )
+    scheduler, program = session_of(runtime).scheduler, program_of(job, tile)
+    # A policy holds the state of one run, so each simulation gets a copy.
+    try:
+        platform = modelled_platform(runtime.model, runtime.workers)
+        run = simulate_once(program, platform, copy.copy(scheduler.policy))
+    except InputError:
+        run = simulate_once(program, scheduler.platform, copy.copy(scheduler.policy))
     return job.serial_seconds + run.seconds

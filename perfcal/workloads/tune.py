@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import statistics
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from perfcal.workloads.base import Workload, whole_number
 from perfcal.workloads.registry import make_workload
-from perfcal.workloads.run import require_memory
+from perfcal.workloads.run import require_memory, timed_call
 from perfcal.workloads.simulate import model_for, program_of
 from perfcal_runtime import InputError, Model, Runtime
 from perfcal_runtime.core.platform import Platform
@@ -140,9 +139,7 @@ def _confirmed(
     times: dict[Trial, list[float]] = {trial: [] for trial in trials}
     for trial in [*trials] * REAL_ROUNDS:
         with Runtime(model, workers=workers, policy=trial.policy, blas=blas) as runtime:
-            start = time.perf_counter()
-            job.call(runtime, inputs, trial.tile)
-            times[trial].append(time.perf_counter() - start)
+            times[trial].append(timed_call(job, runtime, inputs, trial.tile)[1])
     medians = {trial: statistics.median(each) for trial, each in times.items()}
     ranked = sorted(medians, key=medians.__getitem__)
     return [replace(trial, measured_seconds=medians[trial]) for trial in ranked]

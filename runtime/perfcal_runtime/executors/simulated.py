@@ -2,7 +2,7 @@
 
 Three things take time. A worker runs one task at a time, for as long as the model says. A channel
 carries one transfer at a time. And the interpreter, which all workers share, is held for the
-measured cost of submitting, scheduling and dispatching each task.
+measured cost of submitting, scheduling and dispatching each task. See also `task_costs.py`.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from perfcal_runtime.core.handles import Transfer
+from perfcal_runtime.core.estimates import MAX_SHAPES, Call, Estimate
+from perfcal_runtime.core.handles import Handle, Transfer
 from perfcal_runtime.core.interfaces import Executor
 from perfcal_runtime.core.platform import Worker
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
+from perfcal_runtime.executors.task_costs import FreshPages, TaskCost, task_cost
 
 #: The seconds that a task's kernel really takes on a worker.
 Durations = Callable[[Task, Worker], float]
@@ -53,17 +55,17 @@ class SimulatedExecutor(Executor):
         self._serial = 0
         self._interpreter_free = 0.0
         self._calling_back = False
+        self._costs: dict[tuple[Call | None, Estimate], TaskCost] = {}
+        self._pages = FreshPages()
 
     def open(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         workers = scheduler.platform.workers
-        devices = [scheduler.platform.overheads(worker.spec) for worker in workers]
-        self._overhead = [device.task_seconds for device in devices]
-        self._latency = [device.launch_seconds for device in devices]
-        self._skew = [device.mean_over_median for device in devices]
+        self._devices = [scheduler.platform.overheads(worker.spec) for worker in workers]
         self._free = [0.0] * len(workers)
-        self._submitting = max(device.submit_seconds for device in devices)
-        self._paid_for = 0  # submissions
+        self._task_seconds = max(device.submit_seconds for device in self._devices)
+        self._step_seconds = max(device.step_seconds for device in self._devices)
+        self._paid_seconds = 0.0  # for the submissions so far
 
     def now(self) -> float:
         return self._now
@@ -73,11 +75,17 @@ class SimulatedExecutor(Executor):
 
     def start(self, task: Task, worker: Worker) -> None:
         index, dispatch, now = worker.index, task.estimate.profile.dispatch, self._now
+        device = self._devices[index]
+        cost = self._costs.get((task.call, task.estimate)) or self._cost(task, worker)
+        interpreter, factor, writes = cost
         taken = now if now > self._interpreter_free else self._interpreter_free
-        self._interpreter_free = launched = taken + self._overhead[index] + dispatch
-        arrival, free = launched + self._latency[index], self._free[index]
+        self._interpreter_free = launched = taken + interpreter
+        arrival, free = launched + device.launch_seconds, self._free[index]
         start = arrival if arrival > free else free
-        seconds = self._durations(task, worker) * self._skew[index]
+        seconds = self._durations(task, worker) * factor
+        if writes and device.touch_bandwidth:
+            fresh = sum(self._pages.touch(task.handles[position]) for position in writes)
+            seconds += fresh / device.touch_bandwidth
         self._free[index] = start + seconds
         self._at(start + seconds, self._finish, task, start - dispatch)
         period = self._scheduler.policy.review_seconds
@@ -91,9 +99,10 @@ class SimulatedExecutor(Executor):
 
     def block(self, done: Callable[[], bool], timeout: float | None) -> bool:
         events, deadline = self._events, math.inf if timeout is None else self._now + timeout
-        submitted, self._paid_for = self._scheduler.calls - self._paid_for, self._scheduler.calls
+        calls, steps = self._scheduler.calls, self._scheduler.submitted - self._scheduler.calls
+        owed = calls * self._task_seconds + steps * self._step_seconds
         taken = max(self._now, self._interpreter_free)
-        self._interpreter_free = taken + submitted * self._submitting
+        self._interpreter_free, self._paid_seconds = taken + owed - self._paid_seconds, owed
         while not done() and events:
             if events[0][0] > deadline:
                 self._now = deadline
@@ -101,6 +110,23 @@ class SimulatedExecutor(Executor):
             self._now, _, happen, subject, since = heapq.heappop(events)
             happen(subject, since)
         return True
+
+    def forget(self, handle: Handle) -> None:
+        self._pages.forget(handle)
+
+    def spend(self, seconds: float) -> None:
+        """Let time pass in which the calling thread computes, while the workers go on."""
+        end = self._now + seconds
+        self.block(lambda: False, seconds)
+        self._now = end
+
+    def _cost(self, task: Task, worker: Worker) -> TaskCost:
+        if len(self._costs) >= MAX_SHAPES:
+            self._costs.clear()
+        on_host = worker.memory is self._scheduler.platform.host
+        cost = task_cost(task, self._devices[worker.index], on_host=on_host)
+        self._costs[task.call, task.estimate] = cost
+        return cost
 
     def _at(
         self, time: float, happen: Callable[[Any, float], None], subject: Any, since: float

@@ -8,6 +8,7 @@ writer of each of its operands, and by the readers of what it writes.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,14 @@ import numpy as np
 from perfcal_runtime.codelets import SCRATCH, Codelet
 from perfcal_runtime.core.estimates import Call
 from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.platform import Platform
 from perfcal_runtime.core.task import NO_ARGS, Task
+from perfcal_runtime.devices.base import HOST, WorkerSpec
+from perfcal_runtime.devices.cpu.kind import CPU
 from perfcal_runtime.errors import InputError, TaskError
+from perfcal_runtime.executors.simulated import SimulatedExecutor
+from perfcal_runtime.perfmodel.history import History
+from perfcal_runtime.perfmodel.predictor import Predictor
 from perfcal_runtime.runtime import WINDOW, Runtime, session_of
 
 Step = tuple[Codelet, tuple[Handle, ...], Mapping[str, Any]]
@@ -98,6 +105,18 @@ class TaskGraph:
                     durations.append(known[call])
         return durations
 
+    @cached_property
+    def _host_predictor(self) -> Predictor:
+        """Predicts the calling thread as a worker of the CPU's default class."""
+        core = WorkerSpec(name="caller", device=CPU.name, kind=CPU.name, memory=HOST)
+        model = self._session.platform.model
+        return Predictor(Platform([core], model, capacities={}, can_run=lambda *_: True), History())
+
+    def _host_seconds(
+        self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
+    ) -> float:
+        return self._host_predictor.call(kernel, handles, args).best(CPU.name).initial_seconds()
+
     def _run_here(
         self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
     ) -> None:
@@ -110,7 +129,11 @@ class TaskGraph:
                 else:
                     operands.append(runtime.acquire(handle, mode))
                     held.append(handle)
-            self._session.compute_on_host(lambda: kernel(*operands, **args))
+            executor = self._session.executor
+            if isinstance(executor, SimulatedExecutor):
+                executor.spend(self._host_seconds(kernel, handles, args))
+            else:
+                kernel(*operands, **args)
         finally:
             for handle in held:
                 runtime.release(handle)

@@ -157,6 +157,10 @@ class Device(Record, frozen=True, kw_only=True):
     submit_seconds: NonNegative = 0.0  # the program's cost of making and submitting one
     mean_over_median: Positive = 1.0  # of timings: models give the median, and runs add up the mean
     copy_bandwidth: Positive | None = None  # of one worker copying tiles, while all do
+    cold_task_seconds: NonNegative = 0.0  # `task_seconds`, after a kernel has flushed the caches
+    step_seconds: NonNegative = 0.0  # the program's cost of a partition, a join or the like
+    scan_bandwidth: Positive | None = None  # of one worker reading tiles
+    touch_bandwidth: Positive | None = None  # of first writes to new pages, a part of a copy
 
     @property
     def is_accelerator(self) -> bool:

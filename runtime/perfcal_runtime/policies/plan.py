@@ -1,7 +1,7 @@
 """The `plan` policy: look at the whole graph, search for a schedule, and follow it.
 
 Tasks are held back until the program waits, when the graph is known. Each then has a queue and a
-planned start, which orders the queue's queue. Since a task's place is known before it is ready, its
+planned start, which orders the queue. Since a task's place is known before it is ready, its
 operands travel as soon as they are written. Once the run is far from the plan, dmdas takes over.
 """
 
@@ -46,9 +46,8 @@ class PlanPolicy(Dmdas):
         self._held: list[Task] = []
         self._held_since = 0.0
         self._slots: dict[Task, PlannedSlot] = {}
-        self._due: dict[
-            WorkerQueue, dict[Task, PlannedSlot]
-        ] = {}  # not yet handed out, in planned order
+        # The tasks that are not yet handed out, in planned order.
+        self._due: dict[WorkerQueue, dict[Task, PlannedSlot]] = {}
         self._origin = self._tolerance = self._lag = 0.0
         self._seen = 0  # tasks submitted before the last one ended, which are never held
         self._in_progress: set[Task] = set()  # queued or running
@@ -165,6 +164,11 @@ class PlanPolicy(Dmdas):
 @functools.lru_cache(maxsize=8)
 def _searched(graph: TaskDag) -> Schedule:
     return search(graph, PLACEMENTS)
+
+
+def forget_plans() -> None:
+    """Have the next run search for itself, as it would in a new process."""
+    _searched.cache_clear()
 
 
 def _reachable(roots: Sequence[Task]) -> list[Task]:

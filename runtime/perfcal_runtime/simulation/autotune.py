@@ -51,12 +51,21 @@ def choose_tile(
         return guess
     policy = policy_name(session_of(runtime).scheduler.policy)
     policy = policy if policy in POLICIES and policy != "plan" else DEFAULT
-    key = (key, model.folder or model, model.file.created, policy, *runtime.workers.items())
+    key = (key, model.folder or model, model.file.created, policy, _description(platform))
     if key not in _chosen:
         if len(_chosen) >= _CACHED:
             _chosen.clear()
         _chosen[key] = _search(platform, policy, size, program, guess)
     return _chosen[key]
+
+
+def _description(platform: Platform) -> Hashable:
+    """All that a simulation reads of a platform besides its model: workers, memories and links."""
+    workers = tuple((each.device, each.memory.name, each.spec.kind) for each in platform.workers)
+    memories = tuple(
+        (memory.name, memory.size, *memory.routes.values()) for memory in platform.memories.values()
+    )
+    return workers, memories
 
 
 def rule_of_thumb(platform: Platform, size: int) -> int:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from perfcal_runtime.core.estimates import Call
 from perfcal_runtime.core.handles import Transfer
-from perfcal_runtime.core.platform import Worker
+from perfcal_runtime.core.platform import Platform, Worker
 from perfcal_runtime.core.task import Task
+from perfcal_runtime.executors.task_costs import pass_factor
+from perfcal_runtime.models.schema import Device
 
 #: A task's seconds on each device class that may run it.
 Times = tuple[tuple[str, float], ...]
@@ -19,10 +21,11 @@ Times = tuple[tuple[str, float], ...]
 class Bounds:
     """Watches the submissions of a run."""
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, platform: Platform) -> None:
         #: The longest chain of dependent tasks, each on its quickest device.
         self.critical_path = 0.0
-        self._workers = Counter(worker.device for worker in workers)
+        self._workers = Counter(worker.device for worker in platform.workers)
+        self._devices = {each.device: platform.overheads(each.spec) for each in platform.workers}
         self._kinds: dict[tuple[Call, frozenset[Worker]], _Kind] = {}
 
     def submitted(self, task: Task, before: list[Task]) -> None:
@@ -33,7 +36,8 @@ class Bounds:
         if task.call is not None:
             kind = self._kinds.get((task.call, task.workers))
             if kind is None:
-                kind = self._kinds[task.call, task.workers] = _Kind(task.call, task.workers)
+                kind = _Kind(task.call, task.workers, self._devices)
+                self._kinds[task.call, task.workers] = kind
             kind.count += 1
             depth += kind.least
         task.depth = depth
@@ -58,10 +62,13 @@ class Bounds:
 
 
 class _Kind:
-    def __init__(self, call: Call, able: frozenset[Worker]) -> None:
+    def __init__(self, call: Call, able: frozenset[Worker], devices: Mapping[str, Device]) -> None:
         allowed = {worker.device for worker in able}
         self.times: Times = tuple(
-            (device, min(each.prior() for each in options))
+            (
+                device,
+                min(each.prior() * pass_factor(call, each, devices[device]) for each in options),
+            )
             for device, options in call.options.items()
             if device in allowed
         )

@@ -161,7 +161,7 @@ def simulate(
             low, high = map(float, np.quantile(times, [0.05, 0.95]))
             seeds = [seeds[np.argsort(times)[runs // 2]]]
         durations = with_noise(seeds[0])
-    bounds = Bounds(platform.workers)
+    bounds = Bounds(platform)
     run = simulate_once(program, platform, chosen, durations, trace=recorder, bounds=bounds)
     path, area = bounds.critical_path, bounds.area()
     return Simulation(
@@ -181,14 +181,13 @@ def simulate_once(
     policy: Policy,
     durations: Durations = as_modelled,
     *,
-    history: History | None = None,
     trace: Trace | None = None,
     bounds: Bounds | None = None,
 ) -> Statistics:
     """One simulated run on a twin of the platform."""
     with (
         _rare_collections(),
-        virtual_runtime(platform, policy, durations, history=history, trace=trace) as runtime,
+        virtual_runtime(platform, policy, durations, trace=trace) as runtime,
     ):
         if bounds is not None:
             session_of(runtime).scheduler.observers.append(bounds)
@@ -216,8 +215,7 @@ def virtual_runtime(
     policy: Policy,
     durations: Durations = as_modelled,
     *,
-    history: History | None = None,
     trace: Trace | None = None,
 ) -> Runtime:
     executor = SimulatedExecutor(durations)
-    return SessionRuntime(Session(platform.twin(), executor, history or History(), policy, trace))
+    return SessionRuntime(Session(platform.twin(), executor, History(), policy, trace))
