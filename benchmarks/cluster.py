@@ -26,12 +26,17 @@ from distributed import Client, futures_of
 from harness import alternate
 
 import perfcal
-from perfcal_runtime import Model, ModelWarning, Runtime, devices, kernels, linalg
+from perfcal_runtime import RW, Model, ModelWarning, Runtime, codelet, devices, kernels, linalg
 from perfcal_runtime.executors.dask.connection import connect
 from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 
 REFERENCE = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "", "blas/libblas.so.3")
 Contender = Callable[[], float]
+
+
+@codelet(modes=(RW,))
+def touch(tile: Any) -> None:
+    pass
 
 
 def entries(rows: slice, columns: slice) -> Any:
@@ -122,12 +127,65 @@ def compare(blas: Any, size: int, tiles: list[int], rounds: int, budget: float) 
     return medians
 
 
+def cpu_seconds(program: Callable[[], object]) -> float:
+    """Of this process, which holds the client and the scheduler."""
+    start = time.process_time()
+    program()
+    return time.process_time() - start
+
+
+def per_task(client: Client, count: int) -> float:
+    with Runtime(cluster=client) as runtime:
+        handles = [runtime.register(shape=1) for _ in range(16)]
+
+        def program() -> None:
+            for index in range(count):
+                runtime.submit(touch, handles[index % len(handles)])
+            runtime.wait()
+
+        return cpu_seconds(program) / count
+
+
+def per_tile(client: Client, count: int) -> float:
+    with Runtime(cluster=client) as runtime:
+        handles = [runtime.register(np.ones((1024, 1024), order="F")) for _ in range(count)]
+
+        def program() -> None:
+            for handle in handles:
+                runtime.submit(touch, handle)
+            runtime.wait()
+
+        return cpu_seconds(program) / count
+
+
+def client_costs(quick: bool) -> None:
+    """`local:N`'s own client, which needs no socket, beside one that dials the same scheduler."""
+    tasks, tiles, rounds = (100, 4, 3) if quick else (400, 12, 5)
+    with connect("local:2") as own:
+        address = own.run_on_scheduler(lambda dask_scheduler: dask_scheduler.address)
+        with connect(address) as dialled:
+            clients = {"in process": own, "over TCP": dialled}
+            for title, measure, count in (
+                ("an empty task", per_task, tasks),
+                ("an 8 MiB tile, to a node and back", per_tile, tiles),
+            ):
+                contenders = {name: partial(measure, each, count) for name, each in clients.items()}
+                medians = alternate(contenders, rounds)
+                print(f"CPU time of client and scheduler for {title}")
+                for name, seconds in medians.items():
+                    print(f"  {name:24}{seconds * 1e3:7.2f} ms")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it runs")
     parser.add_argument("--reference", default=str(REFERENCE), help="the reference BLAS")
+    parser.add_argument("--client", action="store_true", help="time the client's CPU instead")
     options = parser.parse_args()
     warnings.simplefilter("ignore", ModelWarning)
+    if options.client:
+        client_costs(options.quick)
+        return
     cases = [
         ("equal workers", None, 6144, [768, 1024], 1.0),
         ("one with the reference BLAS", {"ref": options.reference}, 6144, [512, 1024], 1.5),

@@ -90,7 +90,7 @@ def test_a_frozen_scheduler_is_warned_of_and_then_stops_the_run(nodes, monkeypat
                 pytest.raises(TaskError, match="scheduler has not answered for"),
                 Runtime(cluster=client) as rt,
             ):
-                nodes.client.cluster.scheduler.loop.add_callback(thaw.wait)
+                nodes.client.loop.add_callback(thaw.wait)
                 rt.submit(total, rt.register(np.ones(3))).result()
         finally:
             thaw.set()

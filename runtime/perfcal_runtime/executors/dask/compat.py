@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from distributed import Client, Scheduler, SchedulerPlugin, Worker, stealing
+from distributed import Client, LocalCluster, Scheduler, SchedulerPlugin, Worker, stealing
 from distributed.active_memory_manager import (
     ActiveMemoryManagerPolicy,
     ReduceReplicas,
@@ -21,15 +21,18 @@ from perfcal_runtime.executors.dask.members import CLOSING_SECONDS, QUICK_SECOND
 def tuned_stream(client: Client, seconds: float) -> Iterator[None]:
     """Have the client hold its messages back for so long, where Dask's default is 10 ms.
 
-    Dask's log of the last thousand messages, tiles included, is emptied afterwards.
+    Nor does it weigh each message to see whether another thread should pack it. Dask's log of the
+    last thousand messages, tiles included, is emptied afterwards.
     """
     stream = client.scheduler_comm
     assert stream is not None
     usual, stream.interval = stream.interval, seconds
+    comm = stream.comm
+    offloads, comm.allow_offload = comm.allow_offload, False
     try:
         yield
     finally:
-        stream.interval = usual
+        stream.interval, comm.allow_offload = usual, offloads
         stream.recent_message_log.clear()
 
 
@@ -143,6 +146,13 @@ def _end_topic(topic: str, dask_scheduler: Scheduler) -> None:
 
 def _drop_topic(scheduler: Scheduler, topic: str) -> None:
     scheduler._broker._topics.pop(topic, None)  # noqa: SLF001
+
+
+def listen_in_process(cluster: LocalCluster) -> str:
+    """Give the cluster's scheduler a second address, which only this process can reach."""
+    assert cluster.scheduler is not None
+    cluster.sync(cluster.scheduler.listen, "inproc://", allow_offload=False)
+    return str(cluster.scheduler.listeners[-1].contact_address)
 
 
 def thread_count(worker: Worker) -> int:

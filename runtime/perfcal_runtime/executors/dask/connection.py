@@ -44,7 +44,7 @@ def connect(cluster: Cluster) -> Iterator[Client]:
         if local := re.fullmatch(r"local(?:\s*:\s*(.*))?", text, re.IGNORECASE):
             from perfcal_runtime.executors.dask.local_cluster import loopback_cluster
 
-            client = stack.enter_context(loopback_cluster(local[1] or ""))
+            client = stack.enter_context(loopback_cluster(local[1] or "", in_process=True))
         elif awaited := _awaited(text):
             place, nodes = awaited
             client = _await_scheduler(place)

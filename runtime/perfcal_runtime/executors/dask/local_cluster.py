@@ -18,6 +18,7 @@ from distributed import Client, LocalCluster
 from perfcal_runtime.devices.cpu import openmp
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, members
 
 MOST_NODES = 64
@@ -36,8 +37,13 @@ _WORKER_ENVIRONMENT = {
 
 
 @contextmanager
-def loopback_cluster(count: str, threads: int | None = None) -> Iterator[Client]:
-    """A client of `count` new workers, which by default divide all the cores between them."""
+def loopback_cluster(
+    count: str, threads: int | None = None, *, in_process: bool = False
+) -> Iterator[Client]:
+    """A client of `count` new workers, which by default divide all the cores between them.
+
+    An `in_process` client hands its messages and tiles to the scheduler with no socket between.
+    """
     if not count.isdecimal() or len(count) > 9 or not 1 <= int(count) <= MOST_NODES:
         raise InputError(
             f"cluster: local:N needs from 1 to {MOST_NODES} nodes, as in local:2, not {count!r}"
@@ -65,7 +71,8 @@ def loopback_cluster(count: str, threads: int | None = None) -> Iterator[Client]
                 )
             stack.callback(processes[-1].wait)
             stack.callback(processes[-1].kill)  # they hold nothing that is still wanted
-        client = Client(cluster, set_as_default=False, direct_to_workers=True)
+        address = compat.listen_in_process(cluster) if in_process else cluster.scheduler_address
+        client = Client(address, loop=cluster.loop, set_as_default=False, direct_to_workers=True)
         stack.callback(client.close)
         _await_workers(client, processes)
         yield client
