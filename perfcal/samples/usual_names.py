@@ -41,7 +41,7 @@ _PRECISION_OF_TYPE = {"fp32": "s", "fp64": "d", "complex64": "c", "complex128": 
 _LIBRARY_PREFIX = re.compile(r"^(?:cblas|cublas|rocblas|hipblas|lapacke|magma|bm)_?")
 _GPU = re.compile(
     r"(?<![a-z0-9])(?:nvidia(?! grace)|geforce|quadro|tesla|titan [vx]|radeon|instinct"
-    r"|[rg]tx(?: ?\d+)?|gfx\d{3}\w*|sm_?\d{2,3}a?|mi\d{2,3}[ax]?|g?[abhpv][1238]00"
+    r"|[rg]tx(?: ?\d+)?|gfx\d{2}\w+|sm_?\d{2,3}a?|mi\d{2,3}[ax]?|g?[abhpv][1238]00"
     r"|a[1-4]0g?|a[2-6]000|l4|l40s?|t4|k[248]0[mx]?|arc [ab]\d+|data center gpu)(?![a-z0-9])"
 )
 

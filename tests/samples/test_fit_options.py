@@ -1,0 +1,132 @@
+"""`perfcal fit` on tables that hold more than repeats, with the options that it proposes."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from perfcal import fit_tables, predict
+from perfcal.samples.table import read_samples, rows_of
+from perfcal_runtime.errors import InputError
+from support import tool_tables as tools
+from support.tool_tables import gemms, seconds
+
+ON_GPU = {"kernel": "sgemm", "device": "cuda"}
+SHAPE = {"m": 900, "n": 700, "k": 800}
+
+
+def mixed(column, factors):
+    """The same shapes for each value of a column, which multiplies their time."""
+    table = gemms(10)
+    parts = [table.assign(**{column: v}, time_s=table.time_s * f) for v, f in factors.items()]
+    return pd.concat(parts, ignore_index=True)
+
+
+def test_the_first_warning_names_the_column_and_its_options_settle_it(cli):
+    table = mixed("Tile Size", {"a": 3, "b": 1, "c": 6})
+    table.assign(run=range(30), gflops=1 / table.time_s).to_csv("t.csv", index=False)
+    first = cli("fit", "t.csv", "--kernel", "sgemm", "--out", "pooled").err.splitlines()[0]
+    assert "column Tile Size, whose 3 values change the time up to 6.0-fold" in first
+    options = re.findall(r"--best|--\w+ '.*?'", first)
+    assert options == ["--by 'Tile Size'", "--where 'Tile Size=b'", "--best"]
+    for option, flags in zip(options, [{"tile_size": "b"}, {}, {}], strict=True):
+        out = option.split()[0].strip("-")
+        done = cli("fit", "t.csv", "--kernel", "sgemm", "--out", out, *shlex.split(option))
+        assert "Tile Size" not in done.err
+        (result,) = predict(out, "sgemm", SHAPE | flags)
+        assert result.seconds == pytest.approx(seconds(**SHAPE), rel=0.01)
+    again = cli("fit", "t.csv", "--kernel", "sgemm", "--out", "pooled", "--by", "Tile Size")
+    assert "keeps an earlier model of sgemm" in again.err
+
+
+@pytest.mark.parametrize(
+    ("column", "factors", "option"),
+    [
+        ("B", {1: 1, 8: 8, 32: 32}, "--columns batch=B"),
+        ("gfx", {"gfx942": 1, "gfx90a": 3}, "--columns device=gfx"),
+        ("fmt", {"half": 1, "float": 3}, "--columns dtype=fmt"),
+    ],
+)
+def test_a_column_whose_values_have_a_meaning_is_offered_that(column, factors, option):
+    (entry,) = fit_tables(mixed(column, factors), **ON_GPU).model.file.entries
+    assert entry.warning_codes[0] == "unused-column"
+    assert "noisy" not in entry.warning_codes
+    assert f"give {option} " in entry.warnings[0]
+
+
+def test_noise_is_not_blamed_on_a_column():
+    table = mixed("node", dict.fromkeys("abcd", 1))
+    table["time_s"] *= np.exp(np.random.default_rng(1).normal(0, 0.4, len(table)))
+    (entry,) = fit_tables(table.assign(uuid=table.index * 7), **ON_GPU).model.file.entries
+    assert "noisy" in entry.warning_codes
+    assert "unused-column" not in entry.warning_codes
+
+
+def test_stored_samples_keep_their_variants():
+    table = mixed("lib", {"x": 1, "y": 2})
+    table = pd.concat([table.assign(precision="float"), table.assign(precision="half")])
+    entries = fit_tables(table, by="lib", out="a", **ON_GPU).model.file.entries
+    variants = {(each.variant["lib"], each.variant.get("dtype")) for each in entries}
+    assert variants == {("x", None), ("y", None), ("x", "fp16"), ("y", "fp16")}
+    samples = read_samples("a")
+    assert [rows_of(samples, [each]).sum() for each in entries] == [10] * 4
+    assert fit_tables("a/samples.csv").model.file.entries == entries
+
+
+def test_a_product_name_is_a_gpu_and_yields_to_a_device_class():
+    table = gemms().assign(Device="NVIDIA RTX 6000")
+    (device,) = fit_tables(table, kernel="sgemm").model.file.devices
+    assert (device.name, device.is_accelerator) == ("NVIDIA RTX 6000", True)
+    assert fit_tables(table, **ON_GPU).summaries[0].device == "cuda"
+
+
+def test_terms_name_the_dimensions_and_threads_may_be_one(cli):
+    table = pd.DataFrame([(n, p) for n in (100, 300, 900, 2000) for p in (1, 2, 4, 16, 64)])
+    n, p = table[0], table[1]
+    pd.DataFrame({"N": n, "threads": p, "time_us": n * n / p + 50 * p}).to_csv("t.csv", index=False)
+    words = ["fit", "t.csv", "--kernel", "solve", "--out", "a"]
+    assert "--columns p=threads" in cli(*words).err
+    assert cli(*words, "--columns", "p=threads", "--terms", "N*N/p,p").status == 0
+    (result,) = predict("a", "solve", {"n": 500, "p": 8})
+    assert result.seconds == pytest.approx((500 * 500 / 8 + 400) * 1e-6, rel=0.01)
+    with pytest.raises(InputError, match="may use only its dimensions"):
+        fit_tables(gemms(), terms=["m*min(n,k)", "q"], **ON_GPU)
+
+
+def test_a_users_kernel_has_type_variants_only_if_it_has_several_types():
+    table = mixed("dtype", {"float32": 1, "float64": 2})
+    options = {"kernel": "mine", "device": "cpu"}
+    variants = [each.variant for each in fit_tables(table, **options).summaries]
+    assert variants == [{"dtype": "fp32"}, {"dtype": "fp64"}]
+    assert fit_tables(table, where={"dtype": "float64"}, **options).summaries[0].variant == {}
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_tuned_configurations_are_not_repeats():
+    paths = [Path(f"{size}.json") for size in (1000, 2000, 4000, 8000)]
+    for path in paths:
+        path.write_text(tools.kernel_tuner_cache(int(path.stem)))
+    assert "column block_size_x" in fit_tables(paths[0]).summaries[0].warnings[0]
+    model = fit_tables(paths, best=True).model
+    time = model.predict("vector_add", device="NVIDIA A40", size_x=3000)
+    assert time == pytest.approx(0.003, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "proposed", "devices"),
+    [
+        ("cashew_dgemm.csv", ["--time duration:s"], {"cpu"}),
+        ("cutlass.gemm.csv", ["--best", "--device cuda"], {"cuda"}),
+        ("aiter_bf16.csv", ["--kernel gemm", "--where gfx=gfx942"], {"gfx942"}),
+    ],
+)
+def test_a_published_file_fits_with_the_proposed_options(name, proposed, devices, shared_data, cli):
+    words = ["fit", shared_data / "tool-output" / name, "--json", "--out"]
+    message = cli(*words, "first").err
+    assert all(option in message for option in proposed if not option.startswith("--where"))
+    summaries = cli(*words, "second", *shlex.split(" ".join(proposed))).json
+    assert {each["device"] for each in summaries} == devices
+    assert all(each["median_error"] < 0.1 for each in summaries)
