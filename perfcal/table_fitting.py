@@ -120,10 +120,11 @@ def fit_tables(
             name: replace(each, terms=lambda **_: leading) for name, each in codelets.items()
         }
     _require_equal_threads(samples, codelets)
-    entries = [
-        _with_table_warnings(entry, samples, doubts.get(entry.kernel), settings, titles)
-        for entry in _fit(samples, codelets)
-    ]
+    entries = []
+    for name, rows in samples.groupby("kernel", sort=False):
+        # A column that is a flag of one kernel may be a mere remark beside another.
+        for entry in fit_entries(rows, codelets=codelets, flags=further_flags(rows)):
+            entries.append(_with_table_warnings(entry, rows, doubts.get(name), settings, titles))
     file = _with_gpus(file_of_entries(entries))
     model = Model(file) if out is None else publish(out, file, samples)
     _warn_of_pooled_entries(model, entries)
@@ -211,17 +212,6 @@ def _quickest(samples: pd.DataFrame, codelets: Mapping[str, Codelet]) -> pd.Data
             key.append(BATCH)
         kept.append(rows.sort_values("time_s", kind="stable").drop_duplicates(key))
     return pd.concat(kept).sort_index().reset_index(drop=True)
-
-
-def _fit(samples: pd.DataFrame, codelets: Mapping[str, Codelet]) -> list[Entry]:
-    """A column that is a flag of one kernel may be a mere remark beside another."""
-    if FURTHER_FLAGS not in samples:
-        return fit_entries(samples, codelets=codelets)
-    return [
-        entry
-        for _, rows in samples.groupby("kernel", sort=False)
-        for entry in fit_entries(rows, codelets=codelets, flags=further_flags(rows))
-    ]
 
 
 def _with_table_warnings(

@@ -38,10 +38,9 @@ def read_cells(path: Path, is_known: Known, wanted: str) -> Cells:
     if suffix in (".parquet", ".pq"):
         return _cells(path, _read_parquet(path))
     if suffix in (".xlsx", ".xlsm"):
-        text = _read_workbook(path)
-    else:
-        text = _decompress(path) if suffix in _COMPRESSED else read_text(path, MAX_BYTES)
-    if _JSON_START.match(text):
+        return _read_workbook(path, is_known, wanted)
+    text = _decompress(path) if suffix in _COMPRESSED else read_text(path, MAX_BYTES)
+    if suffix == ".json" or _JSON_START.match(text):
         return with_benchmark_arguments(_read_json(path, text))
     return with_benchmark_arguments(cells_of_text(path, text, is_known, wanted))
 
@@ -96,15 +95,24 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         return pd.read_parquet(path)
 
 
-def _read_workbook(path: Path) -> str:
-    """The first sheet as CSV, so that titles above its header are passed over as in any text."""
-    with _reading(path, "an Excel workbook"), pd.ExcelFile(path, engine="openpyxl") as book:
-        first, *others = book.sheet_names
-        sheet = book.parse(first, header=None, dtype=object, na_filter=False, nrows=MAX_LINES + 1)
-    if others:
-        message = f"{path} has {len(others) + 1} sheets, and only the first, {first!r}, is read"
+def _read_workbook(path: Path, is_known: Known, wanted: str) -> Cells:
+    """The largest sheet. It is read as CSV, so that titles above its header are passed over."""
+    with _reading(path, "an Excel workbook"):
+        sheets = pd.read_excel(
+            path,
+            sheet_name=None,
+            engine="openpyxl",
+            header=None,
+            dtype=object,
+            na_filter=False,
+            nrows=MAX_LINES + 1,
+        )
+        name = max(sheets, key=lambda each: sheets[each].size)
+    if sum(sheet.size > 0 for sheet in sheets.values()) > 1:
+        message = f"{path} has several sheets, and only the largest, {name!r}, is read"
         warnings.warn(message, ModelWarning, stacklevel=2)
-    return str(sheet.to_csv(header=False, index=False, lineterminator="\n"))
+    text = sheets[name].to_csv(header=False, index=False, lineterminator="\n")
+    return cells_of_text(path, text, is_known, wanted)
 
 
 def _read_json(path: Path, text: str) -> Cells:

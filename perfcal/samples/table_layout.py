@@ -122,6 +122,14 @@ def adopt_device(table: Table, stand_in: str | None) -> None:
                 return
 
 
+def adopt_transposes(table: Table) -> None:
+    """Name the columns `transa` and `transb`, where they are spelled `trans_a` or the like."""
+    for name in list(table.names):
+        match = usual_names.TRANSPOSE_COLUMNS.fullmatch(name)
+        if match and f"trans{match[1]}" not in table:
+            table.assign({f"trans{match[1]}": table[name]}, [table.names.index(name)])
+
+
 def type_column(table: Table) -> str | None:
     """The column that holds the number type of the inputs, if there is one."""
     if TYPE_FLAG in table:

@@ -27,6 +27,7 @@ from perfcal_runtime.models.schema import BATCH, TYPE_FLAG
 
 MAX_KERNELS = 1000
 _BOOKKEEPING = re.compile("|".join([*METADATA, "unnamed.*", "row", "date", "[gmt]?flops?_s"]))
+_DEVICE_LINE = re.compile(r"\W*(?:device|gpu)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ def read_timings(
     if not kernel:
         table_layout.adopt_kernel(table)
     table_layout.adopt_device(table, device)
+    table_layout.adopt_transposes(table)
     batch = BATCH if BATCH in options.columns else table.batch_column()
 
     groups, types = _kernel_rows(table, kernel, codelets, options, batch, device)
@@ -253,7 +255,8 @@ def _flops(
 
 def _assumed_device(table: Table) -> str:
     """A program's output may name its GPU above the table."""
-    return "cuda" if any(map(usual_names.names_gpu, table.cells.heading.splitlines())) else "cpu"
+    lines = filter(_DEVICE_LINE.match, table.cells.heading.splitlines())
+    return "cuda" if any(map(usual_names.names_gpu, lines)) else "cpu"
 
 
 def _devices(table: Table, stand_in: str | None, known: Collection[str]) -> NDArray[np.object_]:

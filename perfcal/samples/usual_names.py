@@ -20,6 +20,7 @@ BLAS_NAME_COLUMNS = (
 )
 DEVICE_COLUMNS = ("device_name", "gpu", "gpu_name", "gpu_model", "gfx", "gcnarchname")
 BATCH_COLUMNS = ("batch_count", "batchcount", "batch", "batch_size", "batchsize")
+TRANSPOSE_COLUMNS = re.compile(r"trans(?:pose)?_?([ab])")
 #: Columns that hold a number type whatever their cells are.
 TYPE_COLUMNS = re.compile(r"(?:(?:gemm|in|input|a)_)?(?:dtype|data_?type)|a_type")
 #: Columns that hold a number type if all their cells are known ones.

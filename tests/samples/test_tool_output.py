@@ -119,6 +119,7 @@ def test_every_kind_of_file_gives_the_same_samples(name):
         ("t.gz", "m,n,k", "as compressed text"),
         ("t.json", tools.nvbench()[:-9], "as JSON"),
         ("t.json", tools.nvbench().replace("states", "x"), "whole output of"),
+        ("t.json", "// timings\n[]", "as JSON"),
         ("t.json", "[]", "no column holds the time"),
         ("t.log", "Took : elapsed in seconds for all\n\nrun 7 1.5\n", "it is no header"),
         ("t.log", "Wall : elapsed in seconds for all\nCode Size Wall\nA 7 1.5\n", "--time Wall:s"),
@@ -234,6 +235,19 @@ def test_only_gemm_has_a_batch_and_only_where_it_is_above_one():
     assert "batch" not in read(table.assign(batch_count=1)).samples
     with pytest.warns(ModelWarning, match="only gemm has a batch"):
         assert "batch" not in read(table, "strsm").samples
+
+
+def test_transposes_may_be_spelled_out():
+    samples = read(gemms().assign(**{"Trans A": True, "transposeB": "N"})).samples
+    assert samples[["transa", "transb"]].iloc[0].tolist() == ["T", "N"]
+
+
+def test_the_largest_sheet_of_a_workbook_is_read():
+    with pd.ExcelWriter("t.xlsx") as book:
+        pd.DataFrame({"about": ["timings"]}).to_excel(book, sheet_name="Notes")
+        gemms().to_excel(book, sheet_name="Runs")
+    with pytest.warns(ModelWarning, match="only the largest, 'Runs'"):
+        assert_the_gemms(read("t.xlsx").samples)
 
 
 def test_columns_may_change_places():
