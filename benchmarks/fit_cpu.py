@@ -1,138 +1,161 @@
-"""Prediction error on this CPU: calibrate each kernel, then time shapes that no step saw.
+"""Prediction error on this CPU, beside an earlier release, against the C timer in a later pass.
 
-Warm cache, one worker, dimensions 8..1024. The baselines are fitted to the same samples. Extra-P
-is made for grids, and finds little in scattered shapes, so it gets a second try on a 5-point grid
-whose times are read off our model: those are free of noise, and hold what the samples showed.
-
-A shared machine changes speed between the two passes, so each figure is the median of some trials.
+Both versions calibrate in turn, in fresh processes and for the same budget. `timer.c` then times
+log-uniform shapes in 8..1024. A shared machine changes speed between passes, so one common speed
+factor is removed from each model's errors. Figures are the medians of some trials.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
+import os
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import baselines
+import c_timer
 import numpy as np
 import pandas as pd
-from baselines import figures, percentages
+from harness import verdict
 
-import perfcal
-from perfcal.calibration.commands import fresh_samples
-from perfcal.calibration.validation import validate_entry
 from perfcal.samples.table import read_samples
+from perfcal_runtime import load_model
 
-TARGETS = {"gemm": (0.03, 0.10), "trsm": (0.045, 0.15)}
-GRID = (8, 27, 91, 304, 1024)
-BASELINES = {
-    "a*bytes^b": baselines.power_of_bytes,
-    "classic": baselines.classic,
-    "Extra-P": baselines.extrap,
+WARM = "--cache warm --workers cpu=1 --budget 5 --no-report"
+#: The kernels, whether they are cold, the options, and the targets for our median and p95.
+CASES = {
+    "dgemm": (["dgemm"], False, f"--kernels dgemm {WARM}", (0.6, 0.6)),
+    "dtrsm": (["dtrsm"], False, f"--kernels dtrsm {WARM}", (0.6, 0.75)),
+    "default": ([p + f for f in c_timer.DIMS for p in "sd"], True, "", (None, 0.7)),
 }
+BASELINES = {"a*bytes^b": baselines.power_of_bytes, "classic": baselines.classic}
 
 
-def medians(samples: pd.DataFrame, dims: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
-    table = samples.groupby(dims, as_index=False).time_s.median()
-    return table[dims].astype(float), table.time_s.to_numpy(float)
+def calibrate(options: str, out: Path, seed: int, release: Path | None = None) -> str:
+    """Run `perfcal calibrate`, and give what it said on stderr."""
+    path = {"PYTHONPATH": f"{release}{os.pathsep}{release / 'runtime'}"} if release else {}
+    command = [sys.executable, "-P", "-m", "perfcal", "calibrate", *options.split()]
+    command += ["--out", os.fspath(out), "--seed", str(seed)]
+    done = subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stderr
 
 
-def unseen(fresh: pd.DataFrame, fitted: pd.DataFrame, dims: list[str]) -> pd.DataFrame:
-    """The fresh samples, without those of any shape that the calibration also drew."""
-    shapes, known = (pd.MultiIndex.from_frame(each[dims].astype(int)) for each in (fresh, fitted))
-    return fresh[~shapes.isin(known)]
+def figures(ratios: np.ndarray) -> tuple[float, float]:
+    """The median and p95 of the errors, once their common factor is removed."""
+    return tuple(np.quantile(np.abs(ratios / np.median(ratios) - 1), [0.5, 0.95]))
 
 
-def verdict(label: str, found: float, target: float, noise: float | None) -> str:
-    """Where the noise exceeds a target, 1.5 times the noise stands in for it."""
-    limit = 1.5 * noise if noise and noise > target else target
-    stand_in = f", so {limit:.1%}" if limit != target else ""
-    outcome = "met" if found <= limit else "MISSED"
-    return (
-        f"  {label} {found:.1%} (target {target:.1%}, noise {noise or 0:.1%}{stand_in}): {outcome}"
+def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[str, tuple]:
+    shapes = c_timer.log_uniform_shapes(kernel, 300 if kernel.endswith("potrf") else 800, seed + 99)
+    rounds = c_timer.time_shapes(kernel, shapes, cold=cold, rounds=8)
+    truth = np.median(rounds, axis=0)
+    found = {"noise": figures(np.median(rounds[::2], axis=0) / np.median(rounds[1::2], axis=0))}
+    sizes = {dim: shapes[dim].to_numpy() for dim in shapes}
+    for name, folder in folders.items():
+        found[name] = figures(load_model(folder).predict(kernel, **sizes) / truth)
+    seconds, low, high, _ = load_model(folders["ours"]).estimate(kernel, **sizes)
+    level = rounds / np.median(truth / seconds)
+    inside = (level >= low) & (level <= high)
+    parts = truth < 1e-5, truth > 1e-3
+    found["inside the interval, under 10 us and over 1 ms"] = tuple(
+        inside[:, part].mean() if part.any() else np.nan for part in parts
     )
+    if not cold:
+        fitted = read_samples(folders["ours"]).groupby(list(shapes), as_index=False).time_s.median()
+        known = fitted[list(shapes)].astype(float), fitted.time_s.to_numpy()
+        for name, baseline in BASELINES.items():
+            found[name] = figures(baseline(kernel[1:], *known, shapes.astype(float)) / truth)
+    return found
 
 
-def trial(family: str, seconds: float, seed: int, names: list[str], folder: Path) -> pd.DataFrame:
-    """A column for each kind of figure, with its median and p95 over the fresh shapes."""
-    kernel = f"d{family}"
-    model = perfcal.calibrate(
-        out=folder,
-        kernels=[kernel],
-        budget=seconds,
-        max_size=1024,
-        workers={"cpu": 1},
-        cache="warm",
-        seed=seed,
-        report=False,
-        quiet=True,
-    )
-    (entry,) = model.file.entries
-    dims, samples = list(entry.dims), read_samples(folder)
-    fresh = unseen(fresh_samples(model, budget=seconds, seed=seed, tiles=False), samples, dims)
-    asked, measured = medians(fresh, dims)
-    result = validate_entry(entry, fresh)
+def leading_coefficients(folder: Path) -> dict[str, float]:
+    """Those of each gemm's m*n*k, and GEMM_CPU_A."""
     found = {
-        "error": (result.median_error, result.p95_error),
-        "noise": (result.noise or 0, result.p95_noise or 0),
-        "apart from the change of speed": (result.shape_error, result.p95_shape_error),
-        "change of speed": (abs(result.ratio - 1),) * 2,
-        "coverage": (result.coverage,) * 2,
+        entry.kernel: max(entry.terms, key=lambda term: len(term.factors)).coefficient
+        for entry in load_model(folder).file.entries
+        if entry.kernel.endswith("gemm")
     }
+    header = (folder / "generated_model.h").read_text()
+    return found | {"GEMM_CPU_A": float(header.partition("#define GEMM_CPU_A ")[2].split()[0])}
+
+
+def accuracy(case: str, release: Path | None, trials: int, scratch: Path) -> None:
+    kernels, cold, options, targets = CASES[case]
+    versions = {"ours": None} | ({"release": release} if release else {})
+    rows, leading = [], []
+    for seed in range(trials):
+        folders = {name: scratch / f"{case}-{name}-{seed}" for name in versions}
+        for name in list(versions)[:: -1 if seed % 2 else 1]:
+            calibrate(options, folders[name], seed, versions[name])
+        judged = [judge(kernel, cold, folders, seed) for kernel in kernels]
+        rows.append(
+            {name: np.nanmean([each[name] for each in judged], axis=0) for name in judged[0]}
+        )
+        leading.append(leading_coefficients(folders["ours"]))
+        shapes = [sum(e.shapes for e in load_model(f).file.entries) for f in folders.values()]
+        line = ", ".join(
+            f"{name} {baselines.percentages(rows[-1][name])}" for name in ["noise", *versions]
+        )
+        print(f"{case}, seed {seed}: {line}; shapes {shapes}", flush=True)
+    typical = {name: np.median([row[name] for row in rows], axis=0) for name in rows[0]}
+    print(f"{case}, the medians of {trials} trials (median / p95 over the shapes):")
+    for name, pair in typical.items():
+        print(f"  {name}: {baselines.percentages(pair)}")
+    for label, index in (("median", 0), ("p95", 1)) if release else ():
+        ratio = np.median([row["ours"][index] / row["release"][index] for row in rows])
+        if targets[index]:
+            print(verdict(f"our {label} over the release's", ratio, at_most=targets[index]))
+    for name, values in pd.DataFrame(leading).items() if trials > 1 else ():
+        step = np.median(np.abs(np.diff(np.log(values))))
+        print(verdict(f"change of {name}'s leading coefficient between trials", step, at_most=0.05))
+
+
+def sample_rate(trials: int, scratch: Path) -> None:
+    rates: dict[int, list[float]] = {1: [], 2: []}
+    for seed in range(trials):
+        for workers in list(rates)[:: -1 if seed % 2 else 1]:
+            out = scratch / f"rate-{workers}-{seed}"
+            calibrate(f"--kernels dgemm --workers cpu={workers} --budget 5 --no-report", out, seed)
+            moments = read_samples(out).at_s
+            rates[workers].append(len(moments) / (moments.max() - moments.min()))
+    one, two = map(np.median, rates.values())
+    print(f"Samples a second: {one:.0f} with one worker, {two:.0f} with two")
+    print(verdict("two workers over one", two / one, at_least=1.7))
+
+
+def all_kernels(scratch: Path) -> None:
+    began = time.perf_counter()
+    calibrate("--kernels all --precisions s,d,c,z", scratch / "all", 0)
+    seconds, moments = time.perf_counter() - began, read_samples(scratch / "all").at_s
+    entries = load_model(scratch / "all").file.entries
+    print(f"All {len(entries)} kernels took {seconds:.1f} s, for {len(moments)} samples")
+    print(verdict("over the budget of 60 s", seconds / 60, at_most=1.15))
     print(
-        f"{kernel}, seed {seed}: {entry.shapes} shapes fitted, {len(asked)} fresh, error "
-        f"{percentages(found['error'])}, noise {percentages(found['noise'])}, "
-        f"the machine took {result.ratio:.2f}x the time",
-        flush=True,
+        verdict("the part spent measuring", (moments.max() - moments.min()) / seconds, at_least=0.7)
     )
-    tries = {name: (BASELINES[name], *medians(samples, dims)) for name in names}
-    if "Extra-P" in names:
-        grid = pd.MultiIndex.from_product([GRID] * len(dims), names=dims).to_frame(index=False)
-        tries["Extra-P on a grid"] = baselines.extrap, grid, model.predict(kernel, **grid)
-    for name, (baseline, shapes, times) in tries.items():
-        try:
-            found[name] = figures(baseline(family, shapes, times, asked), measured)
-        except RuntimeError as error:
-            print(f"  {name} gave no model: {error}")
-    return pd.DataFrame(found, index=["median", "p95"])
-
-
-def summarise(family: str, trials: list[pd.DataFrame]) -> None:
-    typical = pd.concat(trials).groupby(level=0).median()
-    ours, noise = typical.pop("error"), typical.pop("noise")
-    print(f"d{family}, the medians of {len(trials)} trials (median / p95 over the shapes):")
-    print(f"  error {percentages(tuple(ours))}, noise {percentages(tuple(noise))}")
-    change, rest = typical.pop("change of speed"), typical.pop("apart from the change of speed")
-    print(f"  speed changed by {change.iloc[0]:.1%}; apart from that {percentages(tuple(rest))}")
-    print(f"  inside the 90% interval: {typical.pop('coverage').iloc[0]:.0%} (target 85-95%)")
-    for label, target in zip(ours.index, TARGETS.get(family, ()), strict=False):
-        print(verdict(label, ours[label], target, noise[label]))
-    for name, theirs in typical.items():
-        ratio = theirs["p95"] / ours["p95"]
-        print(f"  {name} {percentages(tuple(theirs))}: {ratio:.1f}x our p95 (target 5x)")
 
 
 def main() -> None:
+    parts = [*CASES, "rate", "all"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--others", default="", help="further kernels, such as syrk,potrf")
-    parser.add_argument("--no-extrap", action="store_true", help="do not install and run Extra-P")
-    parser.add_argument("--trials", type=int, default=5)
-    parser.add_argument("--quick", action="store_true", help="one trial of 3 s, not 15")
+    parser.add_argument("--release", type=Path, help="a checkout of the release to compare with")
+    parser.add_argument("--only", default=",".join(parts), help=f"some of {', '.join(parts)}")
+    parser.add_argument("--trials", type=int, default=5, help="the default calibration gets two")
     options = parser.parse_args()
-    names = [name for name in BASELINES if not (options.no_extrap and name == "Extra-P")]
-    if "Extra-P" in names:
-        baselines.extrap_python()  # before any timing, since installing is heavy
-    seconds, count = (3, 1) if options.quick else (15, options.trials)
-    trials: dict[str, list[pd.DataFrame]] = {
-        family: [] for family in [*TARGETS, *filter(None, options.others.split(","))]
-    }
-    for seed, family in itertools.product(range(count), trials):
-        with tempfile.TemporaryDirectory() as scratch:
-            rivals = names if family in TARGETS else []
-            trials[family].append(trial(family, seconds, seed, rivals, Path(scratch)))
-    for family, each in trials.items():
-        summarise(family, each)
+    with tempfile.TemporaryDirectory() as name:
+        for part in options.only.split(","):
+            if part == "rate":
+                sample_rate(options.trials, Path(name))
+            elif part == "all":
+                all_kernels(Path(name))
+            else:
+                trials = min(options.trials, 2) if part == "default" else options.trials
+                accuracy(part, options.release, trials, Path(name))
 
 
 if __name__ == "__main__":

@@ -1,77 +1,79 @@
-"""Fits within a budget: trial ones that steer the measurement, and the final ones."""
+"""The budget of a calibration or a validation, and how it is divided.
+
+    starting ─> measuring ─> fitting ─> publishing ─> the report
+
+Measuring gets what the later steps are expected to leave, and at least a quarter of the whole.
+Fitting gets at most a fixed part, and makes quick fits where full ones would not fit in that.
+"""
 
 from __future__ import annotations
 
-import statistics
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Collection
 
-import pandas as pd
+from perfcal.measure.measurement import Deadline
+from perfcal.report.page import estimated_seconds
+from perfcal_runtime.devices.cpu.topology import read_topology
+from perfcal_runtime.models.schema import Key
 
-from perfcal.fit.entries import fit_entries
-from perfcal.measure.records import Clock, Plan, Target
-from perfcal.measure.study import FEWEST_SHAPES, Review
-from perfcal_runtime.codelets import Shape
-from perfcal_runtime.models.model import Cost
-from perfcal_runtime.models.schema import Entry, Key
-
-#: Seconds of one quick and of one full fit, until they have been timed.
-_QUICK_SECONDS, _FULL_SECONDS = 0.02, 0.06
-#: One trial fit in this many is a full one, to learn how long those take.
-_FULL_PERIOD = 4
-#: The most of a budget that is set aside for full fits. Past that, some fits are quick ones.
-_FITTING_PART = 0.25
+#: The part that is measured even where all else would take the whole.
+MEASURING_PART = 0.25
+_FITTING_PART = 0.15
+#: Overtime that is better than a poorer model, and overtime that goes without saying.
+_GRACE, _TOLERANCE = 0.05, 0.15
+#: Rough seconds of one fit: at least, and for each shape.
+_FULL_FIT, _QUICK_FIT = (0.1, 1e-4), (0.02, 5e-6)
+#: Rough seconds of tabling and writing: at least, for each entry, and for each sample.
+_PUBLISHING, _PER_ENTRY, _PER_SAMPLE = 0.1, 0.01, 1.2e-5
 
 
-class Fitting:
-    """Makes the fits of one calibration, and learns how long they take."""
+def fit_seconds(entries: int, shapes: int, *, quick: bool) -> float:
+    """The expected time of fitting on one core."""
+    least, per_shape = _QUICK_FIT if quick else _FULL_FIT
+    return least * entries + per_shape * shapes
 
-    def __init__(self, plan: Plan, clock: Clock) -> None:
-        self._clock = clock
-        self._codelets = {target.key.kernel: target.kernel for target in plan.targets}
-        self._count = len(plan.targets)
-        self._reviews = 0
-        # The latest durations, by whether the fit was quick.
-        self._taken = {True: deque([_QUICK_SECONDS], 3), False: deque([_FULL_SECONDS], 3)}
 
-    def _seconds(self, *, quick: bool) -> float:
-        return statistics.median(self._taken[quick])
+class Budget:
+    """`seconds` from the clock reading `started`, less what an interrupted attempt has `spent`."""
 
-    def _fit(self, table: pd.DataFrame, *, quick: bool) -> list[Entry]:
-        began = self._clock()
-        entries = fit_entries(table, codelets=self._codelets, quick=quick)
-        self._taken[quick].append((self._clock() - began) / len(entries))
-        return entries
+    def __init__(self, seconds: float, started: float, spent: float = 0.0) -> None:
+        self.seconds, self.started, self.spent = seconds, started, spent
+        self.origin = started - spent
+        self.end = self.origin + seconds
+        self._cores = read_topology().quota
+        self._new_entries = 0
+        self._after_fitting = 0.0
 
-    def reserve(self, budget: float) -> float:
-        """Seconds to keep for `finish`."""
-        quick, full = (1.2 * self._count * self._seconds(quick=each) for each in (True, False))
-        return max(min(full, _FITTING_PART * budget), quick)
+    def plan_outputs(self, new: Collection[Key], kept: Collection[Key], *, report: bool) -> None:
+        """Keep time to fit the new entries, and for files that cover the kept ones too."""
+        keys = {*new, *kept}
+        self._new_entries = len(new)
+        self._after_fitting = _PUBLISHING + _PER_ENTRY * len(keys)
+        self._after_fitting += estimated_seconds(keys) if report else 0.0
 
-    def review(self, target: Target, timings: Mapping[Shape, Sequence[float]]) -> Review | None:
-        if len(timings) < FEWEST_SHAPES:
-            return None
-        self._reviews += 1
-        dims, key = target.kernel.dims, target.key
-        shapes = pd.DataFrame(list(timings), columns=dims)
-        medians = [statistics.median(times) for times in timings.values()]
-        table = shapes.assign(kernel=key.kernel, device=key.device, time_s=medians)
-        table = table.assign(**dict(key.variant))
-        (entry,) = self._fit(table, quick=self._reviews % _FULL_PERIOD != 0)
-        if entry.error is None:
-            return None
-        ratios = Cost(entry).predict({dim: shapes[dim].to_numpy() for dim in dims}) / medians
-        return Review(entry.error.median, dict(zip(timings, ratios - 1, strict=True)))
+    def measuring_deadline(self) -> Deadline:
+        """For a measurement that begins now."""
+        earliest = time.perf_counter() + MEASURING_PART * max(self.seconds - self.spent, 0)
 
-    def finish(self, table: pd.DataFrame, keys: Sequence[Key], deadline: float) -> list[Entry]:
-        """Entries for the rows of `table`: full fits while time allows, in the order of `keys`."""
-        groups = defaultdict(list)  # variants are fitted together, to borrow from each other
-        for key in keys:
-            groups[key.kernel, key.device].append(key)
-        tables = dict(iter(table.groupby(["kernel", "device"]))) if keys else {}
-        entries: list[Entry] = []
-        for group, members in groups.items():
-            later = (len(keys) - len(entries) - len(members)) * self._seconds(quick=True)
-            needed = len(members) * self._seconds(quick=False) + later
-            entries += self._fit(tables[group], quick=self._clock() + needed > deadline)
-        return sorted(entries, key=lambda entry: keys.index(Key.of(entry)))
+        def deadline(samples: int, shapes: int) -> float:
+            return max(self.end - self._fitting(shapes) - self._outputs(samples), earliest)
+
+        return deadline
+
+    def fitting_deadline(self, samples: int) -> float:
+        return max(self.end - self._outputs(samples), time.perf_counter()) + _GRACE * self.seconds
+
+    def is_overrun(self) -> bool:
+        return time.perf_counter() - self.origin > (1 + _TOLERANCE) * self.seconds
+
+    def _fitting(self, shapes: int) -> float:
+        if not self._new_entries:
+            return 0.0
+        cores = min(self._cores, self._new_entries)
+        full, quick = (
+            fit_seconds(self._new_entries, shapes, quick=q) / cores for q in (False, True)
+        )
+        return max(min(full, _FITTING_PART * self.seconds), quick)
+
+    def _outputs(self, samples: int) -> float:
+        return self._after_fitting + _PER_SAMPLE * samples

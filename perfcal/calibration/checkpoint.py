@@ -1,12 +1,13 @@
 """The journal that checkpoints a calibration, and `--resume`, which goes on from it.
 
 One file for each job, `journal-ID.jsonl` in the calibration folder: a `Header` line, then one
-`Sample` a line. A running job holds a lock on its journal, so `--resume` takes only those of jobs
-that have ended. The file is removed once its samples have been published.
+`SampleBatch` a line. A running job holds a lock on its journal, so `--resume` takes only those of
+jobs that have ended. The file is removed once its samples have been published.
 
 Format history:
 
-1. The first.
+1. One sample a line.
+2. A batch of samples a line. A journal of version 1 that was resumed has lines of both kinds.
 """
 
 from __future__ import annotations
@@ -23,14 +24,16 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import asdict, replace
 
+from perfcal.calibration.application import with_warm
 from perfcal.calibration.settings import Settings, checked
 from perfcal.measure.kernel_spec import Choice
-from perfcal.measure.records import Plan, Sample
+from perfcal.measure.records import Plan, SampleBatch
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.schema import Key
+from perfcal_runtime.records import Count, NonNegative
 
 _ENCODER = msgspec.json.Encoder()
 Record = TypeVar("Record", bound=msgspec.Struct)
@@ -39,11 +42,38 @@ Record = TypeVar("Record", bound=msgspec.Struct)
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """What a job set out to measure, and where. It names no code and no library to load."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     settings: Settings
     keys: tuple[Key, ...]
     cpus: tuple[int, ...]
     fingerprint: Fingerprint
+    warm: tuple[Key, ...] = ()  # where a table of calls has decided each kernel's cache mode
+
+
+class _Version1Sample(msgspec.Struct, frozen=True, kw_only=True):
+    key: Key
+    dims: dict[str, Count]
+    raw_s: float
+    stolen_s: NonNegative = 0.0
+    dispatch_s: NonNegative
+    reference_s: float
+    round: Count
+    at_s: NonNegative
+    worker: str
+
+    def as_batch(self) -> SampleBatch:
+        return SampleBatch(
+            key=self.key,
+            worker=self.worker,
+            dims=tuple(self.dims),
+            dispatch_s=self.dispatch_s,
+            shapes=[tuple(self.dims.values())],
+            raw_s=[self.raw_s],
+            preempted_s=[self.stolen_s],
+            reference_s=[self.reference_s],
+            round=[self.round],
+            at_s=[self.at_s],
+        )
 
 
 class Journal:
@@ -65,7 +95,14 @@ class Journal:
         return journal
 
     def append(self, record: msgspec.Struct) -> None:
-        self._file.write(_ENCODER.encode(record) + b"\n")
+        line = _ENCODER.encode(record) + b"\n"
+        try:
+            while line:  # a nearly full disk takes a part without an error
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise InputError(
+                f"cannot write {self.path}: {error.strerror}; make room, and add --resume to go on"
+            ) from error
 
     def header(self) -> Header:
         with self.path.open("rb") as file:
@@ -74,8 +111,9 @@ class Journal:
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise InputError(f"line 1 is damaged ({error}); remove the file") from error
 
-    def samples(self) -> list[Sample]:
-        return self.records(Sample)
+    def samples(self) -> list[SampleBatch]:
+        singles = [sample.as_batch() for sample in self.records(_Version1Sample) if sample.dims]
+        return singles + self.records(SampleBatch)
 
     def records(self, kind: type[Record]) -> list[Record]:
         """Every whole record of this kind. Appending may go on afterwards."""
@@ -123,11 +161,13 @@ def header_of(plan: Plan, settings: Settings) -> Header:
     workers = plan.machine.workers
     settled = replace(
         settings,
-        cache=plan.cache,
+        cache=settings.cache or (None if settings.has_shapes else "cold"),
         seed=plan.seed,
         threads=max(worker.threads for worker in workers),
         workers=dict(Counter(worker.device for worker in workers)),
     )
+    if plan.stages:  # each has workers of its own
+        settled = replace(settled, threads=settings.threads, workers=settings.workers)
     if plan.cluster is not None:  # its nodes come and go
         settled, workers = replace(settled, workers=settings.workers), ()
     return Header(
@@ -135,6 +175,7 @@ def header_of(plan: Plan, settings: Settings) -> Header:
         keys=tuple(target.key for target in plan.targets),
         cpus=tuple(sorted({cpu for worker in workers for cpu in worker.cpus})),
         fingerprint=plan.fingerprint,
+        warm=tuple(t.key for t in plan.targets if t.cache == "warm" and not settings.cache),
     )
 
 
@@ -150,7 +191,10 @@ def find_resumable(
         try:
             old = journal.header()
             merged = settings.otherwise(checked(**asdict(old.settings)))
+            if old.settings.has_shapes != settings.has_shapes:
+                raise InputError("give --shapes as before, or leave it out as before")
             plan = planner(merged, choices or _choices(old))
+            plan = with_warm(plan, old.warm) if old.warm else plan
             _require_same(old, header_of(plan, merged))
         except InputError as error:
             journal.close()
@@ -167,7 +211,9 @@ def _choices(header: Header) -> list[Choice]:
     for key in header.keys:
         kernel = kernels.find(key.kernel)
         if kernel is None:
-            raise InputError(f"it measures your kernel {key.kernel}; give --kernels as before")
+            raise InputError(
+                f"it measures your kernel {key.kernel}; give --kernels or --command as before"
+            )
         flags = {flag: value for flag, value in key.variant if flag != IMPLEMENTATION_FLAG}
         if flags.keys() != kernel.flags.keys() or any(
             v not in kernel.flags[f] for f, v in flags.items()
@@ -178,9 +224,13 @@ def _choices(header: Header) -> list[Choice]:
 
 
 def _require_same(old: Header, new: Header) -> None:
+    # A later release may record further libraries. Other device classes show in the keys.
+    libraries = {
+        k: v for k, v in new.fingerprint.libraries.items() if k in old.fingerprint.libraries
+    }
     for was, now, cause in (
         (old.fingerprint.hardware, new.fingerprint.hardware, "on other hardware"),
-        (old.fingerprint.libraries, new.fingerprint.libraries, "with other libraries"),
+        (old.fingerprint.libraries, libraries, "with other libraries"),
         (_conditions(old), _conditions(new), "under other conditions"),
     ):
         changes = [
@@ -206,4 +256,5 @@ def _conditions(header: Header) -> Mapping[str, object]:
         "--cache": settings.cache,
         "--threads": settings.threads,
         "--workers": settings.workers,
+        "--range": settings.range,
     }

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from perfcal.calibration.run import Calibration
     from perfcal.calibration.validation import Validation
     from perfcal.measure.kernel_spec import KernelNames
+    from perfcal.samples.columns import Source
     from perfcal_runtime.executors.dask.connection import Cluster
     from perfcal_runtime.models import Model
-    from perfcal_runtime.models.schema import Entry
 
 
 def calibrate(
@@ -30,12 +28,16 @@ def calibrate(
     cache: str | None = None,
     blas: Mapping[str, str] | None = None,
     cluster: Cluster | None = None,
-    threads: int | None = None,
+    threads: int | Sequence[int] | None = None,
     seed: int | None = None,
     target_error: float | None = None,
     resume: bool = False,
     report: bool = True,
     quiet: bool = False,
+    shapes: Source | None = None,
+    range: Mapping[str, str | Sequence[int]] | None = None,
+    command: str | Sequence[str] | None = None,
+    label: str | None = None,
 ) -> Calibration:
     """Time kernels on this machine, fit them, add them to the folder `out`, and return its model.
 
@@ -47,21 +49,30 @@ def calibrate(
     cache: `cold` (the default) or `warm`.
     blas: libraries by name. Each adds the device class `cpu-NAME`.
     cluster: calibrate every node of a Dask cluster instead, named as for `Runtime`.
-    threads: the cores of each CPU worker, 1 by default.
+    threads: the cores of each CPU worker, 1 by default. Several give the classes `cpu-tN`.
     seed: of shapes, order and operands, 0 by default.
     target_error: a median error at which a kernel needs no more time.
     resume: go on with an interrupted calibration. Options left out are then as they were.
     report: whether to write the HTML report.
     quiet: print no progress on stderr.
+    shapes: a table of an application's calls, which then decides kernels, ranges and effort.
+    range: the sizes of some dimensions, such as `{"n": "64:4096", "bs": [16, 32, 64]}`.
+    command: a program to time as the kernel that `kernels` names, such as `"./prog {n}"`.
+    label: a text to save with the calibration, such as a commit.
+
+    A kernel that crashes, hangs or computes a wrong result gets a warning and is listed in the
+    result's `failed`. The others are published.
 
     Bad input raises `InputError` before anything is timed. If no kernel gives a usable result,
-    `RuntimeError` says why, and the folder's model stays as it was.
+    `RuntimeError` says why, and the folder's entries stay as they were.
     """
     started = time.perf_counter()
     # The budget covers these imports, which take a second or two.
+    from perfcal.calibration.application import application_choices
     from perfcal.calibration.run import CalibrationRun
     from perfcal.calibration.settings import checked
-    from perfcal.measure.kernel_spec import choose
+    from perfcal.measure.command import command_codelet
+    from perfcal.measure.kernel_spec import Choice, choose
 
     settings = checked(
         budget=budget,
@@ -71,8 +82,17 @@ def calibrate(
         seed=seed,
         target_error=target_error,
         workers=workers,
+        range=range,
+        label=label,
+        has_shapes=True if shapes is not None else None,
     )
-    choices = None if kernels is None and precisions is None else choose(kernels, precisions)
+    choices = None
+    if command is not None:
+        choices = [Choice(command_codelet(kernels, command, settings.range or {}), {})]
+    elif kernels is not None or precisions is not None:
+        choices = choose(kernels, precisions)
+    if shapes is not None:
+        choices = application_choices(shapes, choices)
     if cluster is not None:
         from perfcal_runtime.executors.dask.connection import connect
 
@@ -96,6 +116,7 @@ def validate(
     blas: Mapping[str, str] | None = None,
     seed: int = 0,
     quiet: bool = False,
+    command: str | Sequence[str] | None = None,
 ) -> list[Validation]:
     """Time shapes that the model has not seen, and say how each of its entries fares.
 
@@ -108,52 +129,25 @@ def validate(
     blas: the libraries behind `cpu-NAME` classes, as given to `calibrate`.
     seed: of the shapes.
     quiet: print no progress on stderr.
+    command: the program behind the kernel that `kernels` names, as given to `calibrate`.
+
+    A kernel that crashes, hangs or computes a wrong result, now or in the calibration, has the
+    verdict `failed` and infinite errors.
     """
     started = time.perf_counter()
-    from perfcal.calibration.validation import validate_entry
-
-    pairs = _fresh(
-        model, started, budget, seed=seed, kernels=kernels, workers=workers, blas=blas, quiet=quiet
-    )
-    return [validate_entry(entry, rows) for entry, rows in pairs]
-
-
-def fresh_samples(
-    model: str | os.PathLike[str] | Model, *, budget: float, seed: int = 0, tiles: bool = True
-) -> pd.DataFrame:
-    """What `validate` judges by, in the columns of `samples.csv`.
-
-    Without `tiles`, all shapes are log-uniform, with none of the round squares of tiled runs.
-    """
-    started = time.perf_counter()
-    import pandas as pd
-
-    pairs = _fresh(model, started, budget, seed=seed, tiles=tiles)
-    return pd.concat([rows for _, rows in pairs], ignore_index=True)
-
-
-def _fresh(
-    model: str | os.PathLike[str] | Model,
-    started: float,
-    budget: float,
-    *,
-    seed: int,
-    kernels: KernelNames | None = None,
-    workers: Mapping[str, int] | None = None,
-    blas: Mapping[str, str] | None = None,
-    tiles: bool = True,
-    quiet: bool = True,
-) -> list[tuple[Entry, pd.DataFrame]]:
     # The budget covers these imports, which take a second or two.
+    from perfcal.calibration.budget import Budget
     from perfcal.calibration.settings import budget_of, seed_of
-    from perfcal.calibration.validation import plan_validation, time_fresh_shapes
-    from perfcal.measure.kernel_spec import choose
+    from perfcal.calibration.validation import plan_validation, run_validation
+    from perfcal.measure.command import command_codelet
+    from perfcal.measure.kernel_spec import Choice, choose
     from perfcal_runtime.models import load_model
 
-    budget, seed, loaded = budget_of(budget), seed_of(seed), load_model(model)
-    choices = None if kernels is None else choose(kernels, "sdcz")
-    plans, entries = plan_validation(
-        loaded, choices, workers=workers, blas=blas, seed=seed, tiles=tiles
-    )
-    tables = time_fresh_shapes(plans, budget=budget, started=started, quiet=quiet)
-    return [(entry, tables[key]) for key, entry in entries.items() if key in tables]
+    seconds, seed, loaded = budget_of(budget), seed_of(seed), load_model(model)
+    if command is not None:
+        dims = {dim: None for entry in loaded.file.entries for dim in entry.dims}
+        choices: list[Choice] | None = [Choice(command_codelet(kernels, command, dims), {})]
+    else:
+        choices = None if kernels is None else choose(kernels, "sdcz")
+    planned = plan_validation(loaded, choices, workers=workers, blas=blas, seed=seed)
+    return run_validation(planned, Budget(seconds, started), quiet=quiet)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,9 +11,9 @@ import pandas as pd
 from msgspec.structs import replace
 
 from perfcal.measure import quality
-from perfcal.measure.records import Plan, Sample, Target
-from perfcal.measure.survey import MachineFacts
-from perfcal.measure.table import Readings
+from perfcal.measure.drift import Readings
+from perfcal.measure.measurement import Measurement
+from perfcal.measure.records import Fault, Plan, SampleBatch, Target, WorkerFacts
 from perfcal_runtime import kernels
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.models.schema import (
@@ -21,72 +21,82 @@ from perfcal_runtime.models.schema import (
     Device,
     Diagnostic,
     Entry,
+    FailedKernel,
     Key,
     ModelFile,
     with_warnings,
 )
 
-Fit = Callable[[pd.DataFrame, Sequence[Key]], list[Entry]]
+Fit = Callable[[Mapping[Key, pd.DataFrame]], list[Entry]]
+#: The code of a failure that is the machine's, and not the kernel's.
+UNUSABLE = "unusable"
 
 
 @dataclass(frozen=True)
 class Results:
     file: ModelFile
     table: pd.DataFrame  # what was fitted, and all samples of the targets that failed
-    failed: dict[Key, str]  # why each of these has no entry
     readings: pd.DataFrame  # the rows of `Readings.frame` that were fitted
 
 
-def conclude(plan: Plan, samples: Sequence[Sample], findings: MachineFacts, fit: Fit) -> Results:
-    readings = Readings(samples)
-    frame = readings.frame
+def conclude(plan: Plan, batches: Sequence[SampleBatch], found: Measurement, fit: Fit) -> Results:
+    readings = Readings(batches, found.conditions)
     targets = {target.key: target for target in plan.targets}
-    failed = faults(plan, readings, findings)
-    keys = [key for key in targets if key not in failed]
-    set_aside = frame.target.isin([readings.keys.get(key) for key in failed])
-    table = readings.table(frame.index[frame.settled & ~set_aside], findings.conditions)
-    warnings = quality.device_warnings(frame[~set_aside])
+    faults = faults_of(plan, readings, found)
+    tables = {key: readings.table(key) for key in targets if key not in faults}
     entries = []
-    for entry in fit(table, keys):
+    for entry in fit(tables):
         key = Key.of(entry)
         if why := quality.too_noisy(entry.noise):
-            failed[key] = why
+            faults[key] = Fault(UNUSABLE, why)
             continue
-        entry = with_warnings(entry, _remarks(targets[key], entry, findings))
-        conditions = findings.conditions[key.device]
-        entries.append(replace(entry, conditions=conditions, seed=plan.seed))
-    if set_aside.any():
-        raw = readings.table(frame.index[set_aside], findings.conditions)
-        table = pd.concat([table, raw], ignore_index=True) if len(table) else raw
+        entry = with_warnings(entry, _remarks(targets[key], entry, found))
+        entries.append(replace(entry, conditions=found.conditions[key], seed=plan.seed))
+    fitted = pd.concat([readings.frame[:0], *(readings.of(Key.of(entry)) for entry in entries)])
+    warnings, used = quality.device_warnings(fitted), fitted[fitted.settled]
+    unfitted = [key for key in faults if key not in tables and len(readings.of(key))]
+    parts = [*tables.values(), *(readings.table(key, settled=False) for key in unfitted)]
     # A device class that gave nothing must not replace what an earlier calibration knew of it.
     names = dict.fromkeys(entry.device for entry in entries)
-    used = frame[frame.settled & ~set_aside]
-    devices = [_device(name, plan, samples, findings, _skew(used, name)) for name in names]
+    devices = [_device(name, plan, batches, found, _skew(used, name)) for name in names]
     memories = {HOST, *(memory for device in devices for memory in device.memories)}
     file = ModelFile(
         version=VERSION,
         created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         fingerprint=plan.fingerprint,
         devices=tuple(devices),
-        links=tuple(each for each in findings.links if {each.source, each.target} <= memories),
+        links=tuple(each for each in found.links if {each.source, each.target} <= memories),
         entries=tuple(with_warnings(each, warnings.get(each.device, ())) for each in entries),
+        failures=tuple(
+            FailedKernel(kernel=k.kernel, variant=dict(k.variant), device=k.device, **f._asdict())
+            for k, f in faults.items()
+        ),
     )
-    return Results(file, table, failed, used)
+    return Results(file, _joined(parts), used)
 
 
-def faults(plan: Plan, readings: Readings, findings: MachineFacts) -> dict[Key, str]:
+def faults_of(plan: Plan, readings: Readings, found: Measurement) -> dict[Key, Fault]:
     """The targets that have nothing to fit, each with the reason."""
-    found = dict(findings.outcome.refused)
-    for key in (target.key for target in plan.targets if target.key not in found):
+    faults = dict(found.faults)
+    for key in (target.key for target in plan.targets if target.key not in faults):
         if why := quality.unusable(readings.of(key)):
-            raised = findings.outcome.failures.get(key)
-            found[key] = f"{why}: {raised[0]}" if raised else why
-    return found
+            raised = found.raised.get(key)
+            faults[key] = Fault("raised", f"{why}: {raised[0]}") if raised else Fault(UNUSABLE, why)
+    return faults
 
 
-def _remarks(target: Target, entry: Entry, findings: MachineFacts) -> list[Diagnostic]:
+def _joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One table, with all kernels' dimensions and flags before the times."""
+    if not tables:
+        return pd.DataFrame()
+    table = pd.concat(tables, ignore_index=True)
+    measured = list(tables[0].loc[:, "time_s":])
+    return table[[*(name for name in table if name not in measured), *measured]]
+
+
+def _remarks(target: Target, entry: Entry, found: Measurement) -> list[Diagnostic]:
     remarks = []
-    if raised := findings.outcome.failures.get(target.key):
+    if raised := found.raised.get(target.key):
         text = f"{len(raised)} shape(s) were left out; the first, {raised[0]}"
         remarks.append(Diagnostic("failed-shapes", text))
     if max(high for _, high in entry.range.values()) < target.largest / 2:
@@ -105,26 +115,27 @@ def _skew(frame: pd.DataFrame, device: str) -> float:
 
 
 def _device(
-    name: str, plan: Plan, samples: Sequence[Sample], findings: MachineFacts, skew: float
+    name: str, plan: Plan, batches: Sequence[SampleBatch], found: Measurement, skew: float
 ) -> Device:
-    workers = plan.workers(name)
+    workers, facts = plan.workers(name), found.facts.get(name, WorkerFacts(1, 0.0, 0.0, None))
     # All of the time of a user's function is its own, so only built-in kernels show dispatch.
     dispatches = [
-        sample.dispatch_s
-        for sample in samples
-        if sample.key.device == name and sample.dispatch_s > 0 and kernels.find(sample.key.kernel)
+        batch.dispatch_s
+        for batch in batches
+        if batch.key.device == name and batch.dispatch_s > 0 and kernels.find(batch.key.kernel)
     ]
+    costs = found.runtime._asdict()
+    if workers[0].is_accelerator:
+        costs["copy_bandwidth"] = None
     return Device(
         name=name,
         kind=workers[0].kind,
         workers=len(workers),
         hardware=workers[0].hardware,
         memories=tuple(dict.fromkeys(worker.memory for worker in workers)),
-        memory_bytes=findings.memory_bytes.get(name),
-        dispatch_seconds=statistics.median(dispatches or [findings.dispatch_seconds[name]]),
-        launch_seconds=findings.launch_seconds.get(name, 0.0),
-        task_seconds=findings.runtime.task_seconds,
-        submit_seconds=findings.runtime.submit_seconds,
+        memory_bytes=facts.memory_bytes,
+        dispatch_seconds=statistics.median(dispatches or [facts.dispatch_seconds]),
+        launch_seconds=facts.launch_seconds,
         mean_over_median=skew,
-        copy_bandwidth=findings.runtime.copy_bandwidth if workers[0].kind == "cpu" else None,
+        **costs,
     )

@@ -4,35 +4,33 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from perfcal.calibration.budget import Fitting
+import pandas as pd
+from msgspec.structs import replace
+
+from perfcal.calibration.application import describe_conditions, warm_keys, with_warm
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.checkpoint import Journal, find_resumable, header_of
+from perfcal.calibration.fitting import fit_all, trial_error
+from perfcal.calibration.planning import make_plan, require_known_dims
 from perfcal.calibration.progress import ProgressBar
-from perfcal.calibration.results import Results, conclude
+from perfcal.calibration.results import UNUSABLE, Results, conclude
 from perfcal.calibration.settings import DEFAULT_BUDGET, Settings
 from perfcal.errors import MeasurementError
 from perfcal.files import write_files
 from perfcal.formats.folder import MODEL, publish, require_compatible, require_writable
 from perfcal.measure.kernel_spec import Choice, choose
-from perfcal.measure.plan import make_targets
-from perfcal.measure.records import Plan, Sample
-from perfcal.measure.survey import MEASURING_PART, survey
-from perfcal.measure.table import SECONDS_PER_SAMPLE
+from perfcal.measure.measurement import Measurement, MeasurementOptions, measure
+from perfcal.measure.records import Plan, SampleBatch
 from perfcal.samples.table import format_samples
-from perfcal_runtime.devices import Machine, plan_workers
-from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Entry, Key
-
-#: Overtime that is better than a poorer model, as a part of the budget.
-_GRACE = 0.05
+from perfcal_runtime.models.schema import Entry, FailedKernel, Key, ModelFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +44,11 @@ class NodeResult:
     problem: str | None  # why its part is not finished
 
 
-#: Rough seconds of publishing, at least and for each entry, and of a report, likewise by figure.
-_PUBLISHING, _REPORTING = (0.1, 0.02), (0.5, 0.11)
-
-
 class Calibration(Model):
-    """The model of a folder, with the entries just `measured` and the path of the `report`."""
+    """The model of a folder, with what was just `measured` or `failed`, and the `report`'s path."""
 
     measured: tuple[Entry, ...] = ()
+    failed: tuple[FailedKernel, ...] = ()  # the kernels that got no new model, and why
     report: Path | None = None
     nodes: tuple[NodeResult, ...] = ()  # of a cluster
 
@@ -64,30 +59,6 @@ def report_folder(out: Path) -> Path:
         out = out.resolve()
     is_usual = out.parent.name == "calibrations"
     return out.parent.parent / "reports" / out.name if is_usual else out / "report"
-
-
-def make_plan(
-    settings: Settings, choices: Sequence[Choice], blas: Mapping[str, str] | None
-) -> Plan:
-    """What to measure on this machine. Refuses what it cannot do."""
-    threads, cores = settings.threads or 1, read_topology().quota
-    if threads > cores:
-        raise InputError(
-            f"threads: one call cannot have {threads} cores, since {cores} are usable here; "
-            f"give --threads {cores} or fewer"
-        )
-    machine = plan_workers(settings.workers, blas=blas, threads=threads)
-    return plan_for(machine, settings, choices)
-
-
-def plan_for(machine: Machine, settings: Settings, choices: Sequence[Choice]) -> Plan:
-    return Plan(
-        machine=machine,
-        targets=make_targets(choices, machine, settings.max_size),
-        cache=settings.cache or "cold",
-        seed=settings.seed or 0,
-        target_error=settings.target_error,
-    )
 
 
 class CalibrationRun:
@@ -113,23 +84,25 @@ class CalibrationRun:
             self._journal, self._settings, self._plan = found
         else:
             self._settings = settings
-            self._plan = planner(settings, choices or choose(None, None))
-        self._budget = self._settings.budget or DEFAULT_BUDGET
+            choices = choices or choose(None, None)
+            require_known_dims(settings, choices)
+            self._plan = planner(settings, choices)
+        self._choices = choices
 
     def run(self, started: float, *, report: bool, quiet: bool) -> Calibration:
         """`started` is the reading of `time.perf_counter` that the budget counts from."""
         with closing(self._open_journal(report)) as journal:
             dims = {target.key: target.kernel.dims for target in self._plan.targets}
-            samples = [each for each in journal.samples() if dims.get(each.key) == (*each.dims,)]
-            spent = self._spent(samples)
-            origin = started - spent
-            meter = ProgressBar(self._budget, started, time.perf_counter, quiet=quiet, spent=spent)
-            self._introduce(meter, len(samples))
-            with meter.shown():
+            batches = [each for each in journal.samples() if dims.get(each.key) == each.dims]
+            budget = Budget(self._settings.budget or DEFAULT_BUDGET, started, self._spent(batches))
+            budget.plan_outputs(dims, self._kept, report=report)
+            progress = ProgressBar(budget, quiet=quiet)
+            self._introduce(progress, sum(map(len, batches)))
+            with progress.shown():
                 try:
-                    results = self._measure(journal, samples, meter, origin, report)
+                    results = self._measure(journal, batches, progress, budget)
                 except KeyboardInterrupt:
-                    meter.say(
+                    progress.say(
                         f"Interrupted. {journal.path} keeps the samples; add --resume to go on."
                     )
                     raise
@@ -137,7 +110,7 @@ class CalibrationRun:
                 if report:
                     from perfcal.report.page import write_report
 
-                    meter.show("writing the report")
+                    progress.begin("writing the report")
                     model.report = write_report(model, out=report_folder(self._out))
         return model
 
@@ -146,15 +119,9 @@ class CalibrationRun:
     ) -> Plan:
         return make_plan(settings, choices, blas)
 
-    def _spent(self, samples: Sequence[Sample]) -> float:
+    def _spent(self, batches: Sequence[SampleBatch]) -> float:
         """The part of the budget that these samples of an earlier attempt have taken."""
-        return samples[-1].at_s if samples else 0
-
-    def _afterwards(self, samples: float, report: bool) -> float:
-        """Seconds of what follows the fits."""
-        keys = {*self._kept, *(target.key for target in self._plan.targets)}
-        reporting = _linear(_REPORTING, _figures(keys)) if report else 0
-        return _linear(_PUBLISHING, len(keys)) + SECONDS_PER_SAMPLE * samples + reporting
+        return max((batch.at_s[-1] for batch in batches), default=0.0)
 
     def _retire(self, journal: Journal) -> None:
         journal.remove()
@@ -168,75 +135,78 @@ class CalibrationRun:
             if self._journal is not None:
                 self._journal.close()
             raise
+        if self._journal is None and self._settings.has_shapes and not self._settings.cache:
+            self._plan = with_warm(self._plan, warm_keys(self._plan, self._choices or ()))
         return self._journal or Journal.create(self._out, header_of(self._plan, self._settings))
 
-    def _introduce(self, meter: ProgressBar, recalled: int) -> None:
+    def _introduce(self, progress: ProgressBar, recalled: int) -> None:
         machine = self._plan.machine
         if machine.no_gpu_reason:
-            meter.say(f"No GPU: {machine.no_gpu_reason}. Calibrating the CPU.")
+            progress.say(f"No GPU: {machine.no_gpu_reason}. Calibrating the CPU.")
         if self._journal is not None:
-            meter.say(f"Resuming with {recalled} samples.")
+            progress.say(f"Resuming with {recalled} samples.")
         elif self._resume:
-            meter.say(f"{self._out} holds no interrupted calibration. Starting afresh.")
-        meter.samples = recalled
+            progress.say(f"{self._out} holds no interrupted calibration. Starting afresh.")
+        for line in describe_conditions(self._plan) if self._settings.has_shapes else ():
+            progress.say(line)
+        progress.samples = recalled
 
     def _measure(
-        self,
-        journal: Journal,
-        samples: list[Sample],
-        meter: ProgressBar,
-        origin: float,
-        report: bool,
+        self, journal: Journal, batches: list[SampleBatch], progress: ProgressBar, budget: Budget
     ) -> Results:
-        plan, clock, end = self._plan, time.perf_counter, origin + self._budget
-        fitting = Fitting(plan, clock)
-        left = self._budget - self._spent(samples)
+        def sink(batch: SampleBatch) -> None:
+            journal.append(batch)
+            batches.append(batch)
+            progress.count(len(batch))
 
-        def sink(sample: Sample) -> None:
-            journal.append(sample)
-            samples.append(sample)
-            meter.count()
-
-        def afterwards() -> float:
-            return self._afterwards(len(samples), report)
-
-        findings = survey(
-            plan,
-            seconds=end - clock(),
+        progress.begin("measuring")
+        options = MeasurementOptions(
+            clock=time.perf_counter,
+            deadline=budget.measuring_deadline(),
             sink=sink,
-            clock=clock,
-            origin=origin,
-            earlier=tuple(samples),
-            review=fitting.review,
-            reserve=lambda: fitting.reserve(self._budget) + afterwards(),
-            at_least=MEASURING_PART * max(left, 0),
+            origin=budget.origin,
+            earlier=tuple(batches),
+            trial_fit=trial_error,
+            overheads=True,
         )
-        meter.show("fitting")
-        deadline = max(end - afterwards(), clock()) + _GRACE * self._budget
-        return conclude(plan, samples, findings, partial(fitting.finish, deadline=deadline))
+        found = measure(self._plan, options)
+        return self._conclude(batches, found, progress, budget)
+
+    def _conclude(
+        self,
+        batches: Sequence[SampleBatch],
+        found: Measurement,
+        progress: ProgressBar,
+        budget: Budget,
+    ) -> Results:
+        progress.begin("fitting")
+        deadline = budget.fitting_deadline(sum(map(len, batches)))
+        return conclude(self._plan, batches, found, partial(fit_all, self._plan, deadline=deadline))
 
     def _publish(self, results: Results, journal: Journal) -> Calibration:
-        reasons = [f"{key}: {why}" for key, why in results.failed.items()]
-        if not results.file.entries:
-            if len(results.table):
-                kept = journal.path.with_name(f"rejected-{journal.path.stem[-8:]}.csv")
-                write_files({kept: format_samples(results.table)})
-                reasons.append(f"the samples are kept in {kept}")
-            self._retire(journal)
+        file = replace(results.file, label=self._settings.label or "")
+        reasons = [f"{Key.of(each)}: {each.reason}" for each in file.failures]
+        try:
+            if not file.entries:
+                reasons += self._keep_failures(file, results.table, journal)
+            else:
+                model = Calibration(publish(self._out, file, results.table).file, self._out)
+        except InputError as error:
+            raise InputError(f"{error}. {journal.path} keeps the samples for --resume") from error
+        self._retire(journal)
+        if not file.entries:
             raise MeasurementError("no model was written: " + "; ".join(reasons))
         for reason in reasons:
             warnings.warn(f"no new model of {reason}", ModelWarning, stacklevel=2)
-        model = Calibration(publish(self._out, results.file, results.table).file, self._out)
-        model.measured = results.file.entries
-        self._retire(journal)
+        model.measured, model.failed = file.entries, file.failures
         return model
 
-
-def _linear(seconds: tuple[float, float], count: int) -> float:
-    return seconds[0] + seconds[1] * count
-
-
-def _figures(keys: Iterable[Key]) -> int:
-    """A variant has two, one more for each device, and two maps where devices compete."""
-    devices = Counter((key.kernel, key.variant) for key in keys)
-    return 1 + sum(2 + count + 2 * (count > 1) for count in devices.values())
+    def _keep_failures(self, file: ModelFile, table: pd.DataFrame, journal: Journal) -> list[str]:
+        """Where no kernel succeeded, save the faults and the samples, and say where those are."""
+        if any(each.code != UNUSABLE for each in file.failures):
+            publish(self._out, file, None)
+        if table.empty:
+            return []
+        kept = journal.path.with_name(f"rejected-{journal.path.stem[-8:]}.csv")
+        write_files({kept: format_samples(table)})
+        return [f"the samples are kept in {kept}"]

@@ -8,11 +8,12 @@ from numbers import Integral, Real
 
 import msgspec
 
-from perfcal.measure.plan import LARGEST_SIZE
+from perfcal.measure.plan import LARGEST_SIZE, Ranges, parse_range
 from perfcal.measure.records import Cache
 from perfcal_runtime.errors import InputError
 
 DEFAULT_BUDGET = 60.0
+_LONGEST_LABEL = 200
 _LONGEST_BUDGET = 7 * 24 * 3600
 
 
@@ -22,10 +23,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     budget: float | None = None
     max_size: int | None = None
     cache: Cache | None = None
-    threads: int | None = None
+    threads: int | tuple[int, ...] | None = None
     seed: int | None = None
     target_error: float | None = None
     workers: Mapping[str, int] | None = None
+    range: dict[str, str] | None = None
+    label: str | None = None
+    has_shapes: bool | None = None  # whether the kernels are those of a table of calls
 
     def otherwise(self, fallback: Settings) -> Settings:
         """These settings, with the open ones taken from `fallback`."""
@@ -42,16 +46,22 @@ def checked(
     seed: object = None,
     target_error: object = None,
     workers: Mapping[str, int] | None = None,
+    range: Ranges | None = None,
+    label: object = None,
+    has_shapes: bool | None = None,
 ) -> Settings:
     """Settings from a caller's or a journal's values. `plan_workers` checks the workers."""
     return Settings(
         budget=None if budget is None else budget_of(budget),
         max_size=None if max_size is None else _whole(max_size, "max-size", 1, LARGEST_SIZE),
         cache=None if cache is None else _cache(cache),
-        threads=None if threads is None else _whole(threads, "threads", 1),
+        threads=None if threads is None else _threads(threads),
         seed=None if seed is None else seed_of(seed),
         target_error=None if target_error is None else _target_error(target_error),
         workers=workers,
+        range=None if range is None else _ranges(range),
+        label=None if label is None else _label(label),
+        has_shapes=has_shapes,
     )
 
 
@@ -83,3 +93,26 @@ def _cache(value: object) -> Cache:
     if word not in ("cold", "warm"):
         raise InputError(f"cache must be cold or warm, not {value!r}")
     return "cold" if word == "cold" else "warm"
+
+
+def _threads(value: object) -> int | tuple[int, ...]:
+    """One count, or several different ones in rising order."""
+    given = value if isinstance(value, list | tuple | range) and value else [value]
+    counts = sorted({_whole(count, "threads", 1) for count in given})
+    return counts[0] if len(counts) == 1 else tuple(counts)
+
+
+def _ranges(ranges: Ranges) -> dict[str, str] | None:
+    if not isinstance(ranges, Mapping):
+        raise InputError(
+            f"range must be sizes by dimension, like {{'n': '64:4096'}}, not {ranges!r}"
+        )
+    axes = {dim: parse_range(dim, given) for dim, given in ranges.items()}
+    texts = {dim: ",".join(map(str, a.values)) or f"{a.low}:{a.high}" for dim, a in axes.items()}
+    return texts or None
+
+
+def _label(value: object) -> str:
+    if not isinstance(value, str) or len(value) > _LONGEST_LABEL or not value.isprintable():
+        raise InputError(f"label must be one line of up to {_LONGEST_LABEL} characters")
+    return value

@@ -7,109 +7,185 @@ import math
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.progress import ProgressBar
-from perfcal.calibration.results import faults
+from perfcal.calibration.results import faults_of
 from perfcal.errors import MeasurementError
 from perfcal.fit.linear import spread
 from perfcal.fit.timings import round_noise
+from perfcal.measure.drift import Readings
 from perfcal.measure.kernel_spec import Choice
-from perfcal.measure.plan import size_limits, targets_of
+from perfcal.measure.measurement import MeasurementOptions, measure
+from perfcal.measure.plan import (
+    capacity,
+    fitting_size,
+    in_stages,
+    targets_of,
+    threaded_class,
+    with_threaded_classes,
+)
 from perfcal.measure.quality import SHARED
-from perfcal.measure.records import Cache, Plan, Sample, Target
-from perfcal.measure.survey import MEASURING_PART, survey
-from perfcal.measure.table import SECONDS_PER_SAMPLE, Readings
+from perfcal.measure.records import Axis, Fault, Plan, SampleBatch, Target
 from perfcal.samples.table import read_samples, rows_of, shape_medians
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
-from perfcal_runtime.devices import fingerprint, plan_workers
+from perfcal_runtime.devices import KINDS, fingerprint, plan_workers
 from perfcal_runtime.devices.base import Machine, WorkerSpec
 from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.model import Cost
-from perfcal_runtime.models.schema import Entry, Key, Spread
+from perfcal_runtime.models.schema import Entry, FailedKernel, Key, Spread
 from perfcal_runtime.records import Record
 
 #: Keeps the shapes apart from those of a calibration with the same seed.
 _FRESH = 2**60
+_MOST_LISTED = 32
 
 
 @dataclass
 class _ConditionGroup:
-    """Entries whose conditions can all hold at once."""
+    """Entries whose workers can all be busy at once."""
 
-    cache: Cache
     threads: int | None = None  # of its CPU workers
+    has_threaded_names: bool = False  # whether its classes are called `cpu-tN`
     counts: dict[str, int] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
 
-    def admit(self, target: Target, cache: Cache, threads: int | None, count: int) -> bool:
-        device = target.key.device
-        same_threads = None in (threads, self.threads) or threads == self.threads
-        if cache != self.cache or not same_threads or self.counts.get(device, count) != count:
+    def admit(self, target: Target, device: str, threads: int | None, count: int) -> bool:
+        """Add a target that needs `count` workers of the class `device`, if they suit the rest."""
+        is_renamed = device != target.key.device
+        both_on_cpus = threads is not None and self.threads is not None
+        if both_on_cpus and (threads, is_renamed) != (self.threads, self.has_threaded_names):
+            return False
+        if self.counts.get(device, count) != count:
             return False
         self.threads = self.threads or threads
+        self.has_threaded_names |= is_renamed
         self.counts[device] = count
         self.targets.append(target)
         return True
+
+    def machine(self, blas: Mapping[str, str] | None) -> Machine:
+        machine = plan_workers(self.counts, blas=blas, threads=self.threads or 1)
+        return with_threaded_classes(machine) if self.has_threaded_names else machine
+
+
+class ValidationPlan(NamedTuple):
+    plan: Plan | None  # None if there are only failures to report
+    entries: dict[Key, Entry]  # behind each target
+    failures: list[FailedKernel]  # of the calibration, for kernels that are not timed again
 
 
 def plan_validation(
     model: Model,
     choices: Sequence[Choice] | None,
     *,
-    workers: Mapping[str, int] | None,
-    blas: Mapping[str, str] | None,
-    seed: int,
-    tiles: bool,
-) -> tuple[list[Plan], dict[Key, Entry]]:
-    """The plans, and the entry behind each target. One warning names the entries left out."""
+    workers: Mapping[str, int] | None = None,
+    blas: Mapping[str, str] | None = None,
+    seed: int = 0,
+) -> ValidationPlan:
+    """Plan to time each entry under its own conditions. One warning names those left out."""
     machine = plan_workers(workers, blas=blas)
     entries: dict[Key, Entry] = {}
     left_out: dict[str, list[str]] = defaultdict(list)
-    sittings: list[_ConditionGroup] = []
+    groups: list[_ConditionGroup] = []
+    samples = read_samples(model.folder) if model.folder else pd.DataFrame()
     for entry, kernel in _chosen(model, choices):
-        worker = next((each for each in machine.workers if each.device == entry.device), None)
-        target = _target(entry, kernel, worker)
+        threads = entry.conditions.threads or 1
+        worker = next(
+            (
+                w
+                for w in machine.workers
+                if entry.device in (w.device, threaded_class(w.device, threads))
+            ),
+            None,
+        )
+        target = _target(entry, kernel, worker, _sampled_shapes(samples, entry))
         if isinstance(target, str):
             if worker is not None or workers is None:
                 left_out[target].append(f"{entry.kernel} on {entry.device}")
             continue
         assert worker is not None
         entries[target.key] = entry
-        cache = entry.conditions.cache or "cold"
-        threads = (entry.conditions.threads or 1) if worker.kind == "cpu" else None
         count = (workers or {}).get(entry.device) or _busy(entry, worker, machine)
-        if not any(each.admit(target, cache, threads, count) for each in sittings):
-            sittings.append(_ConditionGroup(cache, threads, {entry.device: count}, [target]))
+        needs = target, worker.device, None if worker.is_accelerator else threads, count
+        if not any(group.admit(*needs) for group in groups):
+            groups.append(_ConditionGroup())
+            groups[-1].admit(*needs)
+    failures = [
+        each
+        for each in model.file.failures
+        if Key.of(each) not in entries
+        and (choices is None or any(choice.kernel.name == each.kernel for choice in choices))
+        and (workers is None or each.device in workers)
+    ]
     gaps = "; ".join(f"{', '.join(dict.fromkeys(names))}: {why}" for why, names in left_out.items())
-    if not entries:
+    if not entries and not failures:
         held = ", ".join(dict.fromkeys(f"{e.kernel} on {e.device}" for e in model.file.entries))
         unmatched = f"--kernels and --workers match none of the model's entries ({held})"
         raise InputError(f"nothing to time here: {gaps or unmatched}")
     if gaps:
         _warn(f"left out {gaps}")
     _warn_of_changes(model.file.fingerprint, fingerprint(machine))
-    avoid = _sampled(model, entries)
-    plans = [
+    avoid = frozenset(
+        (target.key, shape)
+        for group in groups
+        for target in group.targets
+        for shape in _to_avoid(target, _sampled_shapes(samples, entries[target.key]))
+    )
+    stages = [
         Plan(
-            machine=plan_workers(each.counts, blas=blas, threads=each.threads or 1),
-            targets=tuple(each.targets),
-            cache=each.cache,
-            seed=seed + _FRESH,
-            tiles=tiles,
-            avoid=avoid,
+            machine=each.machine(blas), targets=tuple(each.targets), seed=seed + _FRESH, avoid=avoid
         )
-        for each in sittings
+        for each in groups
     ]
-    return plans, entries
+    return ValidationPlan(in_stages(stages) if stages else None, entries, failures)
+
+
+def time_fresh_shapes(
+    plan: Plan, budget: Budget, *, quiet: bool
+) -> tuple[dict[Key, pd.DataFrame], dict[Key, Fault]]:
+    """The samples of each target, in the columns of `samples.csv`, and the targets that failed."""
+    progress, batches = ProgressBar(budget, quiet=quiet), []
+
+    def sink(batch: SampleBatch) -> None:
+        batches.append(batch)
+        progress.count(len(batch))
+
+    with progress.shown():
+        progress.begin("measuring")
+        deadline = budget.measuring_deadline()
+        options = MeasurementOptions(
+            clock=time.perf_counter, deadline=deadline, sink=sink, origin=budget.origin
+        )
+        found = measure(plan, options)
+    readings = Readings(batches, found.conditions)
+    faults = faults_of(plan, readings, found)
+    return {t.key: readings.table(t.key) for t in plan.targets if t.key not in faults}, faults
+
+
+def run_validation(planned: ValidationPlan, budget: Budget, *, quiet: bool) -> list[Validation]:
+    results = [
+        _failed(Key.of(each), f"in the calibration, {each.reason}") for each in planned.failures
+    ]
+    if planned.plan is None:
+        return results
+    tables, faults = time_fresh_shapes(planned.plan, budget, quiet=quiet)
+    if not tables:
+        reasons = "; ".join(f"{key}: {fault.reason}" for key, fault in faults.items())
+        raise MeasurementError(f"nothing could be timed: {reasons}")
+    return results + [
+        validate_entry(entry, tables[key]) if key in tables else _failed(key, faults[key].reason)
+        for key, entry in planned.entries.items()
+    ]
 
 
 def _chosen(model: Model, choices: Sequence[Choice] | None) -> list[tuple[Entry, Codelet | None]]:
@@ -131,24 +207,26 @@ def _flags(entry: Entry, kernel: Codelet) -> dict[str, str]:
     return {flag: kernel.spellings.get(value, value) for flag, value in values.items()}
 
 
-def _target(entry: Entry, kernel: Codelet | None, worker: WorkerSpec | None) -> Target | str:
+def _target(
+    entry: Entry, kernel: Codelet | None, worker: WorkerSpec | None, sampled: Collection[Shape]
+) -> Target | str:
     """The target that times this entry, or why there is none."""
     if worker is None:
         is_library = entry.device.startswith("cpu-")
         return "no such device here" + (" (give --blas as before)" if is_library else "")
     if kernel is None:
-        return "not built in (give --kernels FILE.py:NAME as before)"
+        return "not built in (give --kernels FILE.py:NAME, or --command, as before)"
     if set(entry.dims) != set(kernel.dims):
         return "the model has other dimensions than the kernel"
     for target in targets_of(Choice(kernel, _flags(entry, kernel)), worker):
         code = dict(target.key.variant).get(IMPLEMENTATION_FLAG)
         if code == entry.variant.get(IMPLEMENTATION_FLAG):
-            ranges = [entry.range[dim] for dim in kernel.dims]
-            # A model that was never sampled claims all sizes.
-            largest = max(1, *(high for _, high in ranges)) if entry.samples else None
-            limit = size_limits([target], worker, largest, insist=False)[target]
-            bounds = tuple((min(low, limit), min(high, limit)) for low, high in ranges)
-            return dataclasses.replace(target, bounds=bounds)
+            return dataclasses.replace(
+                target,
+                key=Key.make(entry.kernel, entry.device, dict(target.key.variant)),
+                axes=_axes(entry, target, worker, sampled),
+                cache=entry.conditions.cache or "cold",
+            )
     return "no such implementation for that device"
 
 
@@ -164,19 +242,36 @@ def _busy(entry: Entry, worker: WorkerSpec, machine: Machine) -> int:
     return min(wanted, present)
 
 
-def _sampled(model: Model, entries: Mapping[Key, Entry]) -> frozenset[tuple[Key, Shape]]:
+def _sampled_shapes(samples: pd.DataFrame, entry: Entry) -> set[Shape]:
+    if not set(entry.dims) <= set(samples):
+        return set()
+    shapes = samples.loc[rows_of(samples, [entry]), list(entry.dims)].dropna().astype(int)
+    return set(shapes.itertuples(index=False, name=None))
+
+
+def _axes(
+    entry: Entry, target: Target, worker: WorkerSpec, sampled: Collection[Shape]
+) -> tuple[Axis, ...]:
+    """The measured ranges. A user's dimension that took a few values alone keeps to those."""
+    axes = []
+    for dim in target.kernel.dims:
+        values = sorted({shape[entry.dims.index(dim)] for shape in sampled})
+        is_listed = not target.is_built_in and 0 < len(values) <= min(
+            _MOST_LISTED, len(sampled) / 2
+        )
+        axes.append(Axis(*entry.range[dim], tuple(values) if is_listed else ()))
+    if entry.source == "measured" or not target.is_built_in:
+        return tuple(axes)
+    # A model from elsewhere may claim sizes that do not fit here, or all sizes.
+    largest = max(axis.high for axis in axes) if entry.samples else KINDS[worker.kind].max_size
+    limit = fitting_size(target, capacity(worker) / 4, max(largest, 1))
+    return tuple(Axis(min(axis.low, limit), min(axis.high, limit)) for axis in axes)
+
+
+def _to_avoid(target: Target, sampled: Collection[Shape]) -> Collection[Shape]:
     """The shapes that the model was fitted to, unless so few exist that they must serve again."""
-    if model.folder is None:
-        return frozenset()
-    samples = read_samples(model.folder)
-    seen: set[tuple[Key, Shape]] = set()
-    for key, entry in entries.items():
-        rows = samples[rows_of(samples, [entry])]
-        possible = math.prod(high - low + 1 for low, high in entry.range.values())
-        if len(rows) and entry.shapes <= possible / 2:
-            shapes = rows[list(entry.dims)].drop_duplicates().astype(int)
-            seen.update((key, shape) for shape in shapes.itertuples(index=False, name=None))
-    return frozenset(seen)
+    possible = math.prod(len(axis.values) or axis.high - axis.low + 1 for axis in target.axes)
+    return sampled if len(sampled) <= possible / 2 else ()
 
 
 def _warn_of_changes(then: Fingerprint, now: Fingerprint) -> None:
@@ -188,59 +283,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, ModelWarning, stacklevel=2)
 
 
-def time_fresh_shapes(
-    plans: list[Plan], *, budget: float, started: float, quiet: bool
-) -> dict[Key, pd.DataFrame]:
-    """The samples of each target. `started` is when the budget began, by `time.perf_counter`."""
-    meter = ProgressBar(budget, started, time.perf_counter, quiet=quiet)
-    tables: dict[Key, pd.DataFrame] = {}
-    failed: dict[Key, str] = {}
-    with meter.shown():
-        for index, plan in enumerate(plans):
-            part = len(plan.targets) / sum(len(each.targets) for each in plans[index:])
-            seconds = part * (started + budget - time.perf_counter())
-            found, lost = _time(plan, seconds, MEASURING_PART * budget / len(plans), meter)
-            tables |= found
-            failed |= lost
-    reasons = "; ".join(f"{key}: {why}" for key, why in failed.items())
-    if not tables:
-        raise MeasurementError(f"nothing could be timed: {reasons}")
-    if failed:
-        warnings.warn(f"left out {reasons}", ModelWarning, stacklevel=2)
-    return tables
-
-
-def _time(
-    plan: Plan, seconds: float, at_least: float, meter: ProgressBar
-) -> tuple[dict[Key, pd.DataFrame], Mapping[Key, str]]:
-    samples: list[Sample] = []
-
-    def sink(sample: Sample) -> None:
-        samples.append(sample)
-        meter.count()
-
-    def reserve() -> float:
-        return 0.02 * len(plan.targets) + SECONDS_PER_SAMPLE * len(samples)
-
-    findings = survey(
-        plan,
-        seconds=seconds,
-        sink=sink,
-        clock=time.perf_counter,
-        reserve=reserve,
-        at_least=at_least,
-        links=False,
-    )
-    readings = Readings(samples)
-    failed = faults(plan, readings, findings)
-    rows = {each.key: readings.of(each.key) for each in plan.targets if each.key not in failed}
-    conditions = findings.conditions
-    return {
-        k: readings.table(own.index[own.settled], conditions) for k, own in rows.items()
-    }, failed
-
-
-Verdict = Literal["ok", "slower", "faster", "wrong shape"]
+Verdict = Literal["ok", "slower", "faster", "wrong shape", "failed"]
 
 #: Differences below these are ordinary between two runs on one machine.
 _USUAL = Spread(median=0.05, p95=0.25)
@@ -266,6 +309,7 @@ class Validation(Record, frozen=True, kw_only=True):
     samples: int
     shapes: int
     verdict: Verdict
+    failure: str | None = None  # why, for the verdict `failed`
 
 
 def validate_entry(entry: Entry, rows: pd.DataFrame) -> Validation:
@@ -274,7 +318,7 @@ def validate_entry(entry: Entry, rows: pd.DataFrame) -> Validation:
     seconds, raw = rows.time_s.to_numpy(float), rows.raw_s.to_numpy(float)
     if (load := raw.sum() / seconds.sum()) > SHARED:
         # Other processes interrupt long calls more often than short ones, but slow all work alike.
-        seconds = seconds * load
+        seconds = raw = seconds * load
     medians = shape_medians([rows[dim] for dim in entry.dims], seconds / estimate.seconds)
     ratios, shape_of = medians.seconds, medians.shape_of
     ratio = float(np.median(ratios))
@@ -308,3 +352,24 @@ def _verdict(ratio: float, rest: Spread, error: Spread | None, noise: Spread | N
     if max(ratio, 1 / ratio) - 1 > max(_USUAL.median, rest.median):
         return "slower" if ratio > 1 else "faster"
     return "ok"
+
+
+def _failed(key: Key, reason: str) -> Validation:
+    """The errors are infinite, so that a program's own limit on them is exceeded too."""
+    return Validation(
+        kernel=key.kernel,
+        device=key.device,
+        variant=dict(key.variant),
+        median_error=math.inf,
+        p95_error=math.inf,
+        noise=None,
+        p95_noise=None,
+        ratio=math.inf,
+        shape_error=math.inf,
+        p95_shape_error=math.inf,
+        coverage=0.0,
+        samples=0,
+        shapes=0,
+        verdict="failed",
+        failure=reason,
+    )

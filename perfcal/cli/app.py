@@ -9,12 +9,14 @@ import sys
 import textwrap
 import traceback
 import warnings
+from contextlib import redirect_stderr
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, TextIO, cast
 
 import typer
 
 from perfcal.cli import commands
+from perfcal.stderr import LenientStderr
 
 FAILED_CHECK, BAD_INPUT, CRASHED = 1, 2, 3
 #: What a shell reports for a program that SIGINT or SIGPIPE has ended.
@@ -133,6 +135,6 @@ def main(argv: list[str] | None = None) -> None:
     codecs.register_error("perfcal-escape", _as_json_escapes)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="perfcal-escape")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), redirect_stderr(cast(TextIO, LenientStderr())):
         warnings.showwarning = _print_warning
         sys.exit(_flush(_run(argv)))

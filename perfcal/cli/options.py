@@ -57,6 +57,14 @@ Kernels = Annotated[
         help="Such as gemm, dtrsm, gemm:NN, gemm:transa=T, trsm:all, all, or my_file.py:fft.",
     ),
 ]
+Command = Annotated[
+    str | None,
+    typer.Option(
+        "--command",
+        metavar='"PROGRAM {n}"',
+        help="The kernel is this program, run without a shell. It prints a line like time_us=7.1.",
+    ),
+]
 Budget = Annotated[
     float, typer.Option("--budget", metavar="SECONDS", help="How long to spend in all.")
 ]

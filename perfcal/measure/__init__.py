@@ -1,9 +1,9 @@
-"""Timing kernels and links.
+"""Timing kernels and links. Nothing here knows of a folder.
 
-    selection ─> Plan ─> loop ─> Sample ─> journal
-                         │  └─ study, shapes: what to time next
-                         └─ bench, crew, operands, arena: the timed calls
+    kernel_spec ─> plan ─> measurement ─> SampleBatch ─> drift, quality
+                            │  └─ sampler, design: what to time next
+                            └─ processes ═> worker ─> checking, timer, operands
 
-`table` and `quality` turn samples into what is fitted. `campaign` and `validation` carry out
-the commands, and only they know of folders.
+Each worker is a process, and all measure at once. The calling process only hands out batches of
+shapes, takes in their timings, and replaces a worker that a kernel has crashed or hung.
 """

@@ -1,48 +1,80 @@
-"""Checking a kernel's result before it is timed."""
+"""Checking a kernel's results: before it is timed, and at the largest shape that was timed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from perfcal.measure.arena import Allocator, clone
-from perfcal.measure.operands import arguments, make_inputs
-from perfcal.measure.records import Target
-from perfcal.measure.shapes import small_shape
-from perfcal_runtime.codelets import Codelet, Mode
+from perfcal.measure.operands import Allocator, HostMemory, arguments, clone, make_inputs
+from perfcal.measure.records import CheckRequest, Fault, Target
+from perfcal_runtime.codelets import Codelet, Mode, Shape
 from perfcal_runtime.devices.base import Array, Backend
 
 
-def check_result(target: Target, backend: Backend, memory: Allocator) -> str | None:
-    """Make one small call on this thread's worker, and say what is wrong with it, if anything."""
-    shape = small_shape(target)
-    if shape is None:
-        return "it accepts none of the shapes that were tried"
-    sizes = " ".join(f"{dim}={size}" for dim, size in target.named(shape).items())
+def check_results(
+    target: Target,
+    request: CheckRequest,
+    backend: Backend,
+    memory: Allocator,
+    begin: Callable[[int], None],
+) -> Fault | None:
+    """Make a call at each shape on this thread's worker, and give the first fault.
+
+    Computing the expected result may cost far more than the call, as it does for a GPU. Where it
+    would take longer than the request allows, only the last shape is still run, and checked for
+    finite values and unchanged inputs. `begin` is told each shape's position.
+    """
+    if not request.shapes:
+        return Fault("raised", "it accepts none of the shapes that were tried")
+    # A user's reference may well be a naive algorithm of a higher order.
+    power = 1 if target.is_built_in else 2
+    seconds, work = 0.0, 1.0
+    for position, shape in enumerate(request.shapes):
+        compares = seconds * (target.work(shape) / work) ** power <= request.allowance
+        if compares or position == len(request.shapes) - 1:
+            begin(position)
+            began = time.perf_counter()
+            if fault := _check_call(target, shape, backend, memory, compares=compares):
+                return Fault(fault.code, f"at {target.describe(shape)} {fault.reason}")
+            seconds, work = time.perf_counter() - began, target.work(shape)
+    return None
+
+
+def _check_call(
+    target: Target, shape: Shape, backend: Backend, memory: Allocator, *, compares: bool
+) -> Fault | None:
     try:
         before, args = make_inputs(target, shape, 0), arguments(target, shape)
-        operands = [clone(memory, array) for array in before]
+        operands = after = [clone(memory, array) for array in before]
         backend.time_call(partial(target.function, *operands, **args))
-        after = [np.empty_like(array) for array in before]
-        for array, operand in zip(after, operands, strict=True):
-            memory.copy(array, operand)
-        fault = _judge(target.kernel, before, after, args)
+        if not isinstance(memory, HostMemory):
+            after = [np.empty_like(array) for array in before]
+            for array, operand in zip(after, operands, strict=True):
+                memory.copy(array, operand)
+        reason = _misuse(target.kernel, before, after)
+        if compares and reason is None:
+            reason = _wrong_result(target.kernel, before, after, args)
     except Exception as error:  # a user's kernel may raise anything
-        fault = f"it raised {type(error).__name__}: {error}"
-    return fault and f"at {sizes} {fault}"
+        return Fault("raised", f"it raised {type(error).__name__}: {error}")
+    return None if reason is None else Fault("wrong-result", reason)
 
 
-def _judge(
-    kernel: Codelet, before: Sequence[Array], after: Sequence[Array], args: dict[str, Any]
-) -> str | None:
+def _misuse(kernel: Codelet, before: Sequence[Array], after: Sequence[Array]) -> str | None:
     for number, (mode, old, new) in enumerate(zip(kernel.modes, before, after, strict=True), 1):
-        if mode is Mode.R and old.tobytes() != new.tobytes():
+        if mode is Mode.R and not np.array_equal(old, new) and old.tobytes() != new.tobytes():
             return f"it changed operand {number}, whose mode is R"
         if mode is Mode.RW and np.isfinite(old).all() and not np.isfinite(new).all():
             return f"it left values that are not finite in operand {number}"
+    return None
+
+
+def _wrong_result(
+    kernel: Codelet, before: Sequence[Array], after: Sequence[Array], args: dict[str, Any]
+) -> str | None:
     if kernel.check is None:
         return None
     # Half of the digits: far above rounding, and far below any mistake.

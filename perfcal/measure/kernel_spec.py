@@ -14,14 +14,16 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+import cloudpickle
+
 from perfcal.samples.table import RESERVED
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import Codelet
+from perfcal_runtime.codelets import Codelet, Shape
 from perfcal_runtime.errors import InputError
 
 KernelNames = str | Codelet | Sequence[str | Codelet]
@@ -35,6 +37,11 @@ class Choice(NamedTuple):
     kernel: Codelet
     flags: dict[str, str]
     explicit: bool = False  # whether the variant was named
+    # What an application's calls of it say:
+    weight: float = 1.0
+    focus: tuple[tuple[Shape, float], ...] = ()  # see `Target`
+    recorded: Mapping[Shape, float] | None = None  # the mean seconds of each shape
+    threads: int | None = None
 
 
 def choose(names: KernelNames | None, precisions: str | Sequence[str] | None) -> list[Choice]:
@@ -47,7 +54,7 @@ def choose(names: KernelNames | None, precisions: str | Sequence[str] | None) ->
     found = [choice for item in items for choice in _expand(item, letters, modules)]
     by_name: dict[str, Codelet] = {}
     for kernel in (each.kernel for each in found):
-        _require_calibratable(kernel)
+        require_calibratable(kernel)
         if by_name.setdefault(kernel.name, kernel) is not kernel:
             raise InputError(f"kernels: two are called {kernel.name!r}; give one another `name=`")
     return list({(each.kernel.name, *each.flags.items()): each for each in found}.values())
@@ -176,6 +183,8 @@ def _run_file(path: Path) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    # No other process can import it by this name, so its kernels travel with their code.
+    cloudpickle.register_pickle_by_value(module)
     return module
 
 
@@ -192,7 +201,7 @@ def _codelets(module: ModuleType, source: str, name: str | None) -> list[Codelet
     return chosen
 
 
-def _require_calibratable(kernel: Codelet) -> None:
+def require_calibratable(kernel: Codelet) -> None:
     if not kernel.dims or kernel.inputs is None:
         raise InputError(
             f"kernels: {kernel.name} needs `dims` and `inputs` to be calibrated, as in "

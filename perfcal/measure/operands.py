@@ -1,49 +1,109 @@
 """Operands for timed calls, at little cost.
 
-Built-in kernels get matrices from a stock. Other kernels get copies of what their own `inputs`
-made, which is kept for the repeats of the shape. Either way, what a call overwrites is restored
-before it is used again, so operands never drift towards zero or infinity.
+Built-in kernels get views of two pools of small random numbers, which are filled once. Operands
+that are only read come from one pool, and those that are written from the other, so results never
+feed back into inputs. A matrix that must be well conditioned gets ones on its diagonal meanwhile.
+
+    warm   each call's operands lie packed at the start of the pools
+    cold   operands are cut in turn from pools that are larger than the last-level cache; on a
+           CPU they are tiles of a large matrix, as in a tiled run
+
+Other kernels get copies of what their own `inputs` made. What a call overwrites is restored before
+it is used again, unless the kernel is `repeatable`.
 """
 
 from __future__ import annotations
 
 import math
+import random
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from perfcal.measure.arena import (
-    Allocator,
-    Arena,
-    GpuStock,
-    HostMemory,
-    Noise,
-    Stock,
-    Sweeper,
-    clone,
-)
-from perfcal.measure.records import Cache, Target, TimingJob
-from perfcal_runtime import kernels
-from perfcal_runtime.codelets import Codelet, Shape, call_args
-from perfcal_runtime.devices.base import Array
+from perfcal.measure.command import ReportedSeconds
+from perfcal.measure.records import Target
+from perfcal_runtime.codelets import OperandSpec, Shape, call_args
+from perfcal_runtime.devices import Array
+from perfcal_runtime.devices.cpu import topology
+from perfcal_runtime.devices.routines import DType
 from perfcal_runtime.models.schema import Key
 
-#: Limits on the inputs that are kept, and on the copies of them that one batch holds.
-KEPT_BYTES, BATCH_BYTES = 2**29, 2**27
+#: Entries are this small so that, with ones on its diagonal, a matrix is close to the identity.
+#: Solving, multiplying or factorising again and again then leaves all values ordinary.
+_SCALE = 2.0**-13
+#: The leading dimension of cold tiles: an odd multiple of 16, far from a power of two.
+LEADING_DIMENSION = 2128
+#: Tiles start on multiples of this many rows, and keep as many free below them for prefetchers.
+_BAND = 32
+_ALIGNMENT = 128  # elements
+#: Each cold pool is this many times the cache that it must not fit in.
+_CACHE_MULTIPLE = 4
+_LEAST_CACHE_BYTES = 2**22
+#: Random numbers that are drawn. The pools are copies of them, from shifting offsets.
+_DRAWN, _PLAY = 2**18, 2**14
+#: Limits on the users' inputs that are kept, and on the copies of them that are staged at once.
+_KEPT_BYTES, _STAGED_BYTES = 2**28, 2**26
+
+
+class Allocator(Protocol):
+    """The part of `DeviceMemory` that the host has too."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType, order: str) -> Array: ...
+
+    def copy(self, target: Array, source: Array) -> None: ...
+
+    def cache_bytes(self) -> int: ...
+
+
+class HostMemory:
+    """Pages lie on the NUMA node of the thread that first writes them."""
+
+    def __init__(self, workers: int = 1) -> None:
+        self._workers = workers
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType, order: str) -> Array:
+        return np.empty(shape, dtype, order="F" if order == "F" else "C")
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def cache_bytes(self) -> int:
+        """This worker's part of the last-level cache, which the other workers fill too."""
+        sizes: dict[str, int] = {}  # of each instance, by the CPUs that share it
+        caches = list((topology.SYSFS / "system/cpu").glob("cpu[0-9]*/cache/index*/size"))
+        last = max((path.parent.name for path in caches), default="")
+        for path in (path for path in caches if path.parent.name == last):
+            sizes[path.with_name("shared_cpu_list").read_text()] = _bytes_in(path.read_text())
+        sizes = sizes or {"unknown": 2**25}
+        share = min(sum(sizes.values()) // self._workers, max(sizes.values()))
+        return max(share, _LEAST_CACHE_BYTES)
+
+
+def _bytes_in(size: str) -> int:
+    return int(size.strip("K\n") or 0) * 1024
 
 
 class StagedCall(NamedTuple):
     """A call on operands of its own."""
 
     run: Callable[[], object]
-    renew: Callable[[], None]  # after `run`, prepares for another
-    release: Callable[[], None]  # after the last, leaves the stock as it was
+    renew: Callable[[], None] | None = None  # prepares for another run, where that takes anything
+
+
+def clone(memory: Allocator, array: Array) -> Array:
+    """A contiguous copy of a host array in `memory`, in the same order."""
+    order = "F" if array.ndim > 1 and array.strides[0] < array.strides[-1] else "C"
+    made = memory.allocate(array.shape, array.dtype, order)
+    memory.copy(made, array)
+    return made
 
 
 def arguments(target: Target, shape: Shape) -> dict[str, Any]:
+    if isinstance(target.function, ReportedSeconds):
+        return target.named(shape)
     return call_args(target.kernel, target.function, target.named(shape), target.flags)
 
 
@@ -59,110 +119,280 @@ def make_inputs(target: Target, shape: Shape, seed: int) -> list[Array]:
     return arrays
 
 
-class Supply:
-    """The operands of the workers beside one memory, for one batch of jobs at a time."""
+def operand_specs(target: Target, shape: Shape) -> Sequence[OperandSpec]:
+    assert target.kernel.operands is not None
+    return target.kernel.operands(**target.named(shape), **target.flags)
 
-    def __init__(self, memory: Allocator, cache: Cache, seed: int) -> None:
-        self.memory, self.cold, self._seed = memory, cache == "cold", seed
-        self._noises: dict[np.dtype[Any], Noise] = {}
-        self._stocks: dict[np.dtype[Any], Stock] = {}
-        self._workspaces: dict[np.dtype[Any], Array] = {}
+
+def uses_pools(target: Target) -> bool:
+    """Whether any small random numbers make valid operands for the kernel."""
+    return target.is_built_in and not target.kernel.needs_inputs
+
+
+class _Noise:
+    """A source of small random numbers of one type, at the speed of a copy in the same memory."""
+
+    def __init__(self, memory: Allocator, dtype: DType, seed: int) -> None:
+        self._memory, self._offsets = memory, random.Random(seed)
+        real = np.finfo(dtype).dtype
+        count = (_DRAWN + _PLAY) * dtype.itemsize // real.itemsize
+        values = (np.random.default_rng(seed).random(count, real) - 0.5) * (2 * _SCALE)
+        self._values = clone(memory, values.view(dtype))
+
+    def fill(self, array: Array) -> None:
+        """Fill a vector or a matrix. Each part comes from another offset, to keep the full rank."""
+        rows = array.shape[0]
+        for top in range(0, rows, _DRAWN):
+            height = min(rows - top, _DRAWN)
+            if array.ndim == 1:
+                self._memory.copy(array[top : top + height], self._take(height))
+                continue
+            for left in range(0, array.shape[1], _DRAWN // height):
+                part = array[top : top + height, left : left + _DRAWN // height]
+                self._memory.copy(part, self._take(part.size).reshape(part.shape, order="F"))
+
+    def _take(self, count: int) -> Array:
+        start = self._offsets.randrange(_PLAY)
+        return self._values[start : start + count]
+
+
+def filled_matrix(memory: Allocator, order: int, dtype: DType) -> Array:
+    values = np.random.default_rng(order).uniform(-_SCALE, _SCALE, (order, order))
+    return clone(memory, np.asfortranarray(values, dtype))
+
+
+class _View(NamedTuple):
+    array: Array
+    diagonal: Array | None  # of a matrix that needs a large one
+
+
+class _OperandPool:
+    """A flat array of random numbers from which operands are cut, one after another."""
+
+    def __init__(self, memory: Allocator, noise: _Noise, dtype: DType, size: int) -> None:
+        self.size, self.noise = size, noise
+        self.values = memory.allocate((size + _ALIGNMENT,), dtype, "C")
+        if isinstance(self.values, np.ndarray):  # malloc aligns to less than a cache line
+            self.values = self.values[-self.values.ctypes.data % 64 // dtype.itemsize :]
+        noise.fill(self.values)
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.used = 0
+        #: By width, the start and the first free row of some columns that tiles are stacked in.
+        self._columns: dict[int, tuple[int, int]] = {}
+
+    def cut(self, spec: OperandSpec, *, strided: bool) -> _View:
+        shape = tuple(map(int, spec.shape))
+        rows, count = shape[0], math.prod(shape)
+        if strided and _is_tile(shape):
+            width = _rounded_width(shape[1])
+            start, row = self._columns.get(width, (0, LEADING_DIMENSION))
+            if row + rows > LEADING_DIMENSION:
+                start, row = self._advance(LEADING_DIMENSION * width), 0
+            self._columns[width] = start, row + rows + -rows % _BAND + _BAND
+            block = self.values[start : start + LEADING_DIMENSION * shape[1]]
+            array = block.reshape((LEADING_DIMENSION, shape[1]), order="F")[row : row + rows]
+            start, step = start + row, LEADING_DIMENSION + 1
+        else:
+            start, step = self._advance(count), rows + 1
+            array = self.values[start : start + count].reshape(shape, order="F")
+        if spec.content != "dominant" or not count:
+            return _View(array, None)
+        return _View(array, self.values[start : start + (min(shape) - 1) * step + 1 : step])
+
+    def _advance(self, count: int) -> int:
+        start = self.used
+        self.used += count + -count % _ALIGNMENT + _ALIGNMENT
+        return start
+
+
+def _is_tile(shape: Sequence[int]) -> bool:
+    """Whether a matrix fits in the rows of the large one, and would not leave most of it unused."""
+    return len(shape) == 2 and shape[0] <= LEADING_DIMENSION and shape[1] <= 4096
+
+
+def _rounded_width(columns: int) -> int:
+    """Tiles whose widths differ by under a half share their columns."""
+    power = 1 << max(columns - 1, 1).bit_length()
+    return power * 3 // 4 if columns <= power * 3 // 4 else power
+
+
+def _elements(spec: OperandSpec, *, strided: bool) -> int:
+    """The most of a pool that cutting this operand takes."""
+    is_tile = strided and _is_tile(spec.shape)
+    count = (
+        LEADING_DIMENSION * _rounded_width(int(spec.shape[1])) if is_tile else math.prod(spec.shape)
+    )
+    return int(count) + 2 * _ALIGNMENT
+
+
+class OperandSource:
+    """Stages calls in one worker's memory. `release` ends a set of them."""
+
+    def __init__(self, memory: Allocator, seed: int) -> None:
+        self.memory, self._seed = memory, seed
+        self._cache_bytes = memory.cache_bytes()
+        self._pools: dict[
+            tuple[DType, bool, str], _OperandPool
+        ] = {}  # by type, written or not, and cache
+        self._noises: dict[DType, _Noise] = {}
+        self._constants: dict[tuple[DType, int], Array] = {}
         self._inputs: OrderedDict[tuple[Key, Shape], list[Array]] = OrderedDict()
-        self._sweep: Sweeper | None = None
-        self._kept_bytes = self._batch_bytes = 0
+        self._kept_bytes = self._staged_bytes = 0
+        self._to_refill: list[tuple[_Noise, Array]] = []
+        self._touched = False  # whether staging has brought cold operands into the cache
+        self._flush_buffers: list[Array] = []
 
-    def noise(self, kernel: str) -> Noise:
-        """Of a built-in kernel's type."""
-        dtype = kernels.PRECISIONS[kernels.get(kernel).precision]
+    def stage(
+        self, target: Target, shape: Shape, count: int, *, must_fit: bool
+    ) -> list[StagedCall]:
+        """Up to `count` calls with operands of their own. Warm calls all share one set.
+
+        It gives none if there is no room until the next `release`, unless it `must_fit`.
+        """
+        count = count if target.cache == "cold" else 1
+        args = arguments(target, shape)
+        if uses_pools(target):
+            return self._from_pools(target, operand_specs(target, shape), args, count, must_fit)
+        return self._from_inputs(target, shape, args, count, must_fit)
+
+    def flush_if_touched(self) -> None:
+        """Flush the cache, if operands that are to be cold were written while they were staged."""
+        if not self._touched:
+            return
+        self._touched = False
+        if not self._flush_buffers:
+            on_host = isinstance(self.memory, HostMemory)
+            ones = np.ones(2 * self._cache_bytes // 8)
+            self._flush_buffers = [ones] if on_host else [clone(self.memory, ones) for _ in "ab"]
+        if len(self._flush_buffers) == 1:
+            self._flush_buffers[0][::8].sum()  # one word of each cache line
+        else:
+            self.memory.copy(*self._flush_buffers)
+
+    def release(self) -> None:
+        """Put random numbers back wherever the staged calls have left others."""
+        for noise, array in self._to_refill:
+            noise.fill(array)
+        self._to_refill.clear()
+        self._staged_bytes = 0
+
+    def _from_pools(
+        self,
+        target: Target,
+        specs: Sequence[OperandSpec],
+        args: dict[str, Any],
+        count: int,
+        must_fit: bool,
+    ) -> list[StagedCall]:
+        is_cold, modes = target.cache == "cold", target.kernel.modes
+        strided = is_cold and isinstance(self.memory, HostMemory)
+        needs: dict[tuple[DType, bool, str], int] = {}
+        for spec, mode in zip(specs, modes, strict=True):
+            if spec.content in ("random", "dominant"):
+                key = spec.dtype, mode.writes, target.cache
+                needs[key] = needs.get(key, 0) + _elements(spec, strided=strided)
+        calls: list[StagedCall] = []
+        while len(calls) < count:
+            if not self._make_room(needs, is_cold, may_rewind=must_fit and not calls):
+                return calls if must_fit else []
+            calls.append(self._pooled_call(target, specs, args, strided))
+        self._touched |= is_cold and any(spec.content == "dominant" for spec in specs)
+        return calls
+
+    def _make_room(
+        self, needs: dict[tuple[DType, bool, str], int], is_cold: bool, *, may_rewind: bool
+    ) -> bool:
+        """Whether each pool has so many elements left, once it is enlarged or rewound."""
+        for key, need in needs.items():
+            pool, dtype = self._pools.get(key), key[0]
+            if pool is not None and is_cold and pool.used + need <= pool.size:
+                continue
+            if not may_rewind:
+                return False
+            if pool is None or pool.size < need:
+                least = _CACHE_MULTIPLE * self._cache_bytes // dtype.itemsize if is_cold else 0
+                size = max(need, least, min(2 * pool.size, 2 * need) if pool else 2**16)
+                pool = self._pools.pop(key, None)  # freed first, since both may not fit
+                del pool
+                self._pools[key] = _OperandPool(self.memory, self._noise(dtype), dtype, size)
+                self._touched |= is_cold
+            self._pools[key].rewind()
+        return True
+
+    def _pooled_call(
+        self, target: Target, specs: Sequence[OperandSpec], args: dict[str, Any], strided: bool
+    ) -> StagedCall:
+        operands, changed = [], []
+        for spec, mode in zip(specs, target.kernel.modes, strict=True):
+            if spec.content not in ("random", "dominant"):
+                operands.append(self._workspace(spec))
+                continue
+            pool = self._pools[spec.dtype, mode.writes, target.cache]
+            view = pool.cut(spec, strided=strided)
+            operands.append(view.array)
+            if view.diagonal is not None:
+                self._set_diagonal(view)
+                self._to_refill.append((pool.noise, view.diagonal))
+            if mode.writes and view.array.size and not target.kernel.repeatable:
+                changed.append((pool.noise, view))
+                self._to_refill.append((pool.noise, view.array))
+            elif mode.writes and view.array.size and view.array.size < 2**12 and not strided:
+                # Short calls are looped, so their sums would grow in the same few places.
+                self._to_refill.append((pool.noise, view.array))
+
+        def renew() -> None:
+            for noise, view in changed:
+                noise.fill(view.array)
+                self._set_diagonal(view)
+
+        return StagedCall(partial(target.function, *operands, **args), renew if changed else None)
+
+    def _set_diagonal(self, view: _View) -> None:
+        if view.diagonal is not None:
+            self.memory.copy(view.diagonal, self._constant(view.array.dtype, 1, len(view.diagonal)))
+
+    def _workspace(self, spec: OperandSpec) -> Array:
+        """All calls share their workspaces, as a worker's tasks do."""
+        shape = tuple(map(int, spec.shape))
+        return self._constant(spec.dtype, 0, math.prod(shape)).reshape(shape, order="F")
+
+    def _constant(self, dtype: DType, value: int, length: int) -> Array:
+        held = self._constants.get((dtype, value))
+        if held is None or len(held) < length:
+            held = clone(self.memory, np.full(2 * length + 1, value, dtype))
+            self._constants[dtype, value] = held
+        return held[:length]
+
+    def _noise(self, dtype: DType) -> _Noise:
         if dtype not in self._noises:
-            self._noises[dtype] = Noise(self.memory, dtype, self._seed)
+            self._noises[dtype] = _Noise(self.memory, dtype, self._seed)
         return self._noises[dtype]
 
-    def make_room(self, job: TimingJob) -> None:
-        """Between batches: have a stock that is large enough for the job, and no larger."""
-        if not uses_stock(job.target):
-            return
-        noise = self.noise(job.target.key.kernel)
-        size = min(max(2 ** math.ceil(math.log2(max(job.shape))), 1024), job.target.largest)
-        size = max(size, *job.shape)
-        if noise.dtype not in self._stocks or self._stocks[noise.dtype].size < size:
-            self._stocks.pop(noise.dtype, None)
-            if isinstance(self.memory, HostMemory):
-                self._stocks[noise.dtype] = Arena(noise, size, strided=self.cold)
-            else:
-                self._stocks[noise.dtype] = GpuStock(noise, size)
-
-    def stage(self, job: TimingJob, *, first: bool) -> list[StagedCall]:
-        """Calls for the job, or none if it must wait for the next batch.
-
-        Cold calls each get their own operands. The `first` job of a batch makes do with fewer.
-        """
-        target, wanted = job.target, job.warm_ups + job.calls if self.cold else 1
-        args = arguments(target, job.shape)
-        if not uses_stock(target):
-            return self._copies(job, args, wanted, first)
-        assert target.kernel.operands is not None
-        specs = target.kernel.operands(**target.named(job.shape), **target.flags)
-        noise = self.noise(target.key.kernel)
-        stock = self._stocks.get(noise.dtype)
-        places: list[list[Array]] = []
-        while stock is not None and len(places) < wanted:
-            matrices = [stock.take(*each.shape) for each in specs if len(each.shape) == 2]
-            if any(matrix is None for matrix in matrices):
-                break
-            places.append(matrices)
-        if stock is None or (len(places) < wanted and not first):
-            return []
-        vectors = [
-            self._workspace(each.dtype, *each.shape) for each in specs if len(each.shape) == 1
-        ]
-        runs = (partial(target.function, *matrices, *vectors, **args) for matrices in places)
-        return [
-            _on_matrices(run, target.kernel, specs[0].content == "dominant", matrices, stock, noise)
-            for run, matrices in zip(runs, places, strict=True)
-        ]
-
-    def _workspace(self, dtype: np.dtype[Any], length: int) -> Array:
-        """All calls share it, as a worker's tasks do."""
-        if dtype not in self._workspaces or len(self._workspaces[dtype]) < length:
-            self._workspaces[dtype] = clone(self.memory, np.zeros(2 * length, dtype))
-        return self._workspaces[dtype][:length]
-
-    def chill(self) -> None:
-        """Push the staged operands out of the caches, if they are to be cold."""
-        if self.cold:
-            self._sweep = self._sweep or Sweeper(self.memory)
-            self._sweep()
-
-    def clear(self) -> None:
-        """End the batch."""
-        self._batch_bytes = 0
-        for stock in self._stocks.values():
-            stock.clear()
-
-    def _copies(
-        self, job: TimingJob, args: dict[str, Any], wanted: int, first: bool
+    def _from_inputs(
+        self, target: Target, shape: Shape, args: dict[str, Any], count: int, must_fit: bool
     ) -> list[StagedCall]:
-        originals = self._originals(job)
-        size = max(_bytes(originals), 1)
-        count = min(wanted, (BATCH_BYTES - self._batch_bytes) // size)
-        if count < wanted and not first:
+        originals = self._originals(target, shape)
+        size = max(_total_bytes(originals), 1)
+        fitting = min(count, (_STAGED_BYTES - self._staged_bytes) // size)
+        if fitting < count and not must_fit:
             return []
-        count = max(count, 1)
-        self._batch_bytes += count * size
-        return [self._on_copies(job.target, args, originals) for _ in range(count)]
+        self._staged_bytes += max(fitting, 1) * size
+        self._touched |= target.cache == "cold" and bool(originals)
+        return [self._copied_call(target, args, originals) for _ in range(max(fitting, 1))]
 
-    def _originals(self, job: TimingJob) -> list[Array]:
-        key = job.target.key, job.shape
+    def _originals(self, target: Target, shape: Shape) -> list[Array]:
+        key = target.key, shape
         if key not in self._inputs:
-            self._inputs[key] = make_inputs(job.target, job.shape, self._seed)
-            self._kept_bytes += _bytes(self._inputs[key])
-            while self._kept_bytes > KEPT_BYTES and len(self._inputs) > 1:
-                self._kept_bytes -= _bytes(self._inputs.popitem(last=False)[1])
+            self._inputs[key] = make_inputs(target, shape, self._seed)
+            self._kept_bytes += _total_bytes(self._inputs[key])
+            while self._kept_bytes > _KEPT_BYTES and len(self._inputs) > 1:
+                self._kept_bytes -= _total_bytes(self._inputs.popitem(last=False)[1])
         self._inputs.move_to_end(key)
         return self._inputs[key]
 
-    def _on_copies(
+    def _copied_call(
         self, target: Target, args: dict[str, Any], originals: list[Array]
     ) -> StagedCall:
         operands = [clone(self.memory, array) for array in originals]
@@ -172,46 +402,8 @@ class Supply:
                 if mode.reads and mode.writes:
                     self.memory.copy(operand, array)
 
-        return StagedCall(partial(target.function, *operands, **args), renew, lambda: None)
+        return StagedCall(partial(target.function, *operands, **args), renew)
 
 
-def _bytes(arrays: Sequence[Array]) -> int:
+def _total_bytes(arrays: Sequence[Array]) -> int:
     return sum(array.nbytes for array in arrays)
-
-
-def _on_matrices(
-    run: Callable[..., object],
-    kernel: Codelet,
-    dominant: bool,
-    matrices: list[Array],
-    stock: Stock,
-    noise: Noise,
-) -> StagedCall:
-    modes = kernel.modes
-    written = [each for each, mode in zip(matrices, modes, strict=False) if mode.writes]
-
-    def renew() -> None:
-        if not kernel.repeatable:
-            for matrix in written:
-                noise.fill(matrix)
-            if dominant and modes[0].writes:
-                stock.dominate(matrices[0])
-
-    def release() -> None:
-        for matrix in written:
-            stock.give_back(matrix, written=True)
-        if dominant and not modes[0].writes:
-            stock.give_back(matrices[0], written=False)
-
-    if dominant:
-        stock.dominate(matrices[0])
-    return StagedCall(run, renew, release)
-
-
-def uses_stock(target: Target) -> bool:
-    """Whether the kernel is a built-in one whose inputs are all matrices."""
-    kernel = target.kernel
-    if kernel.operands is None or kernels.find(kernel.name) is not kernel:
-        return False
-    specs = kernel.operands(**dict.fromkeys(kernel.dims, 1), **target.flags)
-    return all(len(each.shape) == 2 or each.content != "random" for each in specs)

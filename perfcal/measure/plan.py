@@ -1,67 +1,133 @@
-"""From chosen kernels to targets: on which devices they run, and up to which size."""
+"""Planning a measurement: its workers, and for each chosen kernel the sizes that it may take."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from numbers import Integral
 
-from perfcal.measure.arena import Arena
+from perfcal.measure.design import small_shape
 from perfcal.measure.kernel_spec import Choice
-from perfcal.measure.operands import make_inputs, uses_stock
-from perfcal.measure.records import Target
-from perfcal.measure.shapes import small_shape
+from perfcal.measure.operands import make_inputs, operand_specs
+from perfcal.measure.records import Axis, Cache, Plan, Target
 from perfcal.units import format_bytes
-from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, can_run
-from perfcal_runtime.devices import KINDS, open_memory
-from perfcal_runtime.devices.base import Machine, WorkerSpec
-from perfcal_runtime.devices.cpu.topology import host_bytes
+from perfcal_runtime.devices import KINDS, Machine, WorkerSpec, open_memory, plan_workers
+from perfcal_runtime.devices.cpu.topology import host_bytes, read_topology
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.schema import Key
 
-_SMALLEST = 8
-#: A user's inputs, a copy to work on, and room for the kernel's temporaries.
-_COPIES = 4
 #: BLAS counts in 32-bit integers.
 LARGEST_SIZE = 2**31 - 1
+#: The least size of a user's kernel by default, since it may not expect the very smallest.
+_USERS_SMALLEST = 8
+#: The operands, a copy to work on, and room for a check or the kernel's temporaries.
+_COPIES = 4
 
-
-def capacity(worker: WorkerSpec) -> int:
-    """Bytes, in this worker's memory."""
-    if worker.kind == "cpu":
-        return host_bytes() * 3 // 4
-    with closing(open_memory(worker)) as gpu:
-        return gpu.capacity()
-
-
-#: The bytes that a target needs when its dimensions reach a size.
+#: The bytes of a target's operands when its free dimensions reach a size.
 Footprint = Callable[[int], float]
+Ranges = Mapping[str, str | Sequence[int]]
+
+
+def parse_range(dim: str, given: str | Sequence[int]) -> Axis:
+    """The axis for `64:4096`, for `16,32,64`, or for a sequence of values."""
+    if isinstance(given, Integral):
+        given = [int(given)]
+    text = given if isinstance(given, str) else ",".join(map(str, given))
+    text = "".join(text.split())
+    if not re.fullmatch(r"\d{1,10}(:\d{1,10}|(,\d{1,10})*)", text, re.ASCII):
+        raise InputError(
+            f"range: {dim}={text:.60} is neither two ends, as in {dim}=64:4096, "
+            f"nor whole values, as in {dim}=16,32,64"
+        )
+    sizes = [int(size) for size in re.split("[:,]", text)]
+    if max(sizes) > LARGEST_SIZE or (":" in text and sizes[0] > sizes[1]):
+        raise InputError(f"range: {dim}={text:.60} must rise, and end by {LARGEST_SIZE}")
+    return Axis(min(sizes), max(sizes), () if ":" in text else tuple(sorted(set(sizes))))
+
+
+def machine_for(
+    workers: Mapping[str, int] | None, blas: Mapping[str, str] | None, threads: int
+) -> Machine:
+    """This machine's workers, with so many cores for each CPU worker."""
+    cores = read_topology().quota
+    if threads > cores:
+        raise InputError(
+            f"threads: one call cannot have {threads} cores, since {cores} are usable here; "
+            f"give --threads {cores} or fewer"
+        )
+    return plan_workers(workers, blas=blas, threads=threads)
+
+
+def threaded_class(device: str, threads: int) -> str:
+    """The name of a CPU class in a calibration of several thread counts."""
+    return device if threads == 1 else f"{device}-t{threads}"
+
+
+def with_threaded_classes(machine: Machine) -> Machine:
+    """The machine with each CPU class named after its number of threads."""
+    workers = []
+    for number, worker in enumerate(machine.workers):
+        if not worker.is_accelerator and worker.threads > 1:
+            device = threaded_class(worker.device, worker.threads)
+            worker = dataclasses.replace(worker, device=device, name=f"{device}.{number}")
+        workers.append(worker)
+    return dataclasses.replace(machine, workers=tuple(workers))
+
+
+def in_stages(stages: Sequence[Plan]) -> Plan:
+    """The plan that runs these one after another. A class has the workers of its first stage."""
+    if len(stages) == 1:
+        return stages[0]
+    by_class: dict[str, list[WorkerSpec]] = {}
+    for stage in stages:
+        for worker in stage.machine.workers:
+            by_class.setdefault(worker.device, stage.workers(worker.device))
+    workers = tuple(worker for each in by_class.values() for worker in each)
+    return dataclasses.replace(
+        stages[0],
+        machine=dataclasses.replace(stages[0].machine, workers=workers),
+        targets=tuple(target for stage in stages for target in stage.targets),
+        stages=tuple(stages),
+    )
 
 
 def make_targets(
-    choices: Sequence[Choice], machine: Machine, max_size: int | None
+    choices: Sequence[Choice],
+    machine: Machine,
+    max_size: int | None = None,
+    cache: Cache = "cold",
+    ranges: Ranges | None = None,
 ) -> tuple[Target, ...]:
-    """Refuses a size that does not fit in memory, and a choice that leaves nothing to measure."""
+    """The targets on each device class. Sizes that do not fit in memory are refused."""
     targets: list[Target] = []
     for worker in {worker.device: worker for worker in machine.workers}.values():
-        found = [target for choice in choices for target in targets_of(choice, worker)]
-        limits = size_limits(found, worker, max_size, insist=True)
-        targets += [_bounded(target, limits[target]) for target in found]
-    covered = {target.kernel for target in targets}
-    lacking = ", ".join(dict.fromkeys(c.kernel.name for c in choices if c.kernel not in covered))
-    devices = ", ".join(dict.fromkeys(worker.device for worker in machine.workers))
-    if not targets:
-        raise InputError(f"kernels: {lacking} cannot run on {devices}; choose others, or --workers")
-    if lacking:
-        warnings.warn(f"{lacking} cannot run on {devices}; left out", ModelWarning, stacklevel=2)
+        sharing = sum(each.memory == worker.memory for each in machine.workers)
+        room = capacity(worker)
+        for choice in choices:
+            for target in targets_of(choice, worker):
+                target = dataclasses.replace(target, cache=cache)
+                targets.append(_bounded(target, worker, room, sharing, max_size, ranges or {}))
     return tuple(targets)
 
 
+def require_covered(choices: Sequence[Choice], plan: Plan) -> None:
+    """Warn of kernels that no worker can run, and refuse a plan with nothing to measure."""
+    covered = {target.kernel for target in plan.targets}
+    lacking = ", ".join(dict.fromkeys(c.kernel.name for c in choices if c.kernel not in covered))
+    devices = ", ".join(dict.fromkeys(worker.device for worker in plan.machine.workers))
+    if not plan.targets:
+        raise InputError(f"kernels: {lacking} cannot run on {devices}; choose others, or --workers")
+    if lacking:
+        warnings.warn(f"{lacking} cannot run on {devices}; left out", ModelWarning, stacklevel=2)
+
+
 def targets_of(choice: Choice, worker: WorkerSpec) -> Iterator[Target]:
-    """One for each implementation that the worker can run. The bounds are still to be set."""
+    """One for each implementation that the worker can run. The axes are still to be set."""
     kernel = choice.kernel
     for each in kernel.implementations if can_run(worker, kernel) else ():
         if each.kind == worker.kind:
@@ -70,57 +136,103 @@ def targets_of(choice: Choice, worker: WorkerSpec) -> Iterator[Target]:
                 key=Key.make(kernel.name, worker.device, variant),
                 kernel=kernel,
                 function=each.function,
-                bounds=((1, LARGEST_SIZE),) * len(kernel.dims),
+                axes=(Axis(1, LARGEST_SIZE),) * len(kernel.dims),
+                weight=choice.weight,
+                focus=choice.focus,
             )
 
 
-def size_limits(
-    targets: Sequence[Target], worker: WorkerSpec, size: int | None, *, insist: bool
-) -> dict[Target, int]:
-    """The greatest dimension of each target: `size`, or a default, lowered to fit in memory.
+def capacity(worker: WorkerSpec) -> int:
+    """The bytes that operands may take in this worker's memory."""
+    if not worker.is_accelerator:
+        return host_bytes() * 3 // 4
+    with closing(open_memory(worker)) as memory:
+        return memory.capacity()
 
-    With `insist`, a `size` that does not fit is refused instead.
-    """
-    room = capacity(worker)
 
-    def fitting(need: Footprint, default: int, subject: str) -> int:
-        limit = size or default
-        while limit > 1 and need(limit) > room:
-            limit = 2 ** math.ceil(math.log2(limit) - 1)
-        if insist and size and limit < size:
+def fitting_size(target: Target, room: float, size: int) -> int:
+    """`size`, halved until the target's operands fit in `room` bytes at that size."""
+    need = _footprint(target)
+    while size > 1 and need(size) > room:
+        size = 2 ** math.ceil(math.log2(size) - 1)
+    return size
+
+
+def _bounded(
+    target: Target, worker: WorkerSpec, room: int, sharing: int, size: int | None, ranges: Ranges
+) -> Target:
+    """The target with its axes: as named, as the application used them, or up to a default."""
+    kernel = target.kernel
+    if unknown := [dim for dim in kernel.range if dim not in kernel.dims]:
+        raise InputError(
+            f"kernels: {kernel.name} has a range for {unknown[0]}, but no such dimension"
+        )
+    given = {**kernel.range, **ranges}
+    named = {dim: parse_range(dim, given[dim]) for dim in kernel.dims if dim in given}
+    if target.focus:
+        columns = zip(kernel.dims, *(shape for shape, _ in target.focus), strict=True)
+        used = {
+            dim: Axis(min(sizes), min(max(sizes), size or LARGEST_SIZE)) for dim, *sizes in columns
+        }
+        axes = [Axis(min(axis.low, axis.high), axis.high) for axis in used.values()]
+        return dataclasses.replace(target, axes=tuple(map(named.get, kernel.dims, axes)))
+    target = dataclasses.replace(target, axes=tuple(map(named.get, kernel.dims, target.axes)))
+    need = _footprint(target)
+    if len(named) == len(kernel.dims):
+        if need(target.largest) > room:
             raise InputError(
-                f"max-size: {size} needs {format_bytes(need(size))} for {subject}, where there is "
-                f"room for {format_bytes(room)}; try --max-size {limit}"
+                f"range: {target.key} needs {format_bytes(need(target.largest))} at its largest, "
+                f"where there is room for {format_bytes(room)}; narrow --range"
             )
-        return limit
-
-    # More threads pay only on larger matrices.
-    default = KINDS[worker.kind].max_size * min(math.ceil(worker.threads**0.5), 4)
-    tiled = [target for target in targets if uses_stock(target)]
-    limits = dict.fromkeys(tiled, fitting(_arenas(tiled), default, f"operands on {worker.device}"))
-    for target in targets:
-        if target not in limits:
-            need = _own_inputs(target)
-            own = _default_size(need, _COPIES * KINDS[worker.kind].max_operand_bytes)
-            limits[target] = fitting(need, own, str(target.key))
-    return limits
-
-
-def _bounded(target: Target, size: int) -> Target:
-    least = min(_SMALLEST, max(size // _SMALLEST, 1))
-    return dataclasses.replace(target, bounds=((least, size),) * len(target.bounds))
-
-
-def _arenas(targets: Sequence[Target]) -> Footprint:
-    letters = {target.kernel.precision for target in targets}
-    itemsizes = sum(kernels.PRECISIONS[letter].itemsize for letter in letters)
-    return lambda size: math.prod(Arena.extent(size)) * itemsizes
+        return target
+    if size and need(size) > room:
+        raise InputError(
+            f"max-size: {size} needs {format_bytes(need(size))} for {target.key}, where there is "
+            f"room for {format_bytes(room)}; try --max-size {fitting_size(target, room, size)}"
+        )
+    # Each worker has operands of its own.
+    limit = fitting_size(target, room / sharing / _COPIES, size or _default_size(target, worker))
+    if size and limit < size:
+        message = (
+            f"sizes on {worker.device} end at {limit}, so that all workers' operands fit in memory"
+        )
+        warnings.warn(message, ModelWarning, stacklevel=2)
+    least = 1 if target.is_built_in else min(_USERS_SMALLEST, max(limit // _USERS_SMALLEST, 1))
+    free = Axis(least, limit)
+    return dataclasses.replace(target, axes=tuple(named.get(dim, free) for dim in kernel.dims))
 
 
-def _own_inputs(target: Target) -> Footprint:
+def _default_size(target: Target, worker: WorkerSpec) -> int:
+    kind, need = KINDS[worker.kind], _footprint(target)
+    specs = operand_specs(target, (1,) * len(target.axes)) if target.is_built_in else ()
+    if any(len(spec.shape) == 2 for spec in specs):
+        # More threads pay only on larger matrices.
+        return kind.max_size * min(math.ceil(worker.threads**0.5), 4)
+    if need(2**20) == need(2**10):  # its dimensions are counts of something else
+        return KINDS["cpu"].max_size
+    return max((2**n for n in range(31) if need(2**n) <= kind.max_operand_bytes), default=1)
+
+
+def _footprint(target: Target) -> Footprint:
+    if not target.is_built_in:
+        return _users_footprint(target)
+
+    def need(size: int) -> float:
+        shape = tuple(size if axis.high == LARGEST_SIZE else axis.high for axis in target.axes)
+        specs = operand_specs(target, shape)
+        return float(sum(math.prod(map(int, each.shape)) * each.dtype.itemsize for each in specs))
+
+    return need
+
+
+def _users_footprint(target: Target) -> Footprint:
     """A power law through what `inputs` makes at two small sizes."""
     seen: dict[int, int] = {}
-    for size in (4, 8, 16, 32, 64, 128):
+    growing = [i for i, axis in enumerate(target.axes) if not axis.values] or range(
+        len(target.axes)
+    )
+    first = max(4, min(target.axes[i].low for i in growing) if target.kernel.modes else 4)
+    for size in (first * 2**step for step in range(6)):
         try:
             shape = small_shape(target, size)
             arrays = [] if shape is None else make_inputs(target, shape, 0)
@@ -130,17 +242,12 @@ def _own_inputs(target: Target) -> Footprint:
                 f"{type(error).__name__}: {error}; correct `inputs`, or rule out sizes with `valid`"
             ) from error
         if shape is not None:
-            seen[max(*shape, 1)] = max(sum(array.nbytes for array in arrays), 1)
+            reach = max(1, *(shape[i] for i in growing))
+            seen[reach] = max(sum(array.nbytes for array in arrays), 1)
         if len(seen) > 1 and max(seen.values()) > 2**18:
             break
     if not seen:
         raise InputError(f"kernels: {target.kernel.name}: `valid` accepts no small shape")
     last, *before = sorted(seen, reverse=True)
     power = math.log(seen[last] / seen[before[0]], last / before[0]) if before else 1
-    return lambda size: _COPIES * seen[last] * (size / last) ** max(round(power), 0)
-
-
-def _default_size(bytes_at: Footprint, allowed: int) -> int:
-    if bytes_at(2) == bytes_at(1):  # its dimensions are counts of something else
-        return KINDS["cpu"].max_size
-    return max((2**power for power in range(31) if bytes_at(2**power) <= allowed), default=1)
+    return lambda size: seen[last] * (size / last) ** max(round(power), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from perfcal.measure.table import within_shape
+from perfcal.measure.drift import within_shape
 from perfcal_runtime.models.schema import Diagnostic, Spread
 
 #: Median noise past which a model is not published. Well before that, the fit warns.

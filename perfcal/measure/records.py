@@ -1,17 +1,19 @@
-"""What is to be measured, and what comes back. Seconds throughout."""
+"""What is to be measured, what a worker is asked, and what comes back. Seconds throughout."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Function, Shape
-from perfcal_runtime.devices.base import Machine, WorkerSpec
-from perfcal_runtime.devices.fingerprints import Fingerprint, fingerprint
+from perfcal_runtime.devices import Machine, WorkerSpec, fingerprint
+from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.models.schema import Conditions, Key
 from perfcal_runtime.records import Count, NonNegative
 
@@ -19,18 +21,17 @@ Clock = Callable[[], float]
 Cache = Literal["cold", "warm"]
 
 
-class Sample(msgspec.Struct, frozen=True, kw_only=True):
-    """One timing of one shape. It is plain data, so it can be stored and sent."""
+class Axis(NamedTuple):
+    """The sizes that one dimension takes: all from `low` to `high`, or only `values`."""
 
-    key: Key
-    dims: dict[str, Count]
-    raw_s: float
-    stolen_s: NonNegative = 0.0  # the part of `raw_s` in which the core ran something else
-    dispatch_s: NonNegative
-    reference_s: float  # the reference kernel, timed beside it on the same worker
-    round: Count  # how often this shape had been timed before
-    at_s: NonNegative
-    worker: str
+    low: int
+    high: int
+    values: tuple[int, ...] = ()
+
+    def nearest(self, size: float) -> int:
+        if self.values:
+            return min(self.values, key=lambda value: abs(math.log((value + 1) / (size + 1))))
+        return min(max(round(size), self.low), self.high)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,24 +41,37 @@ class Target:
     key: Key
     kernel: Codelet
     function: Function
-    bounds: tuple[tuple[int, int], ...]  # the least and greatest value of each dimension
+    axes: tuple[Axis, ...]  # one for each dimension
+    cache: Cache = "cold"
+    weight: float = 1.0  # its share of the time, relative to the other targets of its class
+    #: An application's shapes, each with its share of that application's time in this target.
+    focus: tuple[tuple[Shape, float], ...] = ()
 
-    @property
+    @cached_property
     def flags(self) -> dict[str, str]:
         return {flag: value for flag, value in self.key.variant if flag != IMPLEMENTATION_FLAG}
 
     @property
     def largest(self) -> int:
-        return max((high for _, high in self.bounds), default=1)
+        return max((axis.high for axis in self.axes), default=1)
+
+    @property
+    def is_built_in(self) -> bool:
+        return kernels.find(self.key.kernel) is self.kernel
 
     def named(self, shape: Shape) -> dict[str, int]:
         return dict(zip(self.kernel.dims, shape, strict=True))
 
+    def describe(self, shape: Shape) -> str:
+        return " ".join(f"{dim}={size}" for dim, size in self.named(shape).items())
+
     def work(self, shape: Shape) -> float:
-        """A number that grows with the time of a call."""
-        if self.kernel.flops is None:
-            return float(max(math.prod(shape), 1))
-        return max(self.kernel.flops(**self.named(shape), **self.flags), 1.0)
+        """A number that grows with the time of a call: its flops, or else its volume."""
+        if self.kernel.flops is not None:
+            return max(float(self.kernel.flops(**self.named(shape), **self.flags)), 1.0)
+        # A dimension with listed values is a setting, such as a block size, and no amount of work.
+        sizes = [size for size, axis in zip(shape, self.axes, strict=True) if not axis.values]
+        return float(max(math.prod(sizes or shape), 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +80,13 @@ class Plan:
 
     machine: Machine
     targets: tuple[Target, ...]
-    cache: Cache = "cold"
     seed: int = 0
     target_error: float | None = None
     tiles: bool = True  # whether to mix the shapes of tiled runs into the log-uniform ones
     avoid: frozenset[tuple[Key, Shape]] = frozenset()
-
     cluster: Fingerprint | None = None  # where the workers are a cluster's, and not this machine's
+    #: The parts that run one after another, where they need the cores divided differently.
+    stages: tuple[Plan, ...] = ()
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -81,32 +95,110 @@ class Plan:
     def workers(self, device: str) -> list[WorkerSpec]:
         return [worker for worker in self.machine.workers if worker.device == device]
 
-    def conditions(self, device: str, threads: Mapping[str, int]) -> Conditions:
-        """`threads` is what `blas_threads` observed."""
-        workers = self.workers(device)
+    def conditions(self, target: Target, observed_threads: int | None = None) -> Conditions:
+        workers = self.workers(target.key.device)
         return Conditions(
-            cache=self.cache,
-            threads=threads.get(device, workers[0].threads),
+            cache=target.cache,
+            threads=observed_threads or workers[0].threads,
             busy_workers=len(workers),
             cpus=tuple(sorted({cpu for worker in workers for cpu in worker.cpus})),
         )
 
 
-class TimingJob(NamedTuple):
-    """A request for one sample: `warm_ups` calls that do not count, then `calls` that do."""
+class StartRequest(NamedTuple):
+    """A worker's first request: warm up, and answer with `WorkerFacts`."""
 
-    target: Target
-    shape: Shape
-    warm_ups: int
-    calls: int
-    cost: float  # expected, with the preparation of operands
+    warm_up: float  # the most seconds to spend on it
+    reference: bool  # whether to time the reference gemm, which a broken library may not survive
+
+
+class CheckRequest(NamedTuple):
+    """Check a kernel's results at ever larger shapes, and answer with a `Fault` or None."""
+
+    target: int  # its position in the plan
+    shapes: list[Shape]
+    allowance: float  # seconds that computing one expected result may take
+
+
+class TimingRequest(NamedTuple):
+    """Take one sample of each shape, and answer with a `TimingReply`."""
+
+    target: int
+    shapes: list[Shape]
+    expected: list[float]  # the seconds of one call of each, roughly
+    span: float  # the seconds that a sample should cover, with several calls if need be
+    deadline: float = math.inf  # by `time.perf_counter`, after which no further shape is begun
+
+
+Request = StartRequest | CheckRequest | TimingRequest
+
+
+class WorkerFacts(NamedTuple):
+    """What a worker finds out about itself. The overheads are those of a 1x1 gemm."""
+
+    threads: int  # that its BLAS really uses
+    dispatch_seconds: float  # Python's part of a call
+    launch_seconds: float  # from the call until the host sees it end
+    memory_bytes: int | None  # of an accelerator
+
+
+class Fault(NamedTuple):
+    """Why a target gets no model. The codes are those of `FailedKernel`."""
+
+    code: str
+    reason: str
 
 
 class Timing(NamedTuple):
-    """The answer to a job."""
+    """One sample, as a worker gives it."""
 
-    kernel: float
-    dispatch: float
-    reference: float
-    cost: float
-    stolen: float = 0.0
+    shape: Shape
+    seconds: float  # of one call
+    preempted: float  # the part of that in which the core ran something else
+    reference: float  # the seconds of the reference gemm at about that moment
+    ended: float  # by `time.perf_counter`
+    cost: float  # all that the sample took, with the preparation of its operands
+
+
+class TimingReply(NamedTuple):
+    timings: list[Timing]
+    raised: list[tuple[Shape, str]]  # the shapes at which the kernel raised, with the error
+    dispatch_seconds: float
+
+
+class Death(NamedTuple):
+    """Stands for the reply of a worker whose process ended or hung. A new one has its place."""
+
+    fault: Fault
+    position: int  # among the request's shapes, or `IN_REFERENCE`
+
+
+#: The position of a worker that is running the reference gemm, or is still starting.
+IN_REFERENCE = -1
+
+Reply = WorkerFacts | Fault | TimingReply | Death | None
+
+
+class SampleBatch(msgspec.Struct, frozen=True, kw_only=True):
+    """Samples of one target by one worker, in columns. It is plain data, to be stored and sent."""
+
+    key: Key
+    worker: str
+    dims: tuple[str, ...]
+    dispatch_s: NonNegative
+    shapes: list[tuple[Count, ...]]
+    raw_s: list[float]
+    preempted_s: list[NonNegative]
+    reference_s: list[float]
+    round: list[Count]  # how often each shape had been timed before
+    at_s: list[NonNegative]
+
+    def __post_init__(self) -> None:
+        columns = self.shapes, self.raw_s, self.preempted_s, self.reference_s, self.round, self.at_s
+        if len({len(column) for column in columns}) != 1 or not self.shapes:
+            raise ValueError("the columns of a batch need one length, above 0")
+        if set(map(len, self.shapes)) != {len(self.dims)}:
+            raise ValueError("each shape needs a size for each dimension")
+
+    def __len__(self) -> int:
+        return len(self.shapes)

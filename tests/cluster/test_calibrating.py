@@ -11,7 +11,7 @@ import pytest
 import perfcal
 from perfcal.calibration.checkpoint import Journal
 from perfcal.calibration.cluster import jobs
-from perfcal.measure.records import Sample
+from perfcal.measure.records import SampleBatch
 from perfcal_runtime import InputError, ModelWarning, Runtime, load_model
 
 QUICK = {"kernels": ["dgemm"], "max_size": 48, "budget": 4, "report": False, "quiet": True}
@@ -21,7 +21,7 @@ import os, time
 from perfcal_runtime import RW, codelet
 
 def pace():
-    return 3 if os.getpid() == {slow} else 1
+    return 3 if os.getppid() == {slow} else 1
 
 @codelet(modes=(RW,), dims=("n",), inputs=lambda rng, n: [rng.random(n)])
 def spin(x):
@@ -39,7 +39,7 @@ def on_first_sample_of_node1(nodes, monkeypatch):
 
     def watched(journal, record):
         append(journal, record)
-        if isinstance(record, Sample) and not record.worker.endswith(f"/{cpu}") and actions:
+        if isinstance(record, SampleBatch) and not record.worker.endswith(f"/{cpu}") and actions:
             actions.pop()()
 
     monkeypatch.setattr(Journal, "append", watched)

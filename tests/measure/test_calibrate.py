@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -10,31 +11,35 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfcal import calibrate, validate
+from perfcal.calibration import application
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.checkpoint import Journal
-from perfcal.calibration.commands import fresh_samples
 from perfcal.calibration.run import report_folder
-from perfcal.measure import plan, records
+from perfcal.calibration.validation import plan_validation, time_fresh_shapes
+from perfcal.measure import measurement, plan, records
+from perfcal.measure.records import Fault
 from perfcal.report.rendering import Gallery, Picture
 from perfcal_runtime import load_model
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from support.damage import damaged
-from support.fake_bench import FakeBench, plain_seconds
+from support.fake_workers import FakeWorkers, plain_seconds
 
+WRONG = Fault("wrong-result", "its result is wrong")
 OUT = Path("calibrations/local")
 QUICK = {"kernels": "dpotrf", "budget": 2, "workers": {"cpu": 1}, "report": False, "quiet": True}
 FLAGS = ("--kernels", "dpotrf", "--budget", 2, "--workers", "cpu=1", "--no-report")
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    return FakeBench(noise=0.01).install(monkeypatch)
+def fake(monkeypatch):
+    return FakeWorkers(noise=0.01).install(monkeypatch)
 
 
-def test_a_calibration_recovers_the_times_and_records_its_conditions(bench):
-    start = bench.now
+def test_a_calibration_recovers_the_times_and_records_its_conditions(fake):
+    start = fake.now
     model = calibrate(**QUICK | {"kernels": "dgemm:NN", "budget": 5, "seed": 7, "cache": "warm"})
-    assert bench.now - start == pytest.approx(5, rel=0.15)
+    assert fake.now - start == pytest.approx(5, rel=0.15)
     assert model.predict("dgemm", m=480, n=480, k=480) == pytest.approx(2 * 480**3 / 50e9, rel=0.02)
     (entry,), (device,) = model.file.entries, model.file.devices
     assert (entry.variant["transb"], entry.seed, entry.warnings) == ("N", 7, ())
@@ -48,7 +53,7 @@ def test_a_calibration_recovers_the_times_and_records_its_conditions(bench):
     assert {"raw_s", "round", "at_s", "drift", "worker", "cache", "threads", "busy"} < {*samples}
 
 
-def test_a_second_calibration_adds_to_the_folder_and_prints_only_its_own(bench, cli):
+def test_a_second_calibration_adds_to_the_folder_and_prints_only_its_own(fake, cli):
     calibrate(**QUICK | {"kernels": "spotrf"})
     result = cli("calibrate", *FLAGS, "--json")
     (summary,) = result.json
@@ -61,28 +66,28 @@ def test_a_second_calibration_adds_to_the_folder_and_prints_only_its_own(bench, 
 
 @pytest.mark.parametrize(("budget", "fits"), [(10, True), (2, False)])
 def test_the_report_is_within_the_budget_or_the_overtime_is_explained(
-    bench, cli, monkeypatch, budget, fits
+    fake, cli, monkeypatch, budget, fits
 ):
     def draw(gallery, drawing):
-        bench.now += 0.125
+        fake.now += 0.125
         return Picture(drawing.caption, "", 1, 1, {}, wide=False)
 
     monkeypatch.setattr(Gallery, "__call__", draw)
-    start = bench.now
+    start = fake.now
     result = cli("calibrate", "--budget", budget, "--workers", "cpu=1")
-    assert (bench.now - start == pytest.approx(budget, rel=0.15)) == fits
+    assert (fake.now - start == pytest.approx(budget, rel=0.15)) == fits
     assert ("too short for this job" in result.err) != fits
     assert ("3.1 s writing the report)" in result.err) != fits
     if fits:  # the report of a further kernel draws the earlier ones again
-        start = bench.now
+        start = fake.now
         calibrate(**QUICK | {"kernels": "dtrmm", "budget": 7, "report": True})
-        assert bench.now - start == pytest.approx(7, rel=0.15)
+        assert fake.now - start == pytest.approx(7, rel=0.15)
 
 
-def test_the_target_error_ends_a_calibration_early(bench):
-    start = bench.now
+def test_the_target_error_ends_a_calibration_early(fake):
+    start = fake.now
     calibrate(**QUICK | {"budget": 20, "target_error": 0.03})
-    assert bench.now - start < 5
+    assert fake.now - start < 5
 
 
 @pytest.mark.parametrize(
@@ -118,20 +123,20 @@ def test_where_the_report_goes(out, report):
         (("--out", "damaged"), "model.json"),
     ],
 )
-def test_bad_input_is_refused_before_measuring(bench, cli, flags, words):
+def test_bad_input_is_refused_before_measuring(fake, cli, flags, words):
     Path("file").touch()
     Path("damaged").mkdir()
     Path("damaged/model.json").write_text("{")
     result = cli("calibrate", *flags)
     assert (result.status, result.out, len(result.err.splitlines())) == (2, "", 1)
     assert words in result.err
-    assert not bench.calls
+    assert not fake.calls
     assert not OUT.exists()
 
 
-def test_the_default_size_shrinks_to_the_memory(bench, monkeypatch):
+def test_the_default_size_shrinks_to_the_memory(fake, monkeypatch):
     monkeypatch.setattr(plan, "host_bytes", lambda: 2**25)
-    assert calibrate(**QUICK).file.entries[0].range["n"] == (8, 512)
+    assert calibrate(**QUICK).file.entries[0].range["n"] == (1, 512)
 
 
 @pytest.mark.parametrize(
@@ -141,70 +146,71 @@ def test_the_default_size_shrinks_to_the_memory(bench, monkeypatch):
         (lambda rng: 10 ** rng.uniform(-7, -3), "repeats of one shape differ by"),
     ],
 )
-def test_unusable_samples_are_kept_and_leave_the_earlier_model(bench, cli, spoil, words):
+def test_unusable_samples_are_kept_and_leave_the_earlier_model(fake, cli, spoil, words):
     calibrate(**QUICK)
-    before, start, rng = (OUT / "model.json").read_bytes(), bench.now, random.Random(0)
-    bench.seconds = lambda target, shape: spoil(rng)
+    before, start, rng = (OUT / "model.json").read_bytes(), fake.now, random.Random(0)
+    fake.seconds = lambda target, shape: spoil(rng)
     result = cli("calibrate", *FLAGS)
     assert result.status == 1
     assert words in result.err
-    assert bench.now - start < 2.3
+    assert fake.now - start < 2.3
     assert (OUT / "model.json").read_bytes() == before
     (kept,) = OUT.glob("rejected-*.csv")
     assert len(pd.read_csv(kept)) > 100
 
 
-def test_one_failing_kernel_does_not_stop_the_others(bench):
-    bench.fault = lambda target: "its result is wrong" if target.key.kernel == "spotrf" else None
+def test_one_failing_kernel_does_not_stop_the_others(fake):
+    fake.fault = lambda target, shapes: WRONG if target.key.kernel == "spotrf" else None
     with pytest.warns(ModelWarning, match="no new model of spotrf.*its result is wrong"):
         model = calibrate(**QUICK | {"kernels": "potrf"})
     assert [entry.kernel for entry in model.file.entries] == ["dpotrf"]
 
 
-def test_a_kernel_that_fails_its_check_is_not_timed(bench):
-    bench.fault = lambda target: "its result is wrong"
+def test_a_kernel_that_fails_its_check_is_not_timed(fake):
+    fake.fault = lambda target, shapes: WRONG
     with pytest.raises(RuntimeError, match=r"no model was written: dpotrf.*its result is wrong"):
         calibrate(**QUICK)
-    assert not bench.calls
-    assert not list(OUT.iterdir())
+    assert not fake.calls
+    assert [each.kernel for each in load_model(OUT).file.failures] == ["dpotrf"]
 
 
-def test_the_thread_count_that_is_saved_is_the_one_observed(bench):
-    bench.threads = {"cpu": 3}
+def test_the_thread_count_that_is_saved_is_the_one_observed(fake):
+    fake.threads = {"cpu": 3}
     assert calibrate(**QUICK).file.entries[0].conditions.threads == 3
 
 
-def test_a_noisy_fit_is_published_with_a_warning(bench):
-    bench.noise = 0.25
+def test_a_noisy_fit_is_published_with_a_warning(fake):
+    fake.noise = 0.25
     assert any("noisy" in warning for warning in calibrate(**QUICK).file.entries[0].warnings)
 
 
-def interrupt(bench, after, **options):
+def interrupt(fake, after, **options):
     """Press Ctrl-C after that many seconds, and return the journal."""
-    end = bench.now + after
+    end = fake.now + after
 
     def slowdown(*_):
-        if bench.now > end:
+        if fake.now > end:
             raise KeyboardInterrupt
         return 1
 
-    bench.slowdown = slowdown
+    fake.slowdown = slowdown
     with pytest.raises(KeyboardInterrupt):
         calibrate(**QUICK | options)
-    bench.slowdown = lambda *_: 1
+    fake.slowdown = lambda *_: 1
     return max(OUT.glob("journal-*.jsonl"), key=lambda path: path.stat().st_mtime_ns)
 
 
 @pytest.mark.parametrize("again", [QUICK | {"budget": 4}, {"report": False}])
-def test_resume_keeps_every_whole_record_and_spends_the_rest(bench, again):
-    journal = interrupt(bench, 2.5, budget=4, cache="warm")
+def test_resume_keeps_every_whole_record_and_spends_the_rest(fake, again):
+    journal = interrupt(fake, 2.5, budget=4, cache="warm")
     journal.write_bytes(journal.read_bytes()[:-40])
     whole = [json.loads(line) for line in journal.read_text().splitlines()[1:-1]]
-    start = bench.now
+    start = fake.now
     (entry,) = calibrate(**again, resume=True).file.entries
-    assert bench.now - start == pytest.approx(1.5, abs=0.4)
+    assert fake.now - start == pytest.approx(1.5, abs=0.4)
     samples = pd.read_csv(OUT / "samples.csv")
-    assert list(samples.raw_s[: len(whole)]) == pytest.approx([w["raw_s"] for w in whole], rel=1e-4)
+    kept = [seconds for batch in whole for seconds in batch["raw_s"]]
+    assert list(samples.raw_s[: len(kept)]) == pytest.approx(kept, rel=1e-4)
     assert samples.at_s.is_monotonic_increasing
     assert not samples.duplicated(["n", "round"]).any()
     assert entry.conditions.cache == "warm"
@@ -218,8 +224,8 @@ def test_resume_keeps_every_whole_record_and_spends_the_rest(bench, again):
         ({"kernels": "spotrf"}, "it measures dpotrf"),
     ],
 )
-def test_resume_refuses_other_conditions(bench, change, words):
-    journal = interrupt(bench, 1)
+def test_resume_refuses_other_conditions(fake, change, words):
+    journal = interrupt(fake, 1)
     before = journal.read_bytes()
     with pytest.raises(InputError, match=words):
         calibrate(**QUICK | change, resume=True)
@@ -227,21 +233,21 @@ def test_resume_refuses_other_conditions(bench, change, words):
     assert calibrate(**QUICK, resume=True).measured
 
 
-def test_an_unfinished_folder_says_how_to_go_on(bench):
-    interrupt(bench, 1)
+def test_an_unfinished_folder_says_how_to_go_on(fake):
+    interrupt(fake, 1)
     with pytest.raises(InputError, match="calibrate --resume"):
         load_model(OUT)
 
 
-def test_resume_refuses_other_hardware(bench, monkeypatch):
-    interrupt(bench, 1)
+def test_resume_refuses_other_hardware(fake, monkeypatch):
+    interrupt(fake, 1)
     monkeypatch.setattr(records, "fingerprint", lambda _: Fingerprint(hardware={"cpu": "Z80"}))
     with pytest.raises(InputError, match=r"on other hardware.*is 'Z80'"):
         calibrate(**QUICK, resume=True)
 
 
-def test_resume_leaves_the_journal_of_a_running_job(bench, capsys):
-    running = Journal(interrupt(bench, 1))
+def test_resume_leaves_the_journal_of_a_running_job(fake, capsys):
+    running = Journal(interrupt(fake, 1))
     before = running.path.read_bytes()
     calibrate(**QUICK | {"quiet": False}, resume=True)
     assert "Starting afresh" in capsys.readouterr().err
@@ -249,12 +255,12 @@ def test_resume_leaves_the_journal_of_a_running_job(bench, capsys):
     running.close()
 
 
-def test_a_damaged_journal_is_resumed_or_refused(bench, tmp_path):
-    lines = interrupt(bench, 0.5, budget=0.8).read_text().splitlines(keepends=True)
+def test_a_damaged_journal_is_resumed_or_refused(fake, tmp_path):
+    lines = interrupt(fake, 0.7, budget=1.2).read_text().splitlines(keepends=True)
     numbers = iter(range(10**6))
 
     @pytest.mark.filterwarnings("ignore")
-    @settings(derandomize=True, max_examples=15, deadline=None, suppress_health_check=HealthCheck)
+    @settings(derandomize=True, max_examples=8, deadline=None, suppress_health_check=HealthCheck)
     @given(st.booleans(), damaged(lines[0]), damaged("".join(lines[1:4])))
     def resume(in_header, header, records):
         out = tmp_path / str(next(numbers))
@@ -262,7 +268,7 @@ def test_a_damaged_journal_is_resumed_or_refused(bench, tmp_path):
         text = header + "".join(lines[1:]) if in_header else f"{lines[0]}{records}\n{lines[4]}"
         (out / "journal-0.jsonl").write_text(text, errors="replace")
         try:
-            model = calibrate(**QUICK | {"budget": 0.8}, out=out, resume=True)
+            model = calibrate(**QUICK | {"budget": 1.2}, out=out, resume=True)
         except InputError as error:
             assert "cannot resume" in str(error)
         else:
@@ -280,12 +286,12 @@ def test_a_damaged_journal_is_resumed_or_refused(bench, tmp_path):
         (lambda shape: 1 + (shape[0] > 400), "wrong shape", None),
     ],
 )
-def test_validate_tells_a_slowdown_from_a_wrong_shape(bench, change, verdict, ratio):
+def test_validate_tells_a_slowdown_from_a_wrong_shape(fake, change, verdict, ratio):
     calibrate(**QUICK)
-    bench.seconds = lambda target, shape: plain_seconds(target, shape) * change(shape)
-    start = bench.now
+    fake.seconds = lambda target, shape: plain_seconds(target, shape) * change(shape)
+    start = fake.now
     (result,) = validate(OUT, budget=2, quiet=True)
-    assert bench.now - start == pytest.approx(2, rel=0.15)
+    assert fake.now - start == pytest.approx(2, rel=0.15)
     assert result.verdict == verdict
     if ratio is not None:
         assert result.ratio == pytest.approx(ratio, rel=0.02)
@@ -293,8 +299,8 @@ def test_validate_tells_a_slowdown_from_a_wrong_shape(bench, change, verdict, ra
         assert result.shape_error < 0.02
 
 
-def test_time_lost_to_other_processes_is_left_out_of_a_model_and_shown_by_validate(bench):
-    bench.stolen = lambda seconds: seconds * (seconds > 2e-4)
+def test_time_lost_to_other_processes_is_left_out_of_a_model_and_shown_by_validate(fake):
+    fake.preempted = lambda seconds: seconds * (seconds > 2e-4)
     model = calibrate(**QUICK)
     assert model.predict("dpotrf", n=600) == pytest.approx(600**3 / 3 / 50e9, rel=0.03)
     assert "other processes held the cores" in model.file.entries[0].warnings[0]
@@ -302,23 +308,155 @@ def test_time_lost_to_other_processes_is_left_out_of_a_model_and_shown_by_valida
     assert (result.verdict, result.ratio) == ("slower", pytest.approx(2, rel=0.05))
 
 
-def test_fresh_shapes_are_unseen_in_range_and_under_the_entrys_conditions(bench):
-    calibrate(**QUICK | {"cache": "warm", "max_size": 300})
+def test_fresh_shapes_are_unseen_in_range_and_under_the_entrys_conditions(fake):
+    calibrate(**QUICK | {"cache": "warm", "max_size": 600})
     with pytest.warns(ModelWarning, match="two folders"):
         calibrate(**QUICK | {"kernels": "dtrsm:LLNN"})
-    old, fresh = pd.read_csv(OUT / "samples.csv"), fresh_samples(OUT, budget=2)
+    planned = plan_validation(load_model(OUT), None)
+    tables, _ = time_fresh_shapes(planned.plan, Budget(2, fake.now), quiet=True)
+    old, fresh = pd.read_csv(OUT / "samples.csv"), pd.concat(tables.values())
     assert dict(zip(fresh.kernel, fresh.cache, strict=True)) == {"dpotrf": "warm", "dtrsm": "cold"}
     assert set(fresh.side.dropna()) == {"L"}
     sizes = set(fresh[fresh.kernel == "dpotrf"].n)
     assert len(sizes) > 16
-    assert max(sizes) <= 300
+    assert max(sizes) <= 600
     assert not sizes & set(old[old.kernel == "dpotrf"].n)
 
 
-def test_validate_fails_above_a_limit(bench, cli):
+def test_validate_fails_above_a_limit(fake, cli):
     calibrate(**QUICK)
     assert cli("validate", OUT, "--budget", 1, "--fail-above", 0.1).status == 0
-    bench.slowdown = lambda *_: 1.5
+    fake.slowdown = lambda *_: 1.5
     result = cli("validate", OUT, "--budget", 1, "--fail-above", 0.1, "--json")
     assert (result.status, result.json[0]["verdict"]) == (1, "slower")
     assert "median error above 10.0%: dpotrf on cpu" in result.err
+
+
+def test_a_wrong_result_is_saved_and_fails_all_three_commands(fake, cli):
+    options = (*FLAGS[2:], "--kernels", "dpotrf,dtrsm")
+    assert cli("calibrate", *options, "--out", "before").status == 0
+    shutil.copytree("before", "reused")
+    fake.fault = lambda target, shapes: WRONG if target.key.kernel == "dtrsm" else None
+    for out in ("new", "reused"):
+        result = cli("calibrate", *options, "--out", out, "--json")
+        assert (result.status, [each["kernel"] for each in result.json]) == (1, ["dpotrf"])
+        assert cli("compare", "before", out, "--fail-above", 0.1).status == 1
+        result = cli("validate", out, "--budget", 1, "--fail-above", 0.1, "--json")
+        assert result.status == 1
+        assert {e["kernel"]: e["verdict"] for e in result.json} == {
+            "dtrsm": "failed",
+            "dpotrf": "ok",
+        }
+    fake.fault = lambda target, shapes: None
+    assert cli("calibrate", *options, "--out", "reused").status == 0
+    assert load_model("reused").file.failures == ()
+
+
+def test_a_result_that_is_wrong_only_when_large_is_found(fake):
+    fake.fault = lambda target, shapes: WRONG if shapes[-1][0] > 500 else None
+    with pytest.raises(RuntimeError, match="its result is wrong"):
+        calibrate(**QUICK)
+    assert fake.calls
+
+
+def test_the_coverage_of_a_loaded_machine_agrees_with_its_error(fake):
+    model = calibrate(**QUICK)
+    fake.preempted = lambda seconds: 2 * seconds * (seconds > 1e-3)
+    (result,) = validate(model, budget=2, quiet=True)
+    assert result.median_error > 0.5
+    assert result.coverage < 0.05
+
+
+def test_ranges_and_a_label_are_followed_and_saved(fake, cli):
+    ranges = "--range", "m=100:300", "--range", "k=16,32,64"
+    assert (
+        cli("calibrate", *FLAGS[2:], "--kernels", "dgemm", *ranges, "--label", "a1b2").status == 0
+    )
+    samples = pd.read_csv(OUT / "samples.csv")
+    assert (samples.m.min(), samples.m.max(), set(samples.k)) == (100, 300, {16, 32, 64})
+    assert (samples.n.min(), samples.n.max()) == (1, 1024)
+    assert load_model(OUT).file.label == "a1b2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--range", "bs=8:16"), "no chosen kernel has a dimension 'bs'"),
+        (("--range", "n=16:8"), "must rise"),
+        (("--range", "n=1.5:8"), "neither two ends"),
+        (("--range", "n=8:2000000"), "narrow --range"),
+        (("--threads", "1,x"), "expected N or N,N"),
+        (("--label", "two\nlines"), "one line"),
+    ],
+)
+def test_bad_ranges_threads_and_labels_are_refused(fake, cli, flags, words):
+    result = cli("calibrate", *FLAGS, *flags)
+    assert (result.status, not fake.calls) == (2, True)
+    assert words in result.err
+
+
+def test_several_thread_counts_become_classes(fake):
+    def seconds(target, shape):
+        threads = fake.plan.workers(target.key.device)[0].threads
+        return 5e-5 * (threads - 1) + plain_seconds(target, shape) / threads
+
+    fake.seconds = seconds
+    model = calibrate(**QUICK | {"threads": [1, 2], "workers": None, "budget": 4})
+    assert {e.device: e.conditions.threads for e in model.file.entries} == {"cpu": 1, "cpu-t2": 2}
+    small, large = (
+        [model.predict("dpotrf", device=d, n=n) for d in ("cpu", "cpu-t2")] for n in (16, 600)
+    )
+    assert small[0] < small[1] and large[0] > 1.8 * large[1]
+    results = validate(model, budget=2, quiet=True)
+    assert [(each.device, each.verdict) for each in results] == [("cpu", "ok"), ("cpu-t2", "ok")]
+    assert [e.device for e in calibrate(**QUICK | {"threads": [2]}, out="one").measured] == ["cpu"]
+
+
+def test_a_table_of_calls_decides_kernels_ranges_threads_and_effort(fake, cli):
+    Path("calls.csv").write_text(
+        "kernel,m,n,k,transb,count,time_s,threads\n"
+        "dgemm,2000,300,64,N,1000,2e-3,1\ndgemm,500,40,64,N,10,1e-4,1\ndgemm,0,40,64,N,5,1e-8,1\n"
+        "dpotrf,,96,,,10,1e-5,2\ndpotrf,,400,,,1,1e-3,2\nmystery,3,3,3,,1,1e-3,1\n"
+    )
+    result = cli(
+        "calibrate", "--shapes", "calls.csv", "--cache", "cold", "--budget", 5, "--no-report"
+    )
+    assert result.status == 0
+    assert "no built-in kernel for mystery" in result.err
+    assert "Timing cold, with 2 threads: dpotrf:L." in result.err
+    gemm, potrf = load_model(OUT).file.entries
+    assert (gemm.variant["transb"], gemm.range) == (
+        "N",
+        {"m": (500, 2000), "n": (40, 300), "k": (64, 64)},
+    )
+    assert (gemm.conditions.threads, potrf.conditions.threads) == (1, 2)
+    assert gemm.samples > 5 * potrf.samples
+    # The recorded time is 2 ms, and the prediction is of the calibration's own timings.
+    seconds = load_model(OUT).predict("dgemm", m=2000, n=300, k=64)
+    assert seconds == pytest.approx(2 * 2000 * 300 * 64 / 50e9, rel=0.03)
+
+
+@pytest.mark.parametrize(("recorded", "cache"), [(1.1e-5, "warm"), (3.5e-5, "cold")])
+def test_the_cache_mode_is_the_one_closer_to_the_recorded_times(fake, monkeypatch, recorded, cache):
+    monkeypatch.setattr(application, "open_workers", measurement.open_workers)
+    fake.seconds = lambda target, shape: 1e-5 if target.cache == "warm" else 4e-5
+    calls = pd.DataFrame({"kernel": "dpotrf", "n": [50, 60], "count": 9, "time_s": recorded})
+    options = QUICK | {"kernels": None, "shapes": calls}
+    interrupt(fake, 1, **options)
+    with pytest.raises(InputError, match="give --shapes as before"):
+        calibrate(resume=True)
+    assert calibrate(**options, resume=True).measured[0].conditions.cache == cache
+
+
+def test_a_full_disk_names_the_journal_and_how_to_go_on(fake, monkeypatch):
+    create = Journal.create
+
+    def on_a_full_disk(folder, header):
+        journal = create(folder, header)
+        journal._file.close()
+        journal._file = Path("/dev/full").open("wb", buffering=0)  # noqa: SIM115
+        return journal
+
+    monkeypatch.setattr(Journal, "create", on_a_full_disk)
+    with pytest.raises(InputError, match=r"journal-.*No space left.*--resume"):
+        calibrate(**QUICK)

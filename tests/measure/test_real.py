@@ -1,19 +1,27 @@
 """Short calibrations that really call the kernels, on the CPU and on the GPU double."""
 
+import ctypes
 import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from perfcal import calibrate, list_devices, validate
 from perfcal.measure import quality
-from perfcal_runtime import load_model
-from perfcal_runtime.devices.cuda.backend import CudaBackend
+from perfcal.measure.kernel_spec import choose
+from perfcal.measure.operands import OperandSource
+from perfcal.measure.plan import make_targets
+from perfcal_runtime import RW, codelet, load_model
+from perfcal_runtime.devices import KINDS, Machine, open_backend, open_memory, plan_workers
 from support.gpu_double import fake_gpus
+from support.gpu_double_core import Timing
 
 SMALL = {"budget": 0.5, "max_size": 48, "report": False, "quiet": True}
 SOURCE = """
@@ -84,27 +92,53 @@ def test_a_library_without_lapack_lacks_those_kernels():
         assert len(validate(model, budget=0.2, kernels="gemm", quiet=True)) == 1
 
 
-def test_a_gpu_is_timed_to_the_end_of_its_work_and_without_its_first_calls(monkeypatch):
-    time_call, calls = CudaBackend.time_call, []
-
-    def slow_at_first(backend, call):
-        calls.append(backend)
-        timed = time_call(backend, call)
-        return timed._replace(kernel=0.3) if calls.count(backend) == 1 else timed
-
-    monkeypatch.setattr(CudaBackend, "time_call", slow_at_first)
-    with fake_gpus(2) as gpus:
-        gpus.kernel_seconds = 0.02
-        model = calibrate(kernels="sgemm,strsm", workers={"cuda": 2}, **SMALL)
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_a_gpu_is_timed_by_its_own_clock_and_without_its_first_calls(cache):
+    timing = Timing(api_seconds=15e-6, launch_floor=3e-6, load_seconds=0.3)
+    with fake_gpus(2, timing=timing) as gpus:
+        model = calibrate(kernels="sgemm,strsm", workers={"cuda": 2}, cache=cache, **SMALL)
         assert gpus.pinned() == gpus.allocated() == 0
     for kernel, dims in {"sgemm": "mnk", "strsm": "mn"}.items():
         seconds = model.predict(kernel, device="cuda", **dict.fromkeys(dims, 24))
-        assert seconds == pytest.approx(0.02, rel=0.2)
+        assert seconds == pytest.approx(3e-6, rel=0.05)
     (device,) = model.file.devices
     assert (device.kind, device.workers, device.memories) == ("cuda", 2, ("cuda0", "cuda1"))
     assert device.launch_seconds > 0
     assert 0 < device.memory_bytes <= gpus.memory_bytes
     assert len(model.file.links) == 10
+
+
+def test_a_gpus_operands_are_filled_once_and_its_flush_follows_its_cache():
+    with fake_gpus(cache_bytes=2**16):
+        (spec,) = plan_workers({"cuda": 1}).workers
+        (target,) = make_targets(choose("strsm", None), Machine(workers=(spec,)), 64)
+        with closing(open_memory(spec)) as memory, open_backend(spec):
+            copy, copies = memory.copy, []
+            source = OperandSource(memory, 0)
+            for _ in range(3):  # the first fills the pools, and only the last is counted
+                copies.clear()
+                memory.copy = lambda to, data: (
+                    copies.append((type(data), data.nbytes)) or copy(to, data)
+                )
+                source.stage(target, (40, 30), 2, must_fit=True)
+                source.flush_if_touched()
+                source.release()
+            del source
+    assert np.ndarray not in {kind for kind, _ in copies}
+    assert max(nbytes for _, nbytes in copies) == 2 * 2**16
+
+
+def test_a_gpu_kernel_that_cannot_be_pickled_is_timed_on_a_thread(monkeypatch):
+    handle = ctypes.CDLL(None).labs
+
+    @codelet(modes=(RW,), devices="cuda", dims="n", inputs=lambda rng, n: [rng.random(n)])
+    def double(x):
+        x *= handle(2)
+
+    with fake_gpus(), monkeypatch.context() as patch:
+        patch.setitem(KINDS, "cuda", replace(KINDS["cuda"], survives_fork=False))
+        model = calibrate(kernels=double, workers={"cuda": 1}, **SMALL)
+    assert model.predict("double", device="cuda", n=20) > 0
 
 
 def test_every_kernel_of_a_gpu_can_be_calibrated():

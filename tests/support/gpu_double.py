@@ -265,7 +265,8 @@ def fake_gpus(
 ):
     """Give this process `count` GPUs, or one for each of `names`. Yields their `Gpus`.
 
-    The reference gemm is made smaller, since its arithmetic is really done.
+    The reference gemm is made smaller, since its arithmetic is really done. Unlike CUDA, the double
+    works in a forked process, and only so does a calibration's worker get it.
     """
     gpus = Gpus(list(names or ["Double GPU"] * count), memory_bytes, cache_bytes, timing)
     modules, symbols = build_modules(gpus)
@@ -276,7 +277,8 @@ def fake_gpus(
             cupy_adapter, "CDLL", {"libcuda.so.1": Driver(gpus), "libcublas.so.12": symbols}.get
         )
         patch.setattr(backend, "perf_counter", gpus.now)
-        patch.setitem(KINDS, "cuda", replace(KINDS["cuda"], reference_size=reference_size))
+        kind = replace(KINDS["cuda"], reference_size=reference_size, survives_fork=True)
+        patch.setitem(KINDS, "cuda", kind)
         yield gpus
     assert not gpus.faults, gpus.faults
 

@@ -13,18 +13,20 @@ from typing import Any
 import msgspec
 from distributed import Client, Future
 
+from perfcal.calibration.budget import MEASURING_PART
 from perfcal.calibration.cluster.node import Finished, measure_node
-from perfcal.measure.records import Plan, Sample
-from perfcal.measure.survey import MEASURING_PART
+from perfcal.measure.measurement import HANG_SECONDS
+from perfcal.measure.records import Plan, SampleBatch
 from perfcal_runtime.executors.dask.members import members
 from perfcal_runtime.executors.dask.nodes import Node
 from perfcal_runtime.executors.dask.remote import PREFIX
 from perfcal_runtime.executors.dask.serialisation import serialise
 
-#: A job hangs if its time is up and it has sent nothing for this long.
-SILENT_SECONDS = 10.0
+#: A job hangs if its time is up and it has sent nothing for this long, which leaves it the
+#: time to give up a kernel that hangs.
+SILENT_SECONDS = 2 * HANG_SECONDS + 10.0
 _POLL_SECONDS = 0.2
-_DECODER = msgspec.msgpack.Decoder(list[Sample])
+_DECODER = msgspec.msgpack.Decoder(SampleBatch)
 
 
 @dataclass(eq=False)
@@ -33,7 +35,7 @@ class Part:
 
     node: Node
     plan: Plan
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[SampleBatch] = field(default_factory=list)
     finished: Finished | None = None
     problem: str | None = None  # why it is not finished
 
@@ -56,23 +58,26 @@ class _Job:
 
 
 def run_parts(
-    client: Client, parts: Sequence[Part], seconds: float, keep: Callable[[Sample | Finished], None]
+    client: Client,
+    parts: Sequence[Part],
+    seconds: float,
+    keep: Callable[[SampleBatch | Finished], None],
 ) -> None:
     """Give each part `seconds`, less what it has had. `keep` is handed each record as it comes."""
     topic = f"{PREFIX}-{uuid.uuid4().hex}"
-    batches: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
-    client.subscribe_topic(topic, batches.put)
+    messages: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
+    client.subscribe_topic(topic, messages.put)
     jobs = {part.place: _start(client, part, topic, seconds) for part in parts}
     try:
         while jobs:
             time.sleep(_POLL_SECONDS)
             # A job's samples arrive before its end does, so look for ends first.
             ended = _ended(client, list(jobs.values()))
-            for sample in _drain(batches):
-                if job := jobs.get(sample.worker):
+            for batch in _drain(messages):
+                if job := jobs.get(batch.worker):
                     job.heard = time.monotonic()
-                    job.part.samples.append(sample)
-                    keep(sample)
+                    job.part.samples.append(batch)
+                    keep(batch)
             for job in ended:
                 jobs.pop(job.part.place).future.release()
                 if job.part.finished is not None:
@@ -85,7 +90,8 @@ def run_parts(
 
 
 def _start(client: Client, part: Part, topic: str, seconds: float) -> _Job:
-    left = max(seconds - (part.samples[-1].at_s if part.samples else 0), MEASURING_PART * seconds)
+    spent = max((batch.at_s[-1] for batch in part.samples), default=0.0)
+    left = max(seconds - spent, MEASURING_PART * seconds)
     future = client.submit(
         measure_node,
         serialise((part.plan, part.samples)),
@@ -99,11 +105,11 @@ def _start(client: Client, part: Part, topic: str, seconds: float) -> _Job:
     return _Job(part, future, due=time.monotonic() + left, heard=time.monotonic())
 
 
-def _drain(batches: SimpleQueue[tuple[float, Any]]) -> list[Sample]:
+def _drain(messages: SimpleQueue[tuple[float, Any]]) -> list[SampleBatch]:
     samples = []
     with suppress(Empty):
         while True:
-            samples += _DECODER.decode(batches.get_nowait()[1])
+            samples.append(_DECODER.decode(messages.get_nowait()[1]))
     return samples
 
 

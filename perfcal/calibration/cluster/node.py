@@ -7,19 +7,18 @@ import warnings
 from time import perf_counter
 
 import msgspec
-from distributed import Worker, get_worker
+from distributed import get_worker
 
-from perfcal.calibration.budget import Fitting
-from perfcal.calibration.run import plan_for
-from perfcal.measure.records import Sample
-from perfcal.measure.survey import survey
+from perfcal.calibration.fitting import trial_error
+from perfcal.calibration.planning import plan_for
+from perfcal.measure.measurement import MeasurementOptions, measure
+from perfcal.measure.plan import require_covered
+from perfcal.measure.records import SampleBatch
 from perfcal_runtime.errors import ModelWarning
 from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.remote import MEASURING
 from perfcal_runtime.executors.dask.serialisation import serialise
 from perfcal_runtime.models.schema import Key
-
-_BATCH_SECONDS = 0.2
 
 
 class Finished(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +28,7 @@ class Finished(msgspec.Struct, frozen=True, kw_only=True):
     refused: list[tuple[Key, str]]
     failures: list[tuple[Key, list[str]]]
     dispatch_seconds: dict[str, float]
+    codes: list[str] = []  # of the faults in `refused`; version 1 has none
 
 
 class Abandoned(BaseException):
@@ -37,55 +37,41 @@ class Abandoned(BaseException):
 
 def plan_node(packed: bytes) -> bytes:
     """Plan a node's part on that node, which alone knows its memory and its library."""
+    machine, settings, choices = pickle.loads(packed)
     with warnings.catch_warnings(action="ignore", category=ModelWarning):  # the client warns
-        return serialise(plan_for(*pickle.loads(packed)))
+        plan = plan_for(machine, settings, choices)
+        require_covered(choices, plan)
+    return serialise(plan)
 
 
 def measure_node(packed: bytes, place: str, topic: str, seconds: float) -> Finished:
     """Measure for `seconds`, going on from any earlier samples, and send new ones to `topic`."""
     plan, earlier = pickle.loads(packed)
     worker = get_worker()
-    stream = _Stream(worker, place, topic)
-    with MEASURING:
-        try:
-            findings = survey(
-                plan,
-                seconds=seconds,
-                sink=stream.add,
-                clock=perf_counter,
-                origin=perf_counter() - (earlier[-1].at_s if earlier else 0),
-                earlier=earlier,
-                review=Fitting(plan, perf_counter).review,
-                at_least=seconds / 2,
-                links=False,
-            )
-        finally:
-            stream.flush()
+    is_cancelled = compat.cancellation_check(worker)
+
+    def send(batch: SampleBatch) -> None:
+        if is_cancelled():  # Dask cannot stop a running task itself
+            raise Abandoned
+        worker.log_event(
+            topic, msgspec.msgpack.encode(msgspec.structs.replace(batch, worker=place))
+        )
+
+    with MEASURING, compat.profiler_paused(worker):
+        began = perf_counter()
+        options = MeasurementOptions(
+            clock=perf_counter,
+            deadline=lambda samples, shapes: began + seconds,
+            sink=send,
+            origin=began - max((batch.at_s[-1] for batch in earlier), default=0.0),
+            earlier=earlier,
+            trial_fit=trial_error,
+        )
+        found = measure(plan, options)
     return Finished(
         place=place,
-        refused=list(findings.outcome.refused.items()),
-        failures=list(findings.outcome.failures.items()),
-        dispatch_seconds=findings.dispatch_seconds,
+        refused=[(key, fault.reason) for key, fault in found.faults.items()],
+        codes=[fault.code for fault in found.faults.values()],
+        failures=list(found.raised.items()),
+        dispatch_seconds={device: facts.dispatch_seconds for device, facts in found.facts.items()},
     )
-
-
-class _Stream:
-    """Sends samples in batches, since sending takes the GIL from the calls that follow."""
-
-    def __init__(self, worker: Worker, place: str, topic: str) -> None:
-        self._worker, self._place, self._topic = worker, place, topic
-        self._is_cancelled = compat.cancellation_check(worker)
-        self._batch: list[Sample] = []
-        self._due = 0.0
-
-    def add(self, sample: Sample) -> None:
-        self._batch.append(msgspec.structs.replace(sample, worker=self._place))
-        if perf_counter() >= self._due:
-            if self._is_cancelled():  # Dask cannot stop a running task itself
-                raise Abandoned
-            self.flush()
-
-    def flush(self) -> None:
-        batch, self._batch = self._batch, []
-        self._worker.log_event(self._topic, msgspec.msgpack.encode(batch))
-        self._due = perf_counter() + _BATCH_SECONDS

@@ -8,35 +8,32 @@ them, and it is kept until every node has finished.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import pickle
-import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
-import cloudpickle
 from distributed import Client
 from msgspec.structs import replace
 
-from perfcal.calibration.budget import Fitting
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.checkpoint import Journal, abandoned
 from perfcal.calibration.cluster.jobs import Part, run_parts
 from perfcal.calibration.cluster.network import Network, measure_network
 from perfcal.calibration.cluster.node import Finished, plan_node
 from perfcal.calibration.progress import ProgressBar
-from perfcal.calibration.results import Results, conclude
+from perfcal.calibration.results import Results
 from perfcal.calibration.run import Calibration, CalibrationRun, NodeResult
 from perfcal.calibration.settings import Settings
 from perfcal.formats.folder import MODEL, require_writable
 from perfcal.measure.kernel_spec import Choice
-from perfcal.measure.loop import Outcome
+from perfcal.measure.measurement import Measurement
 from perfcal.measure.quality import slow_workers
-from perfcal.measure.records import Plan, Sample
+from perfcal.measure.records import Fault, Plan, SampleBatch, WorkerFacts
 from perfcal.measure.runtime_costs import RuntimeCosts
-from perfcal.measure.survey import MEASURING_PART, MachineFacts
 from perfcal_runtime.devices import Machine
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -49,7 +46,7 @@ from perfcal_runtime.models.schema import Diagnostic, with_warnings
 
 _NETWORK_PART = 0.08
 #: A guess at a node's samples for each second of the budget, to keep time for fitting them.
-_SAMPLE_RATE = 200
+_SAMPLE_RATE = 2000
 
 
 class ClusterCalibration(CalibrationRun):
@@ -73,11 +70,12 @@ class ClusterCalibration(CalibrationRun):
         self, settings: Settings, choices: Sequence[Choice], blas: Mapping[str, str] | None
     ) -> Plan:
         """Have each node plan its part, and give the plan of the whole."""
-        if (settings.threads or 1) > 1:
+        if settings.has_shapes and not settings.cache:
+            raise InputError("shapes: on a cluster, also give --cache warm or --cache cold")
+        if settings.threads not in (None, 1):
             raise InputError("threads: a cluster's workers have one core each; leave it out")
         fleet = plan_fleet(probe_workers(self._client, blas), settings.workers, self._known)
         nodes = {node.address: node for node in fleet.nodes if node.cpus}
-        _send_by_value(choices)
         requests = {
             address: (serialise((as_machine(node.workers), settings, choices)),)
             for address, node in nodes.items()
@@ -106,39 +104,35 @@ class ClusterCalibration(CalibrationRun):
             cluster=fleet.fingerprint,
         )
 
-    def _spent(self, samples: Sequence[Sample]) -> float:
+    def _spent(self, samples: Sequence[SampleBatch]) -> float:
         return 0  # each node counts for itself
 
     def _measure(
-        self,
-        journal: Journal,
-        samples: list[Sample],
-        meter: ProgressBar,
-        origin: float,
-        report: bool,
+        self, journal: Journal, batches: list[SampleBatch], progress: ProgressBar, budget: Budget
     ) -> Results:
-        plan, parts, budget, clock = self._plan, self._parts, self._budget, time.perf_counter
-        samples = _hand_out(parts, samples, journal.records(Finished))
+        parts = self._parts
+        batches = _hand_out(parts, batches, journal.records(Finished))
         to_do = [part for part in parts if part.finished is None]
-        meter.say(f"Calibrating {len(to_do)} of {len(parts)} nodes.")
-        network = measure_network(self._client, [p.node for p in parts], _NETWORK_PART * budget)
+        progress.say(f"Calibrating {len(to_do)} of {len(parts)} nodes.")
+        network = measure_network(
+            self._client, [p.node for p in parts], _NETWORK_PART * budget.seconds
+        )
 
-        def keep(record: Sample | Finished) -> None:
+        def keep(record: SampleBatch | Finished) -> None:
             journal.append(record)
-            if isinstance(record, Sample):
-                meter.count()
+            if isinstance(record, SampleBatch):
+                progress.count(len(record))
 
-        fitting = Fitting(plan, clock)
-        end = origin + budget - self._afterwards(_SAMPLE_RATE * budget * len(parts), report)
-        seconds = end - clock() - fitting.reserve(budget)
-        run_parts(self._client, to_do, max(seconds, MEASURING_PART * budget), keep)
-        meter.show("fitting")
+        progress.begin("measuring")
+        samples = int(_SAMPLE_RATE * budget.seconds * len(parts))
+        deadline = budget.measuring_deadline()(samples, samples // 4)
+        run_parts(self._client, to_do, deadline - time.perf_counter(), keep)
         for part in parts:
-            samples += [replace(sample, worker=part.label) for sample in part.samples]
+            batches += [replace(batch, worker=part.label) for batch in part.samples]
             if part.problem:
                 warnings.warn(_left_off(part), ModelWarning, stacklevel=2)
-        fit = partial(fitting.finish, deadline=max(end, clock() + fitting.reserve(budget)))
-        return _with_remarks(conclude(plan, samples, _findings(parts, network), fit), parts)
+        results = self._conclude(batches, _measurement(parts, network), progress, budget)
+        return _with_remarks(results, parts)
 
     def _publish(self, results: Results, journal: Journal) -> Calibration:
         model = super()._publish(results, journal)
@@ -150,7 +144,7 @@ class ClusterCalibration(CalibrationRun):
                 host=part.node.host,
                 cpus=part.node.cpus,
                 device=part.node.device,
-                samples=len(part.samples),
+                samples=sum(map(len, part.samples)),
                 lag=lags.get(part.label),
                 problem=part.problem,
             )
@@ -173,18 +167,11 @@ def _known_classes(out: Path) -> Fingerprint | None:
     return None
 
 
-def _send_by_value(choices: Sequence[Choice]) -> None:
-    """Have kernels from files pickled by value, since the nodes cannot import those modules."""
-    for name in {each.function.__module__ for c in choices for each in c.kernel.implementations}:
-        if name in sys.modules and name.startswith("perfcal_kernels_"):
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-
-
 def _hand_out(
-    parts: Sequence[Part], samples: Sequence[Sample], ends: Sequence[Finished]
-) -> list[Sample]:
+    parts: Sequence[Part], samples: Sequence[SampleBatch], ends: Sequence[Finished]
+) -> list[SampleBatch]:
     """Give the parts what the journal has of them. The samples of nodes now gone are left over."""
-    places, others = {part.place: part for part in parts}, list[Sample]()
+    places, others = {part.place: part for part in parts}, list[SampleBatch]()
     for sample in samples:
         (places[sample.worker].samples if sample.worker in places else others).append(sample)
     for finished in ends:
@@ -193,23 +180,23 @@ def _hand_out(
     return others
 
 
-def _findings(parts: Sequence[Part], network: Network) -> MachineFacts:
-    devices = {part.node.device: part.plan for part in parts}
-    outcome, dispatch = Outcome(), dict.fromkeys(devices, 0.0)
-    for part in parts:
-        if (found := part.finished) is not None:
-            outcome.refused |= {key: f"on {part.label}, {why}" for key, why in found.refused}
-            outcome.failures |= dict(found.failures)
-            dispatch |= found.dispatch_seconds
-    return MachineFacts(
-        outcome=outcome,
-        conditions={device: plan.conditions(device, {}) for device, plan in devices.items()},
-        dispatch_seconds=dispatch,
-        launch_seconds=dict.fromkeys(devices, network.launch_seconds),
-        memory_bytes={},
-        links=network.links,
-        runtime=RuntimeCosts(task_seconds=network.task_seconds),
+def _measurement(parts: Sequence[Part], network: Network) -> Measurement:
+    """What the nodes found, as if they were one machine."""
+    found = Measurement(
+        links=network.links, runtime=RuntimeCosts(task_seconds=network.task_seconds)
     )
+    for part in parts:
+        found.conditions |= {each.key: part.plan.conditions(each) for each in part.plan.targets}
+        device, finished = part.node.device, part.finished
+        dispatch = finished.dispatch_seconds.get(device, 0.0) if finished else 0.0
+        if dispatch or device not in found.facts:
+            found.facts[device] = WorkerFacts(1, dispatch, network.launch_seconds, None)
+        if finished is not None:
+            codes = itertools.chain(finished.codes, itertools.repeat("wrong-result"))
+            for (key, why), code in zip(finished.refused, codes, strict=False):
+                found.faults[key] = Fault(code, f"on {part.label}, {why}")
+            found.raised |= dict(finished.failures)
+    return found
 
 
 def _left_off(part: Part) -> str:

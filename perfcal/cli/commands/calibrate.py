@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,9 @@ from perfcal.cli.output import measuring
 EXAMPLE = """\
 perfcal calibrate --out calibrations/mybox
 perfcal calibrate --kernels gemm:NN,trsm --precisions d --budget 20 --out calibrations/mybox
-perfcal calibrate --kernels my_file.py:fft --out calibrations/mybox"""
+perfcal calibrate --kernels my_file.py:fft --out calibrations/mybox
+perfcal calibrate --shapes calls.csv --out calibrations/app
+perfcal calibrate --kernels mine --command "./prog {n} {bs}" --range n=64:4096 --range bs=16,32"""
 
 
 def command(
@@ -35,7 +38,27 @@ def command(
     ] = None,
     blas: options.Blas = None,
     cluster: options.Cluster = None,
-    threads: options.Threads = None,
+    threads: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,...", help="Cores of each CPU worker. Several give cpu, cpu-t2, ..."
+        ),
+    ] = None,
+    shapes: Annotated[
+        Path | None,
+        typer.Option(metavar="TABLE", help="Follow an application's calls, from perfcal record."),
+    ] = None,
+    ranges: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--range", metavar="DIM=SIZES", help="Such as n=64:4096 or bs=16,32,64. Repeatable."
+        ),
+    ] = None,
+    program: options.Command = None,
+    label: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Saved with the calibration, such as a commit."),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Seed of all random choices.  [default: 0]")
     ] = None,
@@ -52,7 +75,8 @@ def command(
 ) -> None:
     """Time kernels on this machine, fit cost models, and write model files.
 
-    By default: gemm, trsm, syrk and potrf, on the CPU and on every GPU.
+    By default: gemm, trsm, syrk and potrf, on the CPU and on every GPU. Exits with 1 if a kernel
+    crashed, hung or computed a wrong result.
     """
     from perfcal.calibration.commands import calibrate
     from perfcal.cli.summary import print_summaries
@@ -68,13 +92,18 @@ def command(
             cache=cache,
             blas=options.parse_blas(blas),
             cluster=cluster,
-            threads=threads,
+            threads=_thread_counts(threads),
+            shapes=shapes,
+            range=options.parse_pairs(ranges, "--range", "DIM=SIZES, such as n=64:4096") or None,
+            command=program,
+            label=label,
             seed=seed,
             target_error=target_error,
             resume=resume,
             report=not no_report,
         )
 
+    from perfcal.calibration.results import UNUSABLE
     from perfcal.fit.summary import summarise
 
     print_summaries(summarise(model.measured), as_json)
@@ -84,3 +113,16 @@ def command(
 
             print_nodes(model.nodes)
         print(f"Models: {out}" + (f"\nReport: {model.report}" if model.report else ""))
+    if broken := [each for each in model.failed if each.code != UNUSABLE]:
+        names = ", ".join(dict.fromkeys(f"{each.kernel} on {each.device}" for each in broken))
+        print(f"error: {names} failed; the other models are published", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _thread_counts(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(count) for count in text.split(",")]
+    except ValueError:
+        raise typer.BadParameter(
+            f"expected N or N,N,..., got {text!r}", param_hint="--threads"
+        ) from None

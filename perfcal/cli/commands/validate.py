@@ -24,12 +24,13 @@ def command(
     workers: options.Workers = None,
     blas: options.Blas = None,
     seed: options.Seed = 0,
+    program: options.Command = None,
     as_json: options.Json = False,
 ) -> None:
     """Time fresh shapes against a model.
 
     Tells a machine that is uniformly slower now from a model of the wrong shape. --fail-above
-    applies to each median error.
+    applies to each median error. A kernel that fails always gives the status 1.
     """
     from perfcal.calibration.commands import validate
 
@@ -41,6 +42,7 @@ def command(
             workers=options.parse_workers(workers),
             blas=options.parse_blas(blas),
             seed=seed,
+            command=program,
         )
 
     detailed = len({(each.kernel, each.device) for each in results}) < len(results)
@@ -55,6 +57,8 @@ def command(
         for label, each in zip(labels, results, strict=True):
             parts = each.median_error, each.p95_error, each.noise, each.shape_error, each.coverage
             cells = *map(format_fraction, parts), f"{each.ratio:.2f}", each.verdict
+            if each.failure:
+                cells = *("-" for _ in cells[1:]), each.verdict
             rows.append((label, each.device, each.shapes, *cells))
         print_table(("kernel", "device", "shapes", *_COLUMNS, "ratio", "verdict"), rows)
         print("\nRatio is measured over predicted time; shape error is the error left after it.")
@@ -64,10 +68,14 @@ def command(
     over = [
         f"{label} on {each.device} ({format_fraction(each.median_error)})"
         for label, each in zip(labels, results, strict=True)
-        if fail_above is not None and each.median_error > fail_above
+        if fail_above is not None and not each.failure and each.median_error > fail_above
     ]
     if over:
         print(
             f"median error above {format_fraction(fail_above)}: {', '.join(over)}", file=sys.stderr
         )
+    for label, each in zip(labels, results, strict=True):
+        if each.failure:
+            print(f"error: {label} on {each.device} failed: {each.failure}", file=sys.stderr)
+    if over or any(each.failure for each in results):
         raise typer.Exit(1)

@@ -1,0 +1,85 @@
+"""From a calibration's settings to its plan, with a stage for each number of threads."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from perfcal.calibration.settings import Settings
+from perfcal.measure.kernel_spec import Choice
+from perfcal.measure.plan import (
+    in_stages,
+    machine_for,
+    make_targets,
+    require_covered,
+    with_threaded_classes,
+)
+from perfcal.measure.records import Plan
+from perfcal_runtime.devices import KINDS, Machine
+from perfcal_runtime.devices.cpu.topology import read_topology
+from perfcal_runtime.errors import InputError
+
+
+def make_plan(
+    settings: Settings, choices: Sequence[Choice], blas: Mapping[str, str] | None
+) -> Plan:
+    """What to measure on this machine. Refuses what it cannot do."""
+    if isinstance(settings.threads, tuple):
+        stages = _stage_for_each_count(settings, settings.threads, choices, blas)
+    else:
+        cores = read_topology().quota
+        by_threads: dict[int, list[Choice]] = {}
+        for choice in choices:  # an application's kernels have the threads that they ran with
+            threads = settings.threads or min(choice.threads or 1, cores)
+            by_threads.setdefault(threads, []).append(choice)
+        stages = [
+            plan_for(machine_for(settings.workers, blas, threads), settings, chosen)
+            for threads, chosen in sorted(by_threads.items())
+        ]
+    plan = in_stages([stage for stage in stages if stage.targets] or stages)
+    require_covered(choices, plan)
+    return plan
+
+
+def plan_for(machine: Machine, settings: Settings, choices: Sequence[Choice]) -> Plan:
+    """The plan of one stage, on these workers."""
+    cache = settings.cache or "cold"
+    return Plan(
+        machine=machine,
+        targets=make_targets(choices, machine, settings.max_size, cache, settings.range),
+        seed=settings.seed or 0,
+        target_error=settings.target_error,
+    )
+
+
+def require_known_dims(settings: Settings, choices: Sequence[Choice]) -> None:
+    dims = dict.fromkeys(dim for choice in choices for dim in choice.kernel.dims)
+    if unknown := [dim for dim in settings.range or () if dim not in dims]:
+        raise InputError(
+            f"range: no chosen kernel has a dimension {unknown[0]!r}; they have {', '.join(dims)}"
+        )
+
+
+def _stage_for_each_count(
+    settings: Settings,
+    counts: Sequence[int],
+    choices: Sequence[Choice],
+    blas: Mapping[str, str] | None,
+) -> list[Plan]:
+    """The classes `cpu`, `cpu-t2`, and so on. GPUs are measured in the first stage alone."""
+    stages: list[Plan] = []
+    for threads in counts:
+        workers = settings.workers
+        if workers is not None:
+            most = max(read_topology().quota // threads, 1)
+            workers = {name: min(n, most) if _is_cpu(name) else n for name, n in workers.items()}
+        machine = with_threaded_classes(machine_for(workers, blas, threads))
+        if stages:
+            cores = tuple(worker for worker in machine.workers if not worker.is_accelerator)
+            machine = dataclasses.replace(machine, workers=cores)
+        stages.append(plan_for(machine, settings, choices))
+    return stages
+
+
+def _is_cpu(device: str) -> bool:
+    return device.partition("-")[0] == KINDS["cpu"].name

@@ -1,0 +1,169 @@
+"""The design of a calibration: the shapes that are offered for timing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from perfcal.measure.records import Target
+from perfcal_runtime.codelets import Shape
+
+Point = Sequence[float]
+
+#: The share of scattered shapes whose sizes start at the least, and not at `_USUAL_LEAST`.
+_TINY_SHARE, _USUAL_LEAST = 0.25, 7
+#: The share of them that are rounded to multiples of 8 or `_GRAIN`, as programs' sizes often are.
+_ROUND_SHARE = 0.1
+_GRAIN = 32
+#: Tiled runs meet square tiles of round sizes, their cut-off edges, and little else.
+_TILE_KINDS = ("tile", "edge", "square", "tile", "edge")
+#: These do not follow the tile size. Any value serves, since `adjust` makes it a typical one.
+_INNER_DIMS = ("l", "ib")
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval evenly at every length
+_DRAWN_AT_ONCE = 256
+
+
+def nearest_valid(target: Target, point: Point) -> Shape | None:
+    """A shape within the axes that the kernel accepts, or None if none is close."""
+    kernel, flags = target.kernel, target.flags
+    for candidate in _roundings(point):
+        sizes = [axis.nearest(size) for size, axis in zip(candidate, target.axes, strict=True)]
+        dims = target.named(tuple(sizes))
+        if kernel.adjust is not None and not target.focus:
+            dims = _adjusted(target, dims)
+        if kernel.valid is None or kernel.valid(**dims, **flags):
+            return tuple([int(dims[name]) for name in kernel.dims])
+    return None
+
+
+def _adjusted(target: Target, dims: dict[str, int]) -> dict[str, int]:
+    """The dimensions of a typical call. Those whose values the user has listed stay."""
+    assert target.kernel.adjust is not None
+    typical = dict(target.kernel.adjust(**dims, **target.flags))
+    listed = {dim: dims[dim] for dim, axis in zip(dims, target.axes, strict=True) if axis.values}
+    return typical | listed
+
+
+def _roundings(point: Point) -> Iterator[Point]:
+    """A kernel that refuses a shape most likely wants multiples of something, or powers of two."""
+    yield point
+    for step in (2, 4, 8, 16, 32, 64):
+        yield [_multiple(size, step) for size in point]
+    yield [2 ** round(math.log2(max(size, 1))) for size in point]
+
+
+def square(target: Target, size: float) -> Shape | None:
+    """The valid shape nearest to one with all sizes equal."""
+    return nearest_valid(target, [size] * len(target.axes))
+
+
+def small_shape(target: Target, size: int = 48) -> Shape | None:
+    """A cheap valid shape whose dimensions differ where they may, so that mix-ups show."""
+    uneven = [max(size - 5 * index, 1) for index in range(len(target.axes))]
+    others = (nearest_valid(target, point) for point in itertools.islice(_trials(target), 500))
+    return nearest_valid(target, uneven) or square(target, size) or next(filter(None, others), None)
+
+
+def _trials(target: Target) -> Iterator[Point]:
+    rng = np.random.default_rng(0)
+    for reach in itertools.count(_GRAIN):
+        yield rng.uniform(1, reach, len(target.axes)).tolist()
+
+
+def _multiple(size: float, step: int) -> int:
+    return max(round(size / step), 1) * step
+
+
+def affordable_shape(
+    target: Target, point: Point, is_affordable: Callable[[Shape], bool]
+) -> Shape | None:
+    """The valid shape nearest to the point, scaled down until it is affordable."""
+    shape = nearest_valid(target, point)
+    is_round = all(size % _GRAIN == 0 for size in point)
+    while shape is not None and not is_affordable(shape):
+        if max(point) < 1:
+            return None
+        pairs = zip(point, target.axes, strict=True)
+        # Listed values are scaled only once the other dimensions have nothing left to give.
+        keep_listed = any(not axis.values and size > axis.low for size, axis in pairs)
+        point = [
+            size if axis.values and keep_listed else 0.87 * size
+            for size, axis in zip(point, target.axes, strict=True)
+        ]
+        step = _GRAIN if is_round and min(point) >= _GRAIN else 1
+        shape = nearest_valid(target, [_multiple(size, step) for size in point])
+    return shape
+
+
+class Design:
+    """Two endless, repeatable streams of points for one target.
+
+    `scattered` covers the whole range on a log scale, so most of its shapes are cheap or skinny.
+    `important` holds the shapes in which programs spend their time: those of an application, or
+    else large tiles, which also decide the leading coefficient.
+    """
+
+    def __init__(self, target: Target, seed: int) -> None:
+        self._target = target
+        self._rng = np.random.default_rng([seed, zlib.crc32(str(target.key).encode())])
+        self.scattered = self._scattered()
+        self.important = self._near_focus() if target.focus else self._tiles()
+
+    def _scattered(self) -> Iterator[Point]:
+        rng, axes = self._rng, self._target.axes
+        yield [axis.low for axis in axes]
+        low = np.array([max(axis.low - 0.5, 0.5) for axis in axes])
+        high = np.array([axis.high + 0.5 for axis in axes])
+        usual = np.where(high > 8 * _USUAL_LEAST, np.maximum(low, _USUAL_LEAST), low)
+        while True:
+            least = np.where(rng.random((_DRAWN_AT_ONCE, 1)) < _TINY_SHARE, low, usual)
+            points = least * (high / least) ** rng.random((_DRAWN_AT_ONCE, len(axes)))
+            steps = np.where(points > 2 * _GRAIN, _GRAIN, 8)
+            rounded = np.maximum(np.rint(points / steps), 1) * steps
+            points = np.where(rng.random((_DRAWN_AT_ONCE, 1)) < _ROUND_SHARE, rounded, points)
+            for column, axis in enumerate(axes):
+                if axis.values:
+                    points[:, column] = rng.choice(axis.values, _DRAWN_AT_ONCE)
+            yield from points.tolist()
+
+    def _tiles(self) -> Iterator[Point]:
+        largest = self._target.largest
+        yield [largest] * len(self._target.axes)
+        start = self._rng.random()
+        for index, kind in enumerate(itertools.cycle(_TILE_KINDS)):
+            yield self._tile(kind, largest * 8 ** -((start + index * _GOLDEN) % 1))
+
+    def _tile(self, kind: str, size: float) -> Point:
+        rng, kernel = self._rng, self._target.kernel
+        inner = [i for i, dim in enumerate(kernel.dims) if kernel.adjust and dim in _INNER_DIMS]
+        outer = [i for i in range(len(kernel.dims)) if i not in inner]
+        point: list[float] = [_multiple(size, _GRAIN if size > _GRAIN else 4)] * len(kernel.dims)
+        if kind == "square":
+            point = [size * math.exp(x) for x in rng.normal(0, 0.15, len(point))]
+        elif kind == "edge":
+            rest = _multiple(size * rng.uniform(0.05, 1), 8)
+            for position in rng.choice(outer, size=2):
+                point[position] = rest
+        for position in inner:
+            point[position] = size * rng.uniform(0.2, 1)
+        for position, axis in enumerate(self._target.axes):
+            if axis.values:
+                point[position] = rng.choice(axis.values)
+        return point
+
+    def _near_focus(self) -> Iterator[Point]:
+        """The application's own shapes: the costliest first, and then all in a weighted order."""
+        shapes = [shape for shape, _ in self._target.focus]
+        # The root keeps one dominant shape from hiding the many cheap ones behind it.
+        weights = np.sqrt([share for _, share in self._target.focus]) + 1e-12
+        yield shapes[int(weights.argmax())]
+        for row in np.argsort(self._rng.exponential(size=len(shapes)) / weights):
+            yield shapes[row]
+        while True:  # their neighbours, so that the model also holds for another input
+            for row in self._rng.choice(len(shapes), _DRAWN_AT_ONCE, p=weights / weights.sum()):
+                scale = np.exp(self._rng.normal(0, 0.25, len(shapes[row])))
+                yield (shapes[row] * scale).tolist()

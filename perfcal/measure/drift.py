@@ -1,0 +1,141 @@
+"""From samples to the table that is fitted: warm-up left out, drift taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from perfcal.measure.records import SampleBatch
+from perfcal_runtime.models.schema import Conditions, Key
+
+#: A worker's first samples count as warm-up while they take this many times what others do.
+_WARM_UP_RATIO = 3.0
+_COLUMNS = ("raw_s", "preempted_s", "reference_s", "round", "at_s")
+
+
+class Readings:
+    """The samples of one measurement, with what can be told of each from the others.
+
+    `frame` has a row for each sample: `target` and `shape` (numbers that stand for them),
+    `device`, `worker`, `at_s`, `raw_s`, `reference_s`, and
+
+    own_s: `raw_s` without the time in which the core ran something else.
+    valid: the time is positive and finite.  settled: it is valid, and not part of a warm-up.
+    speed: the reference time, over its median in the device class.
+    drift: `speed` to the power by which this target was seen to follow it, times `raw_s / own_s`.
+    """
+
+    def __init__(
+        self, batches: Sequence[SampleBatch], conditions: Mapping[Key, Conditions]
+    ) -> None:
+        self._conditions = conditions
+        self._batches: dict[Key, list[SampleBatch]] = {}
+        for batch in batches:
+            self._batches.setdefault(batch.key, []).append(batch)
+        self._sizes = {key: _stacked(own, "shapes", int) for key, own in self._batches.items()}
+        self._rows: dict[Key, slice] = {}
+        parts, rows, shapes = [], 0, 0
+        for number, (key, own) in enumerate(self._batches.items()):
+            shape_of = np.unique(self._sizes[key], axis=0, return_inverse=True)[1].ravel()
+            columns = {name: _stacked(own, name, float) for name in _COLUMNS}
+            workers = np.repeat([batch.worker for batch in own], list(map(len, own))).astype(object)
+            labels = {
+                "target": number,
+                "device": key.device,
+                "threads": conditions[key].threads or 1,
+            }
+            parts.append(
+                pd.DataFrame({"shape": shapes + shape_of, "worker": workers, **labels, **columns})
+            )
+            self._rows[key] = slice(rows, rows + len(shape_of))
+            rows, shapes = rows + len(shape_of), shapes + int(shape_of.max()) + 1
+        names = ["shape", "worker", "target", "device", "threads", *_COLUMNS]
+        frame = (
+            pd.concat(parts, ignore_index=True)
+            if parts
+            else pd.DataFrame(columns=names, dtype=float)
+        )
+        frame["own_s"] = frame.raw_s - frame.preempted_s
+        frame["valid"] = np.isfinite(frame.own_s) & (frame.own_s > 0)
+        warming = _warming(frame[frame.valid]).reindex(frame.index, fill_value=False)
+        frame["settled"] = frame.valid & ~warming
+        frame["speed"] = _speed(frame[frame.settled]).reindex(frame.index).fillna(1.0)
+        powers = _sensitivity(frame[frame.settled])
+        frame["drift"] = frame.speed ** frame.target.map(powers).fillna(0.0)
+        frame["drift"] *= (frame.raw_s / frame.own_s).where(frame.valid, 1.0)
+        self.frame = frame
+
+    def of(self, key: Key) -> pd.DataFrame:
+        return self.frame.iloc[self._rows.get(key, slice(0))]
+
+    def table(self, key: Key, *, settled: bool = True) -> pd.DataFrame:
+        """One target's samples in the columns of `samples.csv`: the settled ones, or else all."""
+        rows, conditions = self.of(key), self._conditions[key]
+        kept = rows.settled.to_numpy() if settled else np.ones(len(rows), bool)
+        rows, sizes = rows[kept], self._sizes[key][kept]
+        columns = {
+            "kernel": key.kernel,
+            "device": key.device,
+            **dict(zip(self._batches[key][0].dims, sizes.T, strict=True)),
+            **dict(key.variant),
+            "time_s": _rounded((rows.raw_s / rows.drift).to_numpy()),
+            "raw_s": _rounded(rows.raw_s.to_numpy()),
+            "round": rows["round"].to_numpy(int),
+            "at_s": rows.at_s.round(3).to_numpy(),
+            "drift": rows.drift.round(3).to_numpy(),
+            "worker": rows.worker.to_numpy(),
+            "cache": conditions.cache,
+            "threads": conditions.threads,
+            "busy": conditions.busy_workers,
+        }
+        return pd.DataFrame(columns)
+
+
+def _stacked(batches: Sequence[SampleBatch], column: str, kind: type) -> NDArray[Any]:
+    return np.array([cell for batch in batches for cell in getattr(batch, column)], kind)
+
+
+def _rounded(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """To five digits, since more would only make the file larger."""
+    with np.errstate(all="ignore"):
+        scale = 10.0 ** np.clip(4 - np.floor(np.log10(np.abs(seconds))), 0, 22)
+        return np.asarray(np.rint(seconds * scale) / scale)
+
+
+def _warming(frame: pd.DataFrame) -> pd.Series:
+    """Marks each worker's unbroken run of slow first samples of each target."""
+    usual = frame.groupby("shape").own_s.transform("min")
+    slow = frame.own_s > _WARM_UP_RATIO * usual
+    # A shape that was never seen at its usual speed must not end the run.
+    alone = frame.groupby("shape").raw_s.transform("size") == 1
+    unbroken = (slow | alone).groupby([frame.target, frame.worker]).cummin()
+    return (slow & unbroken).astype(bool)
+
+
+def _speed(frame: pd.DataFrame) -> pd.Series:
+    """The reference gemm's time at each sample, over its median among workers that are alike."""
+    reference = frame.reference_s.where(np.isfinite(frame.reference_s) & (frame.reference_s > 0))
+    return reference / reference.groupby([frame.device, frame.threads]).transform("median")
+
+
+def within_shape(frame: pd.DataFrame, column: str) -> pd.Series:
+    """The logarithm of a column, less its mean over the repeats of each shape."""
+    logs = np.log(frame[column])
+    return logs - logs.groupby(frame["shape"]).transform("mean")
+
+
+def _sensitivity(frame: pd.DataFrame) -> pd.Series:
+    """By target, the slope of its time against the reference's, both on a log scale.
+
+    A kernel that waits for memory follows the reference less than gemm does, and a reference
+    that is mostly noise earns a slope near zero, so the correction cannot do much harm.
+    """
+    x, y = within_shape(frame, "speed"), within_shape(frame, "own_s")
+    y = x + (y - x).clip(-0.7, 0.7)  # an interruption is no evidence
+    prior = 0.005  # draws the slope to 1 where there is little drift to learn from
+    moments = pd.DataFrame({"xy": x * y, "xx": x * x}).groupby(frame.target).sum() + prior
+    return (moments.xy / moments.xx).clip(0, 1.25)

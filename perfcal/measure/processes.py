@@ -1,0 +1,292 @@
+"""Runs each worker in a process of its own, and notices when one dies or hangs.
+
+A process is forked where the device allows that. It then has the user's kernels as they are, even
+those that cannot be pickled, and starts in milliseconds. CUDA does not survive a fork, so a GPU's
+worker is a new interpreter, to which its kernels are pickled. If they cannot be, it is a thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+
+from perfcal.measure.records import (
+    IN_REFERENCE,
+    Death,
+    Fault,
+    Plan,
+    Reply,
+    Request,
+    StartRequest,
+    Target,
+    TimingRequest,
+)
+from perfcal.measure.timer import native_loop
+from perfcal.measure.worker import Progress, WorkerSetup, serve
+from perfcal_runtime.devices import KINDS, WorkerSpec
+from perfcal_runtime.executors.dask.serialisation import serialise
+
+_POLL_SECONDS = 0.2
+#: A call also gets this many times what it is expected to take before it counts as hung.
+_HANG_MULTIPLE = 30
+#: A new interpreter may have to import large libraries from a slow file system.
+_START_SECONDS = 120.0
+_PR_SET_PDEATHSIG = 1
+
+
+def fork(run: Callable[[], None]) -> int:
+    """Call `run` in a child process, which never returns and dies with its parent. Gives its id."""
+    _flush_output()
+    parent = os.getpid()
+    # Python warns of forking beside threads, and BLAS always has some. The child starts its own.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if pid:
+        return pid
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        _detach(parent)
+        run()
+        status = 0
+    except BaseException:
+        with suppress(Exception):
+            traceback.print_exc()
+    finally:
+        _flush_output()
+        os._exit(status)
+
+
+def _detach(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and have this process killed when the parent ends."""
+    os.setpgid(0, 0)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a kernel may still print to the terminal
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # it may be closed, full or None
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+def kill(pid: int) -> int:
+    """End a child, with any programs that it has started, and give its exit code."""
+    for send in (os.killpg, os.kill):
+        with suppress(ProcessLookupError):
+            send(pid, signal.SIGKILL)
+    with suppress(ChildProcessError):  # the user's program reaps its children itself
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return 1
+
+
+def can_start_afresh(target: Target) -> bool:
+    """Whether the target's kernel can be pickled for a new interpreter."""
+    try:
+        serialise(target)
+    except Exception:  # a user's kernel may hold anything
+        return False
+    return True
+
+
+def _serve_on_new_thread(setup: WorkerSetup, connection: Connection, progress: Progress) -> None:
+    """libgomp keeps a team of threads for each thread, and a forked one's team is gone."""
+
+    def run() -> None:
+        status = 1
+        try:
+            serve(setup, connection, progress, owns_process=True)
+            status = 0
+        except SystemExit as stop:
+            status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        except BaseException as error:
+            connection.send(
+                Death(Fault("raised", f"{type(error).__name__}: {error}"), progress.position)
+            )
+        finally:
+            _flush_output()
+            os._exit(status)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+
+
+def main() -> None:
+    """The program of a worker in a new interpreter."""
+    parent, socket, file = map(int, sys.argv[1:])
+    _detach(parent)
+    connection = Connection(socket)
+    setup = pickle.loads(connection.recv_bytes())
+    _serve_on_new_thread(setup, connection, Progress(mmap.mmap(file, Progress.BYTES)))
+
+
+class _WorkerProcess:
+    """One worker, and the requests that it has not answered."""
+
+    def __init__(self, setup: WorkerSetup, *, afresh: bool) -> None:
+        self.requests: deque[Request] = deque()
+        self.connection, theirs = Pipe()
+        self._pid: int | None = None
+        self._thread: threading.Thread | None = None
+        self._program: subprocess.Popen[bytes] | None = None
+        with tempfile.TemporaryFile() as file:
+            file.truncate(Progress.BYTES)
+            self.progress = Progress(mmap.mmap(file.fileno(), Progress.BYTES))
+            self.progress.begin(IN_REFERENCE)
+            if KINDS[setup.spec.kind].survives_fork and not afresh:
+                with theirs:
+                    self._pid = fork(lambda: _serve_on_new_thread(setup, theirs, self.progress))
+            elif all(map(can_start_afresh, setup.targets.values())):
+                with theirs:
+                    self._spawn(theirs.fileno(), file.fileno())
+                self.connection.send_bytes(serialise(setup))
+            else:
+                self._thread = threading.Thread(target=self._serve_here, args=(setup, theirs))
+                self._thread.daemon = True
+                self._thread.start()
+        self._last_step, self._since = self.progress.steps, time.monotonic()
+
+    def _spawn(self, *descriptors: int) -> None:
+        program = "from perfcal.measure.processes import main; main()"
+        self._program = subprocess.Popen(
+            [sys.executable, "-P", "-c", program, *map(str, (os.getpid(), *descriptors))],
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(each or os.curdir for each in sys.path)},
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what a kernel prints must not end up in `--json`
+            pass_fds=descriptors,
+        )
+        self._pid = self._program.pid
+
+    def _serve_here(self, setup: WorkerSetup, connection: Connection) -> None:
+        with connection, suppress(BaseException):  # the closed connection tells of its end
+            serve(setup, connection, self.progress, owns_process=False)
+
+    def send(self, request: Request) -> None:
+        if not self.requests:
+            self._since = time.monotonic()
+        self.requests.append(request)
+        with suppress(OSError):  # it has died, which `receive` will find
+            self.connection.send(request)
+
+    def receive(self) -> Reply:
+        try:
+            reply: Reply = self.connection.recv()
+        except (EOFError, OSError):
+            return Death(Fault("crashed", _describe_exit(self.close())), self.progress.position)
+        self.requests.popleft()
+        self._since = time.monotonic()
+        return reply
+
+    def seconds_hung(self, limit: float) -> float:
+        """How long it has been in one call if that is too long, and otherwise 0."""
+        now, steps = time.monotonic(), self.progress.steps
+        if steps != self._last_step:
+            self._last_step, self._since = steps, now
+        if self.requests and isinstance(self.requests[0], TimingRequest):
+            limit = max(limit, _HANG_MULTIPLE * max(self.requests[0].expected))
+        elif self.requests and isinstance(self.requests[0], StartRequest):
+            limit = max(limit, _START_SECONDS)
+        return now - self._since if self.requests and now - self._since > limit else 0.0
+
+    def close(self) -> int:
+        """End the worker, and give its exit code."""
+        self.connection.close()
+        if self._thread is not None:
+            self._thread.join(1)
+        pid, self._pid = self._pid, None
+        if pid is None:
+            return 1
+        code = kill(pid)
+        if self._program is not None:
+            self._program.returncode = code
+        return code
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"it ended its process, with status {code}"
+    advice = "; memory may have run out" if -code == signal.SIGKILL else ""
+    return f"it crashed with signal {-code} ({signal.strsignal(-code)}){advice}"
+
+
+class WorkerProcesses:
+    """The `Workers` of a real machine. One that has died is started again by its next request."""
+
+    def __init__(self, setups: dict[str, WorkerSetup], hang_seconds: float, afresh: bool) -> None:
+        self._setups, self._hang_seconds, self._afresh = setups, hang_seconds, afresh
+        self._running: dict[str, _WorkerProcess] = {}
+        self._ready: list[str] = []
+
+    def submit(self, worker: str, request: Request) -> None:
+        if worker not in self._running:
+            self._running[worker] = _WorkerProcess(self._setups[worker], afresh=self._afresh)
+        self._running[worker].send(request)
+
+    def receive(self) -> tuple[str, Reply]:
+        while not self._ready:
+            busy = {each.connection: name for name, each in self._running.items() if each.requests}
+            ready = wait(list(busy), _POLL_SECONDS)
+            self._ready = [name for connection, name in busy.items() if connection in ready]
+            for name in set(busy.values()).difference(self._ready):
+                if seconds := self._running[name].seconds_hung(self._hang_seconds):
+                    advice = "a larger --budget waits longer"
+                    fault = Fault("hung", f"it had not returned after {seconds:.0f} s ({advice})")
+                    return name, self._remove(
+                        name, Death(fault, self._running[name].progress.position)
+                    )
+        name = self._ready.pop()
+        reply = self._running[name].receive()
+        return name, self._remove(name, reply) if isinstance(reply, Death) else reply
+
+    def close(self) -> None:
+        while self._running:
+            self._running.popitem()[1].close()
+
+    def _remove(self, name: str, death: Death) -> Death:
+        self._running.pop(name).close()
+        return death
+
+
+@contextmanager
+def open_workers(
+    plan: Plan, specs: Sequence[WorkerSpec], hang_seconds: float, afresh: bool
+) -> Iterator[WorkerProcesses]:
+    """The workers, which start at their first request. `afresh` makes them new interpreters."""
+    native_loop()  # built once, for all the forked workers
+    setups = {
+        spec.name: WorkerSetup(
+            spec=spec,
+            targets={
+                i: each for i, each in enumerate(plan.targets) if each.key.device == spec.device
+            },
+            seed=plan.seed,
+            cpu_workers=sum(not each.is_accelerator for each in specs),
+        )
+        for spec in specs
+    }
+    workers = WorkerProcesses(setups, hang_seconds, afresh)
+    try:
+        yield workers
+    finally:
+        workers.close()

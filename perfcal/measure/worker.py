@@ -1,0 +1,267 @@
+"""What a worker's process does: open its device, and answer requests to check and time kernels."""
+
+from __future__ import annotations
+
+import gc
+import mmap
+import os
+import statistics
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from threadpoolctl import threadpool_limits
+
+from perfcal.measure.checking import check_results
+from perfcal.measure.operands import HostMemory, OperandSource, StagedCall, filled_matrix
+from perfcal.measure.records import (
+    IN_REFERENCE,
+    CheckRequest,
+    Fault,
+    Reply,
+    Request,
+    StartRequest,
+    Target,
+    Timing,
+    TimingReply,
+    TimingRequest,
+    WorkerFacts,
+)
+from perfcal.measure.timer import Timer
+from perfcal_runtime import kernels
+from perfcal_runtime.codelets import Shape
+from perfcal_runtime.devices import (
+    KINDS,
+    Machine,
+    WorkerSpec,
+    blas_threads,
+    open_backend,
+    open_memory,
+)
+
+#: The part of the time that goes to the reference gemm.
+_REFERENCE_PART = 0.05
+_WARM_UP_CALLS = 16
+#: What Python spends around each call, roughly.
+_CALL_OVERHEAD = 25e-6
+_MOST_CALLS = 32
+#: A shorter call notices whether its code (cold) or its data (warm) is in the caches, and so
+#: follows a call that is not counted.
+_SHORT_CALL = {"cold": 2e-4, "warm": 1e-3}
+#: The variables by which libraries that are loaded later learn their number of threads.
+_THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS"),
+)
+
+
+class WorkerSetup(NamedTuple):
+    spec: WorkerSpec
+    targets: Mapping[int, Target]  # those of its device class, by their position in the plan
+    seed: int
+    cpu_workers: int  # that run at once, and share the last-level caches
+
+
+class Progress:
+    """Where a worker is, in memory that its parent can read after it has crashed or hung."""
+
+    BYTES = 16
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._values = memoryview(memory).cast("q")
+
+    @property
+    def position(self) -> int:
+        return self._values[0]
+
+    @property
+    def steps(self) -> int:
+        return self._values[1]
+
+    def begin(self, position: int) -> None:
+        self._values[0] = position
+        self._values[1] += 1
+
+
+def serve(
+    setup: WorkerSetup, connection: Connection, progress: Progress, *, owns_process: bool
+) -> None:
+    """Answer requests until the connection is closed."""
+    spec = setup.spec
+    with ExitStack() as stack:
+        if owns_process:
+            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)))
+            gc.freeze()  # collections then walk only what this process makes
+        threads = stack.enter_context(blas_threads(Machine(workers=(spec,))))[spec.device]
+        memory = stack.enter_context(closing(open_memory(spec))) if spec.is_accelerator else None
+        timer = Timer(spec, stack.enter_context(open_backend(spec)))
+        operands = OperandSource(memory or HostMemory(setup.cpu_workers), setup.seed)
+        worker = MeasuringWorker(setup, timer, operands, progress)
+        facts = WorkerFacts(threads, 0.0, 0.0, memory.capacity() if memory else None)
+        with suppress(EOFError, ConnectionError):
+            while True:
+                connection.send(worker.answer(connection.recv(), facts))
+
+
+class MeasuringWorker:
+    """Checks and times kernels on the calling thread, whose backend is open."""
+
+    def __init__(
+        self, setup: WorkerSetup, timer: Timer, operands: OperandSource, progress: Progress
+    ) -> None:
+        self._setup, self._spec = setup, setup.spec
+        self._timer, self._operands, self._progress = timer, operands, progress
+        self._reference: StagedCall | None = None
+        self._reading = self._due = 0.0
+        self._reading_cost = float("inf")
+        self._limited: set[Target] = set()
+
+    def answer(self, request: Request, facts: WorkerFacts) -> Reply:
+        if isinstance(request, StartRequest):
+            return self._start(request, facts)
+        target = self._setup.targets[request.target]
+        self._progress.begin(0)
+        if isinstance(request, CheckRequest):
+            return self._check(target, request)
+        return self._time(target, request)
+
+    def _start(self, request: StartRequest, facts: WorkerFacts) -> WorkerFacts:
+        """Run until clocks have risen and first calls are paid for, and time the overheads."""
+        if not request.reference:
+            return facts
+        kind, backend = KINDS[self._spec.kind], self._timer.backend
+        self._reference = self._gemm(kind.reference_size)
+        began, calls = time.perf_counter(), 0
+        while (spent := time.perf_counter() - began) < request.warm_up:
+            if calls >= _WARM_UP_CALLS and spent >= kind.warm_up_seconds:
+                break
+            self._timer.time(self._reference.run)
+            calls += 1
+        least, dispatches, launches = self._gemm(1).run, [], []
+        for _ in range(15):
+            dispatches.append(self._timer.time(least).dispatch)
+            began = time.perf_counter()
+            backend.launch(least)()
+            launches.append(time.perf_counter() - began)
+        return facts._replace(
+            dispatch_seconds=statistics.median(dispatches),
+            launch_seconds=statistics.median(launches) if self._spec.is_accelerator else 0.0,
+        )
+
+    def _gemm(self, size: int) -> StagedCall:
+        gemm = kernels.get("sgemm" if self._spec.is_accelerator else "dgemm")
+        run = next(each.function for each in gemm.implementations if each.kind == self._spec.kind)
+        dtype = kernels.PRECISIONS[gemm.precision]
+        a, c = (filled_matrix(self._operands.memory, size, dtype) for _ in range(2))
+        return StagedCall(partial(run, a, a, c))
+
+    def _check(self, target: Target, request: CheckRequest) -> Fault | None:
+        self._limit_threads(target)
+        backend, memory = self._timer.backend, self._operands.memory
+        return check_results(target, request, backend, memory, self._progress.begin)
+
+    def _limit_threads(self, target: Target) -> None:
+        """Limit OpenMP and every other pool that a user's kernel may have loaded."""
+        if not target.is_built_in:
+            threadpool_limits(self._spec.threads)
+
+    def _time(self, target: Target, request: TimingRequest) -> TimingReply:
+        reply = TimingReply([], [], 0.0)
+        dispatches: list[float] = []
+        if target not in self._limited and not target.is_built_in:
+            # PyTorch, for one, sets its own count on each thread at the first call there.
+            self._limited.add(target)
+            self._limit_threads(target)
+            self._time(target, request._replace(shapes=request.shapes[:1], span=0.0))
+            self._limit_threads(target)
+        position = 0
+        while position < len(request.shapes) and time.perf_counter() < request.deadline:
+            began = time.perf_counter()
+            staged, position = self._stage(target, request, position, reply)
+            self._operands.flush_if_touched()
+            staging = (time.perf_counter() - began) / max(len(staged), 1)
+            for index, calls in staged:
+                if time.perf_counter() < request.deadline:
+                    self._sample(target, request, index, calls, staging, reply, dispatches)
+            self._operands.release()
+        return reply._replace(dispatch_seconds=statistics.median(dispatches or [0.0]))
+
+    def _call_counts(self, target: Target, seconds: float, span: float) -> tuple[int, int]:
+        """The calls of a sample that are not counted, and those that are."""
+        # A GPU's libraries choose and load their code when they first meet a shape.
+        is_short = self._spec.is_accelerator or seconds < _SHORT_CALL[target.cache]
+        counted = int(span / (seconds + _CALL_OVERHEAD))
+        return int(is_short and bool(target.kernel.modes)), min(max(counted, 1), _MOST_CALLS)
+
+    def _stage(
+        self, target: Target, request: TimingRequest, position: int, reply: TimingReply
+    ) -> tuple[list[tuple[int, list[StagedCall]]], int]:
+        """Make operands from this position on, while there is room. Also gives the next one."""
+        staged: list[tuple[int, list[StagedCall]]] = []
+        while position < len(request.shapes) and not (staged and target.cache == "warm"):
+            shape = request.shapes[position]
+            count = sum(self._call_counts(target, request.expected[position], request.span))
+            self._progress.begin(position)
+            try:
+                calls = self._operands.stage(target, shape, count, must_fit=not staged)
+            except Exception as error:  # a user's `inputs` may raise anything
+                reply.raised.append(_error_at(shape, error))
+            else:
+                if not calls:
+                    break
+                staged.append((position, calls))
+            position += 1
+        return staged, position
+
+    def _sample(
+        self,
+        target: Target,
+        request: TimingRequest,
+        position: int,
+        calls: list[StagedCall],
+        staging: float,
+        reply: TimingReply,
+        dispatches: list[float],
+    ) -> None:
+        """Time one shape as the median of its calls, and add it to the reply."""
+        shape, expected = request.shapes[position], request.expected[position]
+        uncounted, counted = self._call_counts(target, expected, request.span)
+        began = time.perf_counter()
+        before, times = self._read_reference(), []
+        try:
+            for index in range(uncounted + counted):
+                self._progress.begin(position)
+                call = calls[index % len(calls)]
+                if index >= len(calls) and call.renew is not None:
+                    call.renew()
+                may_loop = call.renew is None and target.cache == "warm" and index >= uncounted
+                times.append(self._timer.time_kernel(target, call.run, expected, may_loop=may_loop))
+        except Exception as error:  # a user's kernel may raise anything
+            reply.raised.append(_error_at(shape, error))
+            return
+        middle = sorted(times[uncounted:])[(counted - 1) // 2]
+        dispatches.append(middle.dispatch)
+        reference = (before + self._read_reference()) / 2
+        ended = time.perf_counter()
+        cost = staging + ended - began
+        reply.timings.append(
+            Timing(shape, middle.seconds, middle.preempted, reference, ended, cost)
+        )
+
+    def _read_reference(self) -> float:
+        """The reference gemm's time: a new reading where one is due, or else the last."""
+        began = time.perf_counter()
+        if self._reference is not None and began >= self._due:
+            self._progress.begin(IN_REFERENCE)
+            self._reading = min(self._timer.time(self._reference.run).seconds for _ in range(2))
+            # By the quickest reading, or a disturbed one would serve the most samples.
+            self._reading_cost = min(self._reading_cost, time.perf_counter() - began)
+            self._due = began + self._reading_cost / _REFERENCE_PART
+        return self._reading
+
+
+def _error_at(shape: Shape, error: Exception) -> tuple[Shape, str]:
+    return shape, f"{type(error).__name__}: {error}"

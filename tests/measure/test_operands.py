@@ -1,0 +1,182 @@
+"""The operands of timed calls, and the timer. Nothing here depends on how long a call takes."""
+
+import dataclasses
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+
+from perfcal.measure import operands, timer, worker
+from perfcal.measure.design import nearest_valid, small_shape, square
+from perfcal.measure.operands import (
+    HostMemory,
+    OperandSource,
+    make_inputs,
+    operand_specs,
+)
+from perfcal.measure.records import CheckRequest, StartRequest, TimingRequest, WorkerFacts
+from perfcal_runtime import RW, R, codelet
+from perfcal_runtime.devices import open_backend
+from perfcal_runtime.devices.cpu import topology
+from support.fake_workers import make_plan
+
+
+class SmallCache(HostMemory):
+    def cache_bytes(self):
+        return 2**20
+
+
+@pytest.fixture
+def answers():
+    """The replies of a worker in this process."""
+
+    def answer(plan, requests):
+        spec = plan.machine.workers[0]
+        setup = worker.WorkerSetup(spec, dict(enumerate(plan.targets)), 0, 1)
+        progress = worker.Progress(mmap.mmap(-1, worker.Progress.BYTES))
+        with open_backend(spec) as backend:
+            parts = timer.Timer(spec, backend), OperandSource(SmallCache(), 0), progress
+            measuring, facts = worker.MeasuringWorker(setup, *parts), WorkerFacts(1, 0, 0, None)
+            return [measuring.answer(request, facts) for request in requests]
+
+    return answer
+
+
+def test_operand_shapes_agree_with_the_kernels_own_inputs():
+    for target in make_plan("all:all", precisions="z").targets:
+        for point in ([13, 7, 5, 4, 3], [9, 17, 11, 4, 3]):
+            shape = nearest_valid(target, [8 + x for x in point[: len(target.axes)]])
+            specs, made = operand_specs(target, shape), make_inputs(target, shape, 0)
+            assert [(s.shape, s.dtype) for s in specs] == [(a.shape, a.dtype) for a in made]
+
+
+def test_cold_tiles_are_strided_and_overlap_neither_each_other_nor_the_last_calls():
+    (target,) = make_plan("sgemm", max_size=128).targets
+    source, rng, tiles = OperandSource(SmallCache(), 0), np.random.default_rng(0), []
+    while calls := source.stage(target, tuple(rng.integers(2, 129, 3)), 2, must_fit=not tiles):
+        tiles += [tile for call in calls for tile in call.run.args]
+    for number, tile in enumerate(tiles):
+        tile[...] = number
+    assert len(tiles) > 12
+    assert all((tile == number).all() for number, tile in enumerate(tiles))
+    assert {tile.strides[1] // 4 % 32 for tile in tiles} == {16}
+
+
+def test_the_cold_pool_follows_the_last_level_cache(tmp_path, monkeypatch):
+    for cpu, (index, size) in itertools.product(range(4), [(2, "1024K"), (3, "98304K")]):
+        folder = tmp_path / f"system/cpu/cpu{cpu}/cache/index{index}"
+        folder.mkdir(parents=True)
+        (folder / "size").write_text(f"{size}\n")
+        (folder / "shared_cpu_list").write_text(f"{cpu if index == 2 else cpu // 2}\n")
+    monkeypatch.setattr(topology, "SYSFS", tmp_path)
+    assert [HostMemory(workers).cache_bytes() >> 20 for workers in (1, 2, 4)] == [96, 96, 48]
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_every_kernel_passes_its_check_and_runs_at_all_sizes(answers, cache):
+    plan = make_plan("all", precisions="sz", max_size=40, cache=cache)
+    checks = [CheckRequest(i, [small_shape(each)], 1) for i, each in enumerate(plan.targets)]
+    assert answers(plan, checks) == [None] * len(plan.targets)
+    timings = [
+        TimingRequest(i, [square(each, 40), square(each, 1)], [1e-5, 1e-6], 1e-4)
+        for i, each in enumerate(plan.targets)
+    ]
+    for reply in answers(plan, [StartRequest(0, True), *timings])[1:]:
+        assert (len(reply.timings), reply.raised) == (2, [])
+        assert all(timing.seconds > 0 and timing.reference > 0 for timing in reply.timings)
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+@pytest.mark.parametrize("kernel", ["strsm", "strsm:diag=U", "strmm", "spotrf", "sgetrf", "sgemm"])
+def test_operands_stay_random_finite_and_normal_when_repeated_in_place(answers, kernel, cache):
+    plan, seen = make_plan(kernel, max_size=64, cache=cache), []
+    (target,) = plan.targets
+
+    def spy(*arrays, **args):
+        seen.extend(each.copy() for each in arrays if each.ndim == 2)
+        target.function(*arrays, **args)
+
+    plan = dataclasses.replace(plan, targets=(dataclasses.replace(target, function=spy),))
+    answers(plan, [TimingRequest(0, [small_shape(target)] * 4, [1e-6] * 4, 1e-3)] * 2)
+    assert len(seen) >= 200
+    for operand in seen:
+        rest = operand[~np.eye(*operand.shape, dtype=bool)] / operands._SCALE
+        assert 0.3 < rest.std() < 1
+        assert abs(operand[operand != 0]).min() > np.finfo("f4").tiny
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_a_users_kernel_meets_its_own_inputs_at_every_call(answers, cache):
+    firsts = []
+
+    @codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [np.ones(n)])
+    def halve(x):
+        firsts.append(x[0])
+        x /= 2
+
+    answers(
+        make_plan([halve], max_size=64, cache=cache), [TimingRequest(0, [(64,)], [1e-6], 2e-4)] * 2
+    )
+    assert len(firsts) > 10
+    assert set(firsts) == {1}
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x, y: np.add(x, y, out=y), None),
+        (lambda x, y: np.subtract(x, y, out=y), "its result is wrong"),
+        (lambda x, y: np.add(x, y, out=x), "changed operand 1, whose mode is R"),
+        (lambda x, y: y.fill(np.nan), "not finite in operand 2"),
+        (lambda x, y: x[10**6], "raised IndexError"),
+    ],
+)
+def test_a_result_is_checked(answers, function, words):
+    kernel = codelet(
+        modes=(R, RW),
+        dims="n",
+        inputs=lambda rng, n: [rng.random(n), rng.random(n)],
+        check=lambda before, after: abs(after[1] - sum(before)).max(),
+    )(function)
+    (fault,) = answers(make_plan([kernel], max_size=64), [CheckRequest(0, [(48,)], 1)])
+    assert fault is None if words is None else words in fault.reason
+
+
+def test_a_reference_that_would_take_too_long_is_not_computed(answers):
+    compared = []
+    kernel = codelet(
+        modes=(RW,),
+        dims="n",
+        inputs=lambda rng, n: [np.ones(n)],
+        check=lambda before, after: compared.append(len(before[0])) or 0,
+    )(lambda x: x.fill(np.nan if len(x) > 10**5 else 0))
+    request = CheckRequest(0, [(1,), (10**5,), (10**6,)], 1e-3)
+    (fault,) = answers(make_plan([kernel]), [request])
+    assert (compared, fault.code) == ([1], "wrong-result")
+    assert "n=1000000" in fault.reason
+
+
+def test_time_off_the_core_is_told_apart_for_built_in_kernels_only(answers, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(timer, "thread_time", lambda: next(ticks) * 1e-9)
+    own = codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [np.ones(n)])(lambda x: x.sort())
+    plan = make_plan(["dgemm", own], max_size=64)
+    requests = [TimingRequest(i, [square(t, 64)], [1e-3], 0) for i, t in enumerate(plan.targets)]
+    gemm, sort = (reply.timings[0] for reply in answers(plan, requests))
+    assert gemm.seconds - gemm.preempted == pytest.approx(1e-9, rel=1e-3)
+    assert sort.preempted == 0
+
+
+@pytest.mark.parametrize("compiler", ["cc", "/absent/cc"])
+def test_the_loop_makes_each_call_with_and_without_a_compiler(monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(timer, "native_loop", timer.native_loop.__wrapped__)
+    assert (timer.native_loop() is None) == (compiler != "cc")
+    plan = make_plan()
+    (target,), (spec,) = plan.targets, plan.machine.workers
+    a, c = np.ones((2, 2), order="F"), np.zeros((2, 2), order="F")
+    with open_backend(spec) as backend:
+        timed = timer.Timer(spec, backend).time(lambda: target.function(a, a, c), repeats=7)
+    assert c.tolist() == [[14, 14], [14, 14]]
+    assert timed.seconds > 0
