@@ -7,13 +7,14 @@ writer of each of its operands, and by the readers of what it writes.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from perfcal_runtime.codelets import SCRATCH, Codelet
+from perfcal_runtime.codelets import SCRATCH, Codelet, R
 from perfcal_runtime.core.estimates import Call
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.platform import Platform
@@ -36,23 +37,33 @@ def plain_error(error: TaskError) -> BaseException:
 
 
 def bottom_levels(steps: Sequence[Step], seconds: Sequence[float]) -> list[float]:
-    after_read: dict[Handle, float] = {}  # the level of the next writer
-    after_write: dict[Handle, float] = {}  # the greatest of that and of the readers before it
+    after_read: dict[Handle, float] = defaultdict(float)  # the level of the next writer
+    after_write: dict[Handle, float] = defaultdict(float)  # the greatest of it and its readers'
     levels = [0.0] * len(steps)
     for position in reversed(range(len(steps))):
         kernel, handles, _ = steps[position]
+        reads, writes = _reads_and_writes(kernel)
         level = 0.0
-        for handle, mode in zip(handles, kernel.modes):  # noqa: B905 (strict is slow)
-            later = (after_write if mode.writes else after_read).get(handle, 0.0)
-            if later > level:
+        for index in reads:
+            if (later := after_read[handles[index]]) > level:
+                level = later
+        for index in writes:
+            if (later := after_write[handles[index]]) > level:
                 level = later
         levels[position] = level = level + seconds[position]
-        for handle, mode in zip(handles, kernel.modes):  # noqa: B905
-            if mode.writes:
-                after_read[handle] = after_write[handle] = level
-            elif level > after_write.get(handle, 0.0):
-                after_write[handle] = level
+        for index in reads:
+            if level > after_write[handles[index]]:
+                after_write[handles[index]] = level
+        for index in writes:
+            after_read[handles[index]] = after_write[handles[index]] = level
     return levels
+
+
+@lru_cache(maxsize=256)
+def _reads_and_writes(kernel: Codelet) -> tuple[list[int], list[int]]:
+    """The positions of the operands that are only read, and of those that are written."""
+    modes = list(enumerate(kernel.modes))
+    return [at for at, mode in modes if mode is R], [at for at, mode in modes if mode.writes]
 
 
 class TaskGraph:
@@ -91,18 +102,20 @@ class TaskGraph:
     def _durations(self, steps: Sequence[Step], without_worker: set[Codelet]) -> list[float]:
         """The predicted duration of each step on its quickest device."""
         find = self._session.predictor.call
-        known: dict[Call, float] = {}
+        known: dict[Call | None, float] = {None: 0.0}
         durations = []
+        seconds, before = 0.0, None
         for first in range(0, len(steps), 256):
             with self._session.executor.lock:  # in short turns, since workers need it too
-                for step in steps[first : first + 256]:
-                    if step[0] in without_worker:
-                        durations.append(0.0)
-                        continue
-                    call = find(*step)
-                    if call not in known:
-                        known[call] = min(each[0].prior() for each in call.options.values())
-                    durations.append(known[call])
+                for kernel, handles, args in steps[first : first + 256]:
+                    # An algorithm's inner loop repeats one call, which is quicker to compare.
+                    step = (kernel, args, [handle.shape for handle in handles])
+                    if step != before:
+                        call = None if kernel in without_worker else find(kernel, handles, args)
+                        if call is not None and call not in known:
+                            known[call] = min(each[0].prior() for each in call.options.values())
+                        seconds, before = known[call], step
+                    durations.append(seconds)
         return durations
 
     @cached_property

@@ -40,7 +40,7 @@ MAX_WORKERS = 4096
 MAX_MEMORIES = 256
 RUNS = 21
 #: New objects between the collector's passes while a simulation runs. Python's default is 700.
-_COLLECT_EVERY = 200_000
+_COLLECT_EVERY = 2_000_000
 
 
 class UnmodelledError(InputError):
