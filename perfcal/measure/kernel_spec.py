@@ -94,7 +94,7 @@ def _expand(
     head, *rest = (part.strip() for part in item.split(":"))
     name = head.lower()
     if name == "all" or name in kernels.FAMILIES:
-        for family in kernels.FAMILIES if name == "all" else [name]:
+        for family in kernels.MAIN_FAMILIES if name == "all" else [name]:
             for letter in letters:
                 yield from _variants(kernels.get(letter + family), rest)
                 if name == "syrk":  # in complex arithmetic, what Cholesky calls is herk

@@ -24,7 +24,7 @@ def a_call(kernel, flags, **sizes):
 
 
 def tolerance(kernel):
-    return 50 * np.finfo(kernels.PRECISIONS[kernel.name[0]]).eps
+    return 50 * np.finfo(kernels.PRECISIONS[kernel.precision]).eps
 
 
 def runnable(bench):
@@ -55,6 +55,8 @@ def test_empty_and_single_element_operands_work(bench, capfd):
     for kernel in runnable(bench):
         flags = next(variants(kernel)) | ({"beta": "0"} if "beta" in kernel.flags else {})
         for dim, size in itertools.product(set(kernel.dims) - {"l", "ib"}, (0, 1)):
+            if kernel.family == "orgqr" and dim != "k":
+                continue  # it needs k <= n <= m
             operands, args = a_call(kernel, flags, **{dim: size})
             after = bench.run(kernel, operands, **args)
             assert kernel.check(operands, after, **args) < tolerance(kernel), (kernel, dim, size)
@@ -63,7 +65,7 @@ def test_empty_and_single_element_operands_work(bench, capfd):
 
 def test_alpha_and_beta_reach_the_library(bench):
     for kernel in runnable(bench):
-        if kernel.name[1:] in ("gemm", "trsm", "trmm", "syrk", "herk", "gemv", "axpy", "geadd"):
+        if "beta" in kernel.flags or kernel.family in ("trsm", "trmm", "axpy", "geadd", "ger"):
             operands, args = a_call(kernel, next(variants(kernel)))
             imaginary = 1j if kernel.name[0] in "cz" and kernel.name[1:] != "herk" else 0
             args["alpha"] = -1.5 + imaginary / 4
@@ -80,8 +82,9 @@ def test_a_check_notices_a_wrong_or_missing_result():
             assert kernel.check(operands, operands, **args) > 1e-3, (kernel, flags)
             after = [each.copy("F") for each in operands]
             kernel(*after, **args)
-            result = next(a for a, mode in zip(after, kernel.modes, strict=True) if mode.writes)
-            result[(0,) * result.ndim] = np.nan
+            for result, mode in zip(after, kernel.modes, strict=True):
+                if mode.writes:
+                    result[(0,) * result.ndim] = np.nan if result.dtype.kind in "fc" else -99
             assert kernel.check(operands, after, **args) == np.inf, (kernel, flags)
 
 
@@ -124,6 +127,11 @@ def test_a_free_point_becomes_a_valid_shape_with_a_usual_inner_block():
         ("dsyrk", {"n": 1, "k": 2}, {}, 2),
         ("dpotrf", {"n": 1}, {}, 1 / 3),
         ("dgetrf", {"m": 1, "n": 1}, {}, 2 / 3),
+        ("dsymm", {"m": 2, "n": 3}, {"side": "R"}, 36),
+        ("dsyr2k", {"n": 1, "k": 2}, {}, 4),
+        ("dgesv", {"n": 1, "k": 1}, {}, 8 / 3),
+        ("dgeqrf", {"m": 1, "n": 1}, {}, 4 / 3),
+        ("dorgqr", {"m": 1, "n": 1, "k": 1}, {}, 4 / 3),
         ("dgeqrt", {"m": 1, "n": 1, "ib": 0}, {}, 4 / 3),
         ("dgemqrt", {"m": 1, "n": 1, "k": 1, "ib": 0}, {}, 2),
         ("dtpqrt", {"m": 1, "n": 1, "l": 0, "ib": 0}, {}, 2),

@@ -9,8 +9,18 @@ from numpy.typing import DTypeLike
 
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.devices.routines import PRECISIONS as PRECISIONS
+from perfcal_runtime.devices.signatures import routine_name
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.kernels import blas3, blas12, lapack, qr
+from perfcal_runtime.kernels import (
+    blas3,
+    blas12,
+    decompositions,
+    lapack,
+    qr,
+    solves,
+    symmetric,
+    vectors,
+)
 from perfcal_runtime.kernels.define import Precision
 
 _DEFINITIONS: tuple[Callable[[Precision], Codelet], ...] = (
@@ -34,13 +44,38 @@ _DEFINITIONS: tuple[Callable[[Precision], Codelet], ...] = (
     blas12.geadd,
 )
 
-FAMILIES = tuple(define.__name__ for define in _DEFINITIONS)
+#: What applications call besides. They are calibrated when named, or for a table of calls.
+_FOR_APPLICATIONS: tuple[Callable[[Precision], Codelet], ...] = (
+    symmetric.symm,
+    symmetric.syr2k,
+    vectors.ger,
+    vectors.symv,
+    vectors.trmv,
+    vectors.swap,
+    vectors.dot,
+    vectors.nrm2,
+    vectors.asum,
+    vectors.iamax,
+    solves.potrs,
+    solves.trtrs,
+    solves.getrs,
+    solves.posv,
+    solves.gesv,
+    decompositions.geqrf,
+    decompositions.orgqr,
+    decompositions.syevd,
+    decompositions.gesdd,
+)
+
+#: The families of tiled and sparse algorithms, which `--kernels all` stands for.
+MAIN_FAMILIES = tuple(define.__name__ for define in _DEFINITIONS)
+FAMILIES = MAIN_FAMILIES + tuple(define.__name__ for define in _FOR_APPLICATIONS)
 
 
 def _build() -> dict[str, Codelet]:
     built = {
-        letter + define.__name__: define(Precision(letter, dtype))
-        for define in _DEFINITIONS
+        routine_name(letter, define.__name__): define(Precision(letter, dtype))
+        for define in (*_DEFINITIONS, *_FOR_APPLICATIONS)
         for letter, dtype in PRECISIONS.items()
     }
     # A real Hermitian update is the symmetric one, and shares its models.
@@ -57,7 +92,12 @@ def find(name: str) -> Codelet | None:
 
 
 def get(name: str) -> Codelet:
-    """As `find`, but an unknown name raises InputError."""
+    """As `find`, but an unknown name raises InputError.
+
+    A precision and a family also name a kernel that is spelt otherwise: `diamax` gives idamax.
+    """
+    if name[:1] in PRECISIONS and name[1:] in FAMILIES:
+        name = routine_name(name[0], name[1:])
     if name not in _KERNELS:
         raise InputError(
             f"no kernel is called {name!r}; write a precision ({', '.join(PRECISIONS)}) "

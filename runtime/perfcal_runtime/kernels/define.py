@@ -12,7 +12,13 @@ from perfcal_runtime.codelets import Codelet, Function, Mode, OperandSpec, Shape
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.devices.base import Array, BlasBackend
 from perfcal_runtime.devices.kinds import current_backend
-from perfcal_runtime.devices.routines import DType, LayoutError, leading_dimension, split_name
+from perfcal_runtime.devices.routines import (
+    PRECISIONS,
+    DType,
+    LayoutError,
+    leading_dimension,
+    split_name,
+)
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.kernels.operands import random_operands
 
@@ -28,6 +34,14 @@ class Precision:
     @property
     def is_complex(self) -> bool:
         return self.dtype.kind == "c"
+
+    @property
+    def real_dtype(self) -> DType:
+        return PRECISIONS[{"c": "s", "z": "d"}.get(self.letter, self.letter)]
+
+    def random(self, *shapes: tuple[Any, ...]) -> list[OperandSpec]:
+        """Operands of this type that may hold any small values."""
+        return [OperandSpec(shape, self.dtype) for shape in shapes]
 
     @property
     def adjoint(self) -> str:

@@ -51,6 +51,12 @@ def triangle(a: Array, uplo: str, diag: str = "N") -> Array:
     return part
 
 
+def hermitian(a: Array, uplo: str) -> Array:
+    """The whole matrix that one triangle of `a` stands for, in double precision."""
+    half = triangle(a, uplo)
+    return half + half.conj().T - np.diag(half.diagonal().real)
+
+
 def relative_error(found: Array, expected: Array, *terms: Array) -> float:
     """In the Frobenius norm. The `terms` of a sum set its scale where they cancel."""
     scale = max(float(np.linalg.norm(each)) for each in (expected, *terms))

@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 
 from perfcal_runtime.devices.cpu.library import Library
-from perfcal_runtime.devices.routines import PRECISIONS, SIGNATURES, Routine, split_name
+from perfcal_runtime.devices.routines import PRECISIONS, Routine, split_name
+from perfcal_runtime.devices.signatures import RESULTS, argument_kinds
 from perfcal_runtime.errors import InputError
 
 _Function = ctypes.CFUNCTYPE(None)
@@ -73,7 +74,7 @@ def bind(library: Library, watch: Stopwatch, name: str) -> Routine:
     if address is None:
         raise InputError(f"{library.label} has no {name}; run it on a worker with another library")
     precision, family = split_name(name)
-    signature, dtype = SIGNATURES[family], PRECISIONS[precision]
+    signature, dtype = argument_kinds(family, precision), PRECISIONS[precision]
     real = dtype.char.lower()
     integer = "i" if library.integer_bytes == 4 else "q"
     formats = dict.fromkeys(_FLAGS, "c") | {"i": integer, "!": integer, "p": "P", "r": real}
@@ -93,13 +94,32 @@ def bind(library: Library, watch: Stopwatch, name: str) -> Routine:
     if library.hidden_lengths:
         pointers += [ctypes.c_void_p(1) for letter in signature if letter in _FLAGS]
 
-    routine = _caller(name, _untyped(address), tuple(pointers), layout, buffer, watch)
+    function: Any = _untyped(address)
+    if family in RESULTS:
+        function.restype = _result_type(formats[RESULTS[family]])
+        if RESULTS[family] == "x" and dtype.kind == "c":
+            result = function.restype()
+            # Intel's Fortran, and so MKL, returns a complex number through a first argument.
+            if library.address("mkl_get_max_threads"):
+                function.restype = None
+                pointers.insert(0, ctypes.c_void_p(ctypes.addressof(result)))
+            routine = _caller(name, function, tuple(pointers), layout, buffer, watch)
+            return lambda *values: complex(*(routine(*values) or result).parts)
+    routine = _caller(name, function, tuple(pointers), layout, buffer, watch)
     if dtype.kind == "c" and "x" in signature:
         return _with_complex_scalars(routine, signature)
     if signature.endswith("!"):
         info = ctypes.c_int32 if integer == "i" else ctypes.c_int64
         return _with_info(name, routine, info.from_buffer(buffer, offsets[-1]))
     return routine
+
+
+def _result_type(code: str) -> Any:
+    """The C type that a `struct` format stands for. Two reals are returned as a complex one is."""
+    part = np.ctypeslib.as_ctypes_type(np.dtype(code[0]))
+    if len(code) == 1:
+        return part
+    return type("Complex", (ctypes.Structure,), {"_fields_": [("parts", part * 2)]})
 
 
 def _untyped(address: int) -> Callable[..., Any]:
@@ -120,15 +140,17 @@ def _caller(
     fill = functools.partial(layout.pack_into, buffer, 0)
     null = (null_function(), arguments)
 
-    def routine(*values: Any) -> None:
+    def routine(*values: Any) -> Any:
         try:
             fill(*values)
         except struct.error as error:
             raise ValueError(f"{name}: a scalar or size does not fit its type: {error}") from None
         if watch.running:
             watch.time(function, arguments, null)
-        else:
-            function(*arguments)
+            # Timing drops a function's value. A function changes nothing, so it is called again.
+            if function.restype is None:
+                return None
+        return function(*arguments)
 
     return routine
 

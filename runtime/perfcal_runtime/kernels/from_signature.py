@@ -1,0 +1,151 @@
+"""Kernels that are one call of a routine, whose arguments follow from its signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from perfcal_runtime.codelets import SCRATCH, Codelet, Mode, OperandSpec, Shape
+from perfcal_runtime.devices.base import Array, BlasBackend
+from perfcal_runtime.devices.kinds import current_backend
+from perfcal_runtime.devices.signatures import DIMENSIONS, argument_names, routine_name
+from perfcal_runtime.errors import InputError
+from perfcal_runtime.kernels.define import (
+    Flag,
+    Precision,
+    define,
+    locate_work,
+    require_work,
+    shape_error,
+)
+
+PIVOT = np.dtype(np.int32)
+_INTEGER_BYTES = 8  # room for a library of either width
+
+
+class Workspace(NamedTuple):
+    """The lengths of LAPACK's work, rwork and iwork, which a kernel cuts from its one `work`."""
+
+    work: Any
+    rwork: Any = 0
+    iwork: Any = 0
+
+    def offsets(self, precision: Precision) -> tuple[Any, Any, Any]:
+        """In bytes: where rwork and iwork start, and where they end."""
+        rwork = self.work * precision.dtype.itemsize
+        iwork = rwork + self.rwork * precision.real_dtype.itemsize
+        return rwork, iwork, iwork + (self.iwork + 1) * _INTEGER_BYTES
+
+    def operand(self, precision: Precision) -> OperandSpec:
+        length = self.offsets(precision)[-1] // precision.dtype.itemsize + 1
+        return OperandSpec((length,), precision.dtype, "workspace")
+
+    def arguments(self, precision: Precision, address: int) -> dict[str, int]:
+        rwork, iwork, _ = (address + int(offset) for offset in self.offsets(precision))
+        starts = {"work": address, "rwork": rwork, "iwork": iwork + -iwork % _INTEGER_BYTES}
+        return starts | {f"l{name}": int(length) for name, length in self._asdict().items()}
+
+
+def from_signature(
+    precision: Precision,
+    family: str,
+    modes: Mapping[str, Mode],
+    *,
+    rule: str,
+    sizes: Callable[..., Shape],
+    operands: Callable[..., Sequence[OperandSpec]],
+    terms: Sequence[str] | Callable[..., Sequence[str]],
+    flags: Sequence[Flag] = (),
+    workspace: Callable[..., Workspace] | None = None,
+    failure: str = "",
+    **description: Any,
+) -> Codelet:
+    """The codelet of a routine. Vectors have an increment of 1, and scalars default to 1.
+
+    modes: the operands, by their names in the signature. `result` takes a function's value.
+    rule: what their shapes must be, for messages.
+    sizes: `(*shapes, **flags)` reads the dimensions off shapes that may be wrong.
+    terms: the leading terms of the time, or `(**flags)` that gives them.
+    workspace: `(**dims, **flags)`, for a routine that has one. It adds a last operand, `work`.
+    failure: what a positive `info` means.
+    """
+    name = routine_name(precision.letter, family)
+    arguments = [each.removeprefix("real_") for each in argument_names(family, precision.letter)]
+    dims = [dim for dim in DIMENSIONS if dim in arguments]
+    scalars = {scalar: 1 for scalar in ("alpha", "beta") if scalar in arguments}
+    modes = {**modes, "work": SCRATCH} if workspace else modes
+
+    def all_operands(**call: Any) -> list[OperandSpec]:
+        call = letters(call) | {dim: call[dim] for dim in dims}
+        work = [workspace(**call).operand(precision)] if workspace else []
+        return [*operands(**call), *work]
+
+    def letters(args: Mapping[str, Any]) -> dict[str, Any]:
+        return {flag.name: flag[args.get(flag.name, flag.letters[0])].decode() for flag in flags}
+
+    def checked_sizes(*shapes: Shape, **args: Any) -> Shape:
+        try:
+            found = dict(zip(dims, sizes(*shapes, **letters(args)), strict=True))
+        except InputError:
+            raise
+        except (IndexError, ValueError):
+            raise shape_error(name, rule, *shapes) from None
+        needed = [spec.shape for spec in all_operands(**args | found)]
+        exact = len(modes) - bool(workspace)
+        is_valid = len(shapes) == len(modes) and made.valid is not None and made.valid(**found)
+        if not is_valid or list(shapes[:exact]) != needed[:exact]:
+            raise shape_error(name, rule, *shapes)
+        if workspace:
+            require_work(name, shapes[-1], needed[-1][0])
+        return tuple(found.values())
+
+    def run(*arrays: Array, **args: Any) -> None:
+        if unknown := args.keys() - scalars.keys() - made.flags.keys():
+            raise TypeError(f"{name} has no argument {unknown.pop()!r}")
+        shapes = [array.shape for array in arrays]
+        call = letters(args) | dict(zip(dims, checked_sizes(*shapes, **args), strict=True))
+        values: dict[str, Any] = {"incx": 1, "incy": 1, "info": failed} | scalars | args | call
+        values |= {flag: letter.encode() for flag, letter in letters(args).items()}
+        backend = current_backend()
+        named = dict(zip(modes, arrays, strict=True))
+        for (operand, mode), spec in zip(modes.items(), all_operands(**call), strict=True):
+            located = backend.locate(named[operand], spec.dtype, mode.writes)
+            values[operand], values[f"ld{operand}"] = located
+        if workspace:
+            address = locate_work(backend, named["work"], precision.dtype)
+            values |= workspace(**call).arguments(precision, address)
+        if "ipiv" in named:
+            pivots = _library_pivots(name, backend, named["ipiv"], modes["ipiv"])
+            values["ipiv"] = backend.locate(pivots, backend.pivot_dtype)[0]
+        result = backend.routines[name](*[values[each] for each in arguments])
+        if "ipiv" in named and modes["ipiv"].writes:
+            named["ipiv"][...] = pivots
+        if "result" in named:
+            named["result"][0] = result
+
+    def failed(info: int) -> Exception:
+        return LinAlgError(f"{name}: {failure.format(index=info - 1)}")
+
+    made = define(
+        name,
+        run,
+        tuple(modes.values()),
+        dims=" ".join(dims),
+        flags=flags,
+        beta="beta" in scalars,
+        sizes=checked_sizes,
+        operands=all_operands,
+        terms=lambda **args: terms(**letters(args)) if callable(terms) else terms,
+        **description,
+    )
+    return made
+
+
+def _library_pivots(name: str, backend: BlasBackend, ipiv: Array, mode: Mode) -> Array:
+    """The pivots in the library's integers. LAPACK would follow a wrong one out of the matrix."""
+    if mode.reads and not ((ipiv >= 1) & (ipiv <= len(ipiv))).all():
+        raise InputError(f"{name}: each pivot must be from 1 to {len(ipiv)}, as getrf leaves them")
+    return ipiv.astype(backend.pivot_dtype, copy=False)

@@ -1,0 +1,71 @@
+"""What the kernels that are built from a signature add to the checks of every kernel."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from perfcal_runtime import kernels
+from perfcal_runtime.errors import InputError
+from perfcal_runtime.models.formula import parse_monomial
+from support.kernel_bench import bench_on
+
+
+def inputs(name, **call):
+    return kernels.get(name).inputs(np.random.default_rng(0), **call)
+
+
+@pytest.mark.parametrize("precision", "dc")
+def test_the_workspace_serves_the_blocked_algorithms(precision):
+    calls = [("syevd", {"n": 70}, {"jobz": jobz}) for jobz in "VN"]
+    calls += [("geqrf", {"m": 140, "n": 150}, {}), ("orgqr", {"m": 150, "n": 140, "k": 135}, {})]
+    for (m, n), jobz in itertools.product([(300, 30), (30, 300), (60, 50), (50, 60)], "SANO"):
+        calls.append(("gesdd", {"m": m, "n": n}, {"jobz": jobz}))
+    with bench_on({"cpu": 1}) as bench:
+        for family, dims, flags in calls:
+            kernel, before = (
+                kernels.get(precision + family),
+                inputs(precision + family, **dims, **flags),
+            )
+            after = bench.run(kernel, before, **flags)
+            assert kernel.check(before, after, **flags) < 1e-4, (kernel, dims, flags)
+
+
+def test_a_function_gives_its_value_while_it_is_timed():
+    x, y, result = np.array([1j, 2]), np.array([3, 4j]), np.zeros(1, complex)
+    with bench_on({"cpu": 1}) as bench:
+        bench.backend.time_call(lambda: kernels.get("zdotc")(x, y, result))
+    assert result[0] == 5j
+
+
+def test_kernels_have_the_names_that_libraries_use():
+    names = [kernels.get(name).name for name in ("diamax", "znrm2", "zdot", "corgqr", "zsyevd")]
+    assert names == ["idamax", "dznrm2", "zdotc", "cungqr", "zheevd"]
+    assert kernels.find("zsymv") is None  # LAPACK's zsymv is not zhemv
+
+
+def test_every_leading_term_is_one_that_a_model_can_hold():
+    for kernel in kernels.built_in_kernels():
+        for values in itertools.product(*kernel.flags.values()):
+            terms = kernel.terms(**dict(zip(kernel.flags, values, strict=True)))
+            assert terms and all(map(parse_monomial, terms)), kernel
+
+
+def test_operands_that_would_lead_the_library_astray_are_refused():
+    a, ipiv, b = inputs("dgetrs", n=4, k=2)
+    with pytest.raises(InputError, match="each pivot must be from 1 to 4"):
+        kernels.get("dgetrs")(a, ipiv + 4, b)
+    with pytest.raises(InputError, match="do not fit: a is n x n"):
+        kernels.get("dgetrs")(a[:3], ipiv, b)
+    a, tau, work = inputs("dgeqrf", m=4, n=3)
+    with pytest.raises(InputError, match="work has shape"):
+        kernels.get("dgeqrf")(a, tau, work[:5])
+    with pytest.raises(InputError, match="k <= n <= m"):
+        kernels.get("dorgqr")(a.T, tau, work)
+    with pytest.raises(TypeError, match="no argument 'alpha'"):
+        kernels.get("dgeqrf")(a, tau, work, alpha=2)
+
+
+def test_a_singular_matrix_names_its_pivot():
+    with pytest.raises(np.linalg.LinAlgError, match="pivot at index 1"):
+        kernels.get("dgesv")(np.ones((2, 2)), np.zeros(2, np.int32), np.ones((2, 1)))
