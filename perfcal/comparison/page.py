@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from perfcal.comparison import figures, text
 from perfcal.comparison.pairing import Pair, Side
-from perfcal.comparison.records import Comparison
+from perfcal.comparison.records import TOTAL, Change, Comparison, Timeline
+from perfcal.comparison.trend_figure import TIMELINE_SIZE, draw_timeline
 from perfcal.fit.diagnostics import Tone
 from perfcal.report import style
+from perfcal.report.effort import FULL_KERNELS
 from perfcal.report.figures.kernel import Curve, draw_curves
 from perfcal.report.rendering import Drawing, Gallery, write_page
 from perfcal.report.summary import Finding, PageSummary
-from perfcal.samples.series import Series
+from perfcal.samples.series import Series, kernel_title
 from perfcal.units import counted
+from perfcal_runtime.models.schema import Key
 
-_MOST_REGIONS = 3
+_MOST_FINDINGS = 3  # each of slowdowns, gains and regions
+_OVERVIEW_ROWS, _MOST_TIMELINES = 30, 60
+#: A ratio past this is named at the top even where noise could explain it.
+_SUSPECT = 1.1
 
 
 def write_comparison_page(
@@ -27,11 +36,17 @@ def write_comparison_page(
     out: Path,
     formats: Sequence[str],
 ) -> Path:
+    if comparison.timelines is not None:
+        return _write_trend_page(comparison, comparison.timelines, out, formats)
     colours = _colours(sides)
     by_old: dict[Series, list[Pair]] = {}
     for pair in pairs:
         if pair.old.entry.dims:
             by_old.setdefault(pair.old, []).append(pair)
+    if not formats:  # whoever asks for the figures as files gets them all
+        drawn = sorted(by_old, key=lambda old: -_importance(comparison, by_old[old]))[:FULL_KERNELS]
+        by_old = {old: own for old, own in by_old.items() if old in drawn}
+    shown = _in_overview(comparison)
     sections: list[tuple[str, list[Drawing]]] = []
     groups: list[tuple[str, Sequence[Curve]]] = []
     for old, own in by_old.items():
@@ -53,20 +68,82 @@ def write_comparison_page(
         "overview",
         "Left: each kernel's time ratio, hollow where it is not significant. Right: rates on "
         "square shapes.",
-        partial(figures.draw_overview, comparison=comparison, groups=groups, colours=colours),
-        figures.overview_size(comparison.changes),
+        partial(figures.draw_overview, comparison=shown, groups=groups, colours=colours),
+        figures.overview_size(shown.changes),
     )
     return write_page(
         "comparison.html",
         out,
         sides=comparison.sides,
         answer=_answer(comparison),
-        overview=overview,
+        overview=overview if shown.changes else None,
+        weighed=comparison.weighed,
+        undrawn=len(sections) < len({pair.old for pair in pairs if pair.old.entry.dims}),
         tables=text.tables(comparison),
         remarks=text.remarks(comparison),
         sections=sections,
         gallery=Gallery(out, formats, 2 * len(sections)),
     )
+
+
+def _weight(change: Change) -> float:
+    """How much a change deserves to be shown: its share of the workload, or else its size."""
+    if change.share is not None:
+        return change.share
+    ratios = [region.ratio for region in change.regions if region.significant]
+    if change.significant:
+        ratios.append(change.ratio)
+    return max((abs(math.log(ratio)) for ratio in ratios), default=0)
+
+
+def _importance(comparison: Comparison, pairs: Sequence[Pair]) -> float:
+    keys = {Key.of(pair.new.entry) for pair in pairs}
+    own = [c for c in comparison.changes if Key.make(c.kernel, c.device, c.variant) in keys]
+    return max(map(_weight, own), default=0)
+
+
+def _in_overview(comparison: Comparison) -> Comparison:
+    changes = [change for change in comparison.changes if change.share != 0]
+    kept = sorted(changes, key=_weight, reverse=True)[:_OVERVIEW_ROWS]
+    return replace(comparison, changes=tuple(change for change in changes if change in kept))
+
+
+def _write_trend_page(
+    comparison: Comparison, timelines: Sequence[Timeline], out: Path, formats: Sequence[str]
+) -> Path:
+    def rank(timeline: Timeline) -> tuple[bool, float]:
+        return timeline.kernel != TOTAL, -max(
+            map(_weight, comparison.steps_of(timeline)), default=0
+        )
+
+    drawings = []
+    for timeline in sorted(timelines, key=rank):
+        title = f"{kernel_title(timeline.kernel, timeline.variant)} on {timeline.device}"
+        draw = partial(draw_timeline, timeline=timeline, comparison=comparison, title=title)
+        caption = f"{title}: {counted(len(comparison.steps_of(timeline)), 'step')}."
+        drawings.append(Drawing(title, caption, draw, TIMELINE_SIZE))
+    count = len(drawings) if formats else min(len(drawings), _MOST_TIMELINES)
+    return write_page(
+        "trend.html",
+        out,
+        sides=comparison.sides,
+        answer=PageSummary(_tone(comparison), text.headline(comparison), _failures(comparison)),
+        tables=text.tables(comparison),
+        remarks=text.remarks(comparison),
+        drawings=drawings[:count],
+        undrawn=[each.name for each in drawings[count:]],
+        gallery=Gallery(out, formats, 3 * count),
+    )
+
+
+def _failures(comparison: Comparison) -> list[Finding]:
+    return [Finding("", line) for line in comparison.failures]
+
+
+def _tone(comparison: Comparison) -> Tone:
+    if comparison.failures or comparison.regressions():
+        return "bad"
+    return "warn" if comparison.warnings or comparison.left_out else "good"
 
 
 def _colours(sides: Sequence[Side]) -> dict[str, str]:
@@ -78,15 +155,36 @@ def _colours(sides: Sequence[Side]) -> dict[str, str]:
     return {side.label: style.COLOURS[at % len(style.COLOURS)] for at, side in enumerate(sides)}
 
 
+def _changes(comparison: Comparison) -> Iterator[Finding]:
+    """Whole kernels that are slower, then those that are quicker, then regions of shapes."""
+
+    def name(change: Change) -> str:
+        return text.subject(change) + (f" in {change.new}" if len(comparison.sides) > 2 else "")
+
+    def size(change: Change) -> float:
+        return abs(change.ratio - 1) * (change.share or 1)
+
+    kernels = [c for c in comparison.changes if c.kernel != TOTAL and c.share != 0]
+    kernels.sort(key=lambda change: (not change.significant, -size(change)))
+    slower = [c for c in kernels if c.ratio > (1 if c.significant else _SUSPECT)]
+    quicker = [c for c in kernels if c.significant and c.ratio < 1]
+    for changes, way in ((slower, "slower"), (quicker, "quicker")):
+        for change in changes[:_MOST_FINDINGS]:
+            words = text.verdict(change)
+            if not change.significant:
+                words = f"{change.ratio - 1:.0%} slower as measured, which noise could explain"
+            yield Finding(name(change), words)
+        if rest := sum(change.significant for change in changes[_MOST_FINDINGS:]):
+            yield Finding("", f"{rest} more {'is' if rest == 1 else 'are'} {way}: see the table.")
+    if comparison.weighed:
+        yield from (Finding("Left out", line) for line in comparison.left_out)
+    else:
+        for change, region in text.ranked_regions(comparison)[:_MOST_FINDINGS]:
+            yield Finding(name(change), f"{text.verdict(region)} at {text.shapes(region)}")
+
+
 def _answer(comparison: Comparison) -> PageSummary:
-    several = len(comparison.sides) > 2
-    findings = [
-        Finding(
-            text.subject(change) + (f" in {change.new}" if several else ""),
-            f"{text.verdict(region)} at {text.shapes(region)}",
-        )
-        for change, region in text.ranked_regions(comparison)[:_MOST_REGIONS]
-    ]
+    findings = [*_failures(comparison), *_changes(comparison)]
     findings += [
         Finding(each.name, " \N{RIGHTWARDS ARROW} ".join(map(str, each.values)))
         for each in comparison.differences
@@ -97,5 +195,4 @@ def _answer(comparison: Comparison) -> PageSummary:
     if comparison.warnings:
         count = counted(len(comparison.warnings), "warning")
         findings.append(Finding("", f"The models carry {count}: see the remarks below."))
-    tone: Tone = "bad" if comparison.regressions() else "warn" if comparison.warnings else "good"
-    return PageSummary(tone, text.headline(comparison), findings)
+    return PageSummary(_tone(comparison), text.headline(comparison), findings)

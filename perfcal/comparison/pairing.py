@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from perfcal.report import space
 from perfcal.samples.series import Box, Series, by_kernel, load_series, name_of
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
+from perfcal_runtime.models.schema import FailedKernel, Key
 
 Source = str | os.PathLike[str] | Model
+
+
+@dataclass(frozen=True)
+class Pool:
+    """How a kernel's models in several calibrations lie around the one that stands for them."""
+
+    count: int
+    offset: float  # their median log time, less that model's
+    scatter: float  # the standard deviation of their log times
+    deviation: float  # the median of what each run by itself suggests for that
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +32,18 @@ class Side:
 
     label: str
     model: Model
-    series: Sequence[Series]
+    series: Sequence[Series]  # without those whose kernel has failed since
+    failures: Sequence[FailedKernel] = ()
+    pools: Mapping[Series, Pool] = field(default_factory=dict)  # of a pooled baseline
 
     @property
     def devices(self) -> list[str]:
-        return sorted({each.entry.device for each in self.series})
+        failed = {each.device for each in self.failures}
+        return sorted(failed.union(each.entry.device for each in self.series))
+
+    @property
+    def has_gpu(self) -> bool:
+        return any(d.is_accelerator and d.name in self.devices for d in self.model.file.devices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +52,12 @@ class Pair:
     old: Series
     new: Series
     box: Box
+    pool: Pool | None = None  # of the old one
 
 
 def load_sides(sources: Sequence[Source], devices: Sequence[str]) -> list[Side]:
     models = [load_model(source) for source in sources]
-    wholes = [
-        Side(label, model, [each for group in by_kernel(load_series(model)) for each in group])
-        for label, model in zip(_labels(models), models, strict=True)
-    ]
+    wholes = list(map(_whole, _labels(models), models))
     if len(wholes) == 1:
         [whole] = wholes
         names = list(dict.fromkeys(devices)) or whole.devices
@@ -65,6 +81,13 @@ def load_sides(sources: Sequence[Source], devices: Sequence[str]) -> list[Side]:
     ]
 
 
+def _whole(label: str, model: Model) -> Side:
+    failures = model.file.failures
+    failed = set(map(Key.of, failures))
+    series = [each for each in load_series(model) if Key.of(each.entry) not in failed]
+    return Side(label, model, [each for group in by_kernel(series) for each in group], failures)
+
+
 def _labels(models: Sequence[Model]) -> list[str]:
     """The folders' names or, where those repeat, their parents' or a number."""
     names = [name_of(model) for model in models]
@@ -77,26 +100,30 @@ def _labels(models: Sequence[Model]) -> list[str]:
 
 def _one_device(whole: Side, device: str, label: str) -> Side:
     series = [each for each in whole.series if each.entry.device == device]
-    if not series:
+    if device not in whole.devices:
         raise InputError(
             f"{whole.label} has no device class {device!r}; choose from {_listed(whole.devices)}"
         )
-    return Side(label, whole.model, series)
+    failures = [each for each in whole.failures if each.device == device]
+    return Side(label, whole.model, series, failures)
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(dict.fromkeys(names)) or "none"
 
 
-def match(old: Side, new: Side) -> tuple[list[Pair], list[str]]:
-    """The pairs that can be compared, and a line for each model that cannot."""
+def match(old: Side, new: Side, *, required: bool = True) -> tuple[list[Pair], list[str]]:
+    """The pairs that can be compared, and a line for each model that cannot.
+
+    A kernel that failed on either side gets no line, since it is named among the failures.
+    """
     # With one device class each, those are what is meant, whatever they are called.
     any_device = len(old.devices) == len(new.devices) == 1
     pairs, left_out, disjoint, used = [], [], set(), set()
     for series in new.series:
         alike = [each for each in old.series if _alike(each, series, any_device)]
         if not alike:
-            left_out.append(f"{_subject(series)}: in {new.label}, not in {old.label}")
+            left_out += _lone(series, new, old, any_device)
             continue
         variant = series.entry.variant
         partner = max(alike, key=lambda each: (each.entry.variant == variant, each.entry.samples))
@@ -104,16 +131,16 @@ def match(old: Side, new: Side) -> tuple[list[Pair], list[str]]:
         box = space.common_range([partner, series])
         if box is None:
             left_out.append(
-                f"{_subject(series)}: the ranges do not meet ({old.label} has "
+                f"{_subject(series, new)}: the ranges do not meet ({old.label} has "
                 f"{space.range_text(partner.entry.range)}; {new.label} has "
                 f"{space.range_text(series.entry.range)})"
             )
             disjoint.add(left_out[-1])
         else:
-            pairs.append(Pair(new, partner, series, box))
+            pairs.append(Pair(new, partner, series, box, old.pools.get(partner)))
     unused = [each for each in old.series if each not in used]
-    left_out += [f"{_subject(each)}: in {old.label}, not in {new.label}" for each in unused]
-    if not pairs:
+    left_out += [line for each in unused for line in _lone(each, old, new, any_device)]
+    if required and not (pairs or old.failures or new.failures):
         left_out.sort(key=lambda line: line not in disjoint)  # the nearest misses first
         raise InputError(
             f"{old.label} and {new.label} have nothing to compare: {'; '.join(left_out[:4])}"
@@ -135,5 +162,16 @@ def _alike(old: Series, new: Series, any_device: bool) -> bool:
     )
 
 
-def _subject(series: Series) -> str:
-    return f"{series.title} on {series.entry.device}"
+def _lone(series: Series, having: Side, lacking: Side, any_device: bool) -> list[str]:
+    entry = series.entry
+    for failure in lacking.failures:
+        same_call = (failure.kernel, failure.variant) == (entry.kernel, entry.variant)
+        if same_call and (any_device or failure.device == entry.device):
+            return []
+    return [f"{_subject(series, having)}: in {having.label}, not in {lacking.label}"]
+
+
+def _subject(series: Series, side: Side) -> str:
+    """The kernel, and its device unless the side is named after that."""
+    device = series.entry.device
+    return series.title if side.label.split()[-1:] == [device] else f"{series.title} on {device}"

@@ -21,7 +21,7 @@ _GRID_POINTS = 512
 _MOST_SHAPES = 5000
 #: Standard deviations assumed for a shape that was timed once, and for a model of unknown error.
 _SINGLE_TIMING, _UNCHECKED_MODEL = 0.05, 0.20
-_MEDIAN_TO_DEVIATION = 1.4826
+MEDIAN_TO_DEVIATION = 1.4826
 _LEAST_PERIODS, _PERIODS = 3, 6
 
 
@@ -49,10 +49,12 @@ def log_ratios(pair: Pair) -> LogRatios:
         return LogRatios(shared_old.shapes, logs, variances, 0.0, 0.0, measured=True)
 
     choices = [(new, pair.new, old, pair.old, 1), (old, pair.old, new, pair.new, -1)]
-    for timings, own, fitted, other, sign in sorted(choices, key=lambda each: _deviation(each[3])):
+    for timings, own, fitted, other, sign in sorted(
+        choices, key=lambda each: model_deviation(each[3])
+    ):
         if len(timings) >= max(1, min(ENOUGH_SHAPES, len(own.timings))):
             logs = sign * np.log(timings.seconds / other.predict(timings.shapes))
-            local = _deviation(other) ** 2
+            local = model_deviation(other) ** 2
             variances = _variances(timings) + local
             bias = _bias_within(other, fitted)
             local = max(local, bias)
@@ -82,16 +84,17 @@ def _variances(timings: ShapeTimes) -> Floats:
     return np.nan_to_num(timings.uncertainty, nan=_SINGLE_TIMING) ** 2
 
 
-def _deviation(series: Series) -> float:
+def model_deviation(series: Series) -> float:
+    """The standard deviation of the model's error at one shape."""
     error = series.entry.error
-    return _UNCHECKED_MODEL if error is None else _MEDIAN_TO_DEVIATION * error.median
+    return _UNCHECKED_MODEL if error is None else MEDIAN_TO_DEVIATION * error.median
 
 
 def _bias(series: Series) -> float:
     """The variance of a fit's mean error over its range, which shrinks with its shapes."""
     if series.entry.error is None and not series.entry.exact:
         return 0.0  # a bare formula is compared as it stands
-    return _deviation(series) ** 2 / max(series.entry.shapes, 1)
+    return model_deviation(series) ** 2 / max(series.entry.shapes, 1)
 
 
 def _bias_within(series: Series, fitted: ShapeTimes) -> float:
@@ -102,9 +105,9 @@ def _bias_within(series: Series, fitted: ShapeTimes) -> float:
     if not len(series.timings):
         return _bias(series)
     if not len(fitted):
-        return _deviation(series) ** 2
+        return model_deviation(series) ** 2
     miss = np.log(fitted.seconds / series.predict(fitted.shapes)).mean()
-    return _deviation(series) ** 2 / len(fitted) + float(miss) ** 2
+    return model_deviation(series) ** 2 / len(fitted) + float(miss) ** 2
 
 
 def _grid(pair: Pair) -> Shapes:

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from perfcal_runtime.records import Record
+
+#: Stands in place of a kernel's name for all the calls of a workload.
+TOTAL = "total"
 
 
 class Region(Record, frozen=True, kw_only=True):
@@ -33,6 +38,10 @@ class Change(Record, frozen=True, kw_only=True):
     shapes: int  # how many measured shapes the ratio rests on; 0 if on two models alone
     drift_known: bool  # if not, a change under 10% is never significant
     regions: tuple[Region, ...]  # the greatest change first
+    # With a workload, which `ratio` is then weighed by:
+    share: float | None = None  # of its recorded time, or of its calls
+    extrapolated: float | None = None  # the share that lies outside either side's measurements
+    run_ratio: float | None = None  # of the whole program, if the table says how long that ran
 
 
 class Difference(Record, frozen=True, kw_only=True):
@@ -43,24 +52,88 @@ class Difference(Record, frozen=True, kw_only=True):
     values: tuple[str | None, ...]  # one for each side; None where it is not stated
 
 
+class Step(Change, frozen=True, kw_only=True):
+    """A lasting change in a series, between the calibrations `old` and `new`.
+
+    The ratio is of the calibrations up to the next step over those since the one before.
+    """
+
+    label: str  # of `new`
+    differences: tuple[Difference, ...]  # between `old` and `new`
+
+
+class Timeline(Record, frozen=True, kw_only=True):
+    """One kernel and variant on one device, along a series."""
+
+    kernel: str
+    variant: dict[str, str]
+    device: str
+    ratios: tuple[float | None, ...]  # to the first level, for each side; None without a model
+    spikes: tuple[str, ...]  # the sides that stand out alone
+
+
 class Comparison(Record, frozen=True, kw_only=True):
-    """Each further side against the first."""
+    """Each further side against the first or, in a trend, the steps along all sides."""
 
     sides: tuple[str, ...]
     changes: tuple[Change, ...]
     differences: tuple[Difference, ...]
     left_out: tuple[str, ...]  # what could not be compared, and why
     warnings: tuple[str, ...]  # what the compared models say against themselves
+    failures: tuple[str, ...] = ()  # the kernels that a side could not calibrate, and why
+    labels: tuple[str, ...] = ()  # each side's own, such as a commit, or ""
+    timelines: tuple[Timeline, ...] | None = None  # of a trend
+    weighed: bool = False  # by a workload
+    strict: bool = False
+
+    def steps_of(self, kernel: Timeline | Change) -> list[Step]:
+        """The steps of one kernel, variant and device, oldest first."""
+        name = kernel.kernel, kernel.variant, kernel.device
+        steps = [each for each in self.changes if isinstance(each, Step)]
+        return [each for each in steps if (each.kernel, each.variant, each.device) == name]
 
     def regressions(self, above: float = 0.0) -> list[Change]:
         """The changes that a gate at this fraction stops.
 
         Those are significantly slower, by more than `above`, or have a region whose whole
-        interval lies past it.
+        interval lies past it. With a workload only its total counts, and in a trend only a step
+        that later ones have not undone.
         """
         return [
             change
-            for change in self.changes
-            if (change.significant and change.ratio > 1 + above)
+            for change in self._gated()
+            if (change.significant and change.ratio * self._undone(change) > 1 + above)
             or any(region.low > 1 + above for region in change.regions)
         ]
+
+    def gate(self, above: float) -> list[str]:
+        """Why a gate at this fraction fails, a line for each cause. Empty if it passes."""
+        from perfcal.comparison.text import subject
+
+        def names(changes: list[Change]) -> str:
+            return ", ".join(dict.fromkeys(map(subject, changes)))
+
+        causes, limit = list(self.failures), f"{100 * above:g}%"
+        if slower := self.regressions(above):
+            causes.append(f"slower by more than {limit}: {names(slower)}")
+        if self.strict:
+            doubtful = [c for c in self._gated() if c not in slower and self._worst(c) > 1 + above]
+            if doubtful:
+                causes.append(f"the interval allows a slowdown past {limit}: {names(doubtful)}")
+            causes += [f"not compared: {line}" for line in self.left_out]
+        return causes
+
+    def _gated(self) -> list[Change]:
+        changes = [each for each in self.changes if each.kernel == TOTAL or not self.weighed]
+        return [each for each in changes if self.timelines is None or each.ratio > 1]
+
+    def _undone(self, change: Change) -> float:
+        """The ratio of all later steps of the same kernel together."""
+        if not isinstance(change, Step):
+            return 1.0
+        steps = self.steps_of(change)
+        return math.prod(each.ratio for each in steps[steps.index(change) + 1 :])
+
+    def _worst(self, change: Change) -> float:
+        slower = [region.high for region in change.regions if region.low > 1]
+        return max([change.high * self._undone(change), *slower])

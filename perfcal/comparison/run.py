@@ -1,4 +1,4 @@
-"""`compare`: calibrations or device classes against the first, and how their machines differ."""
+"""`compare`: calibrations or device classes against the first, or as a series."""
 
 from __future__ import annotations
 
@@ -6,12 +6,21 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from perfcal.comparison import workload
+from perfcal.comparison.baseline import pooled
+from perfcal.comparison.differences import differences
 from perfcal.comparison.pairing import Pair, Side, Source, load_sides, match
-from perfcal.comparison.records import Comparison, Difference
+from perfcal.comparison.records import TOTAL, Change, Comparison
 from perfcal.comparison.significance import assess
+from perfcal.comparison.trend import follow, gaps
 from perfcal.formats.folder import require_writable
+from perfcal.report.failures import failure_text
 from perfcal.report.summary import group_remarks
-from perfcal.units import format_bytes
+from perfcal.samples.columns import Source as TableSource
+from perfcal.samples.series import Series, name_of
+from perfcal.totals.calls import CallMix, read_mix
 from perfcal_runtime.errors import InputError
 
 
@@ -21,6 +30,10 @@ def compare(
     devices: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
     figures: Sequence[str] = (),
+    shapes: TableSource | None = None,
+    baseline: int = 1,
+    trend: bool = False,
+    strict: bool = False,
 ) -> Comparison:
     """The time ratio of each kernel, new over old, with its interval and changed regions.
 
@@ -30,6 +43,10 @@ def compare(
         for all or one for each.
     out: also write the page `out/index.html`.
     figures: also write each of its figures to `out/figures` in these formats (png, svg, pdf).
+    shapes: a table of calls to weigh the ratios by. The first change is then their `total`.
+    baseline: how many of the first calibrations are pooled as the old side.
+    trend: take the calibrations as a series, and give a change for each step in it.
+    strict: make the result's `gate` also stop what it cannot show to be within its limit.
     """
     if out is not None:
         from perfcal.report.rendering import check_formats
@@ -38,16 +55,14 @@ def compare(
         require_writable(out)
     elif figures:
         raise InputError("--figures needs a folder to write to; add --out DIR")
+    _check_counts(1 + len(new), baseline, trend)
     sides = load_sides([old, *new], [devices] if isinstance(devices, str) else devices)
-    matches = [match(sides[0], side) for side in sides[1:]]
-    pairs = [pair for found, _ in matches for pair in found]
-    comparison = Comparison(
-        sides=tuple(side.label for side in sides),
-        changes=tuple(assess(sides[0].label, pairs)),
-        differences=tuple(differences(sides)),
-        left_out=tuple(line for _, lines in matches for line in lines),
-        warnings=tuple(_warnings(sides, pairs)),
-    )
+    if baseline > 1:
+        sides = [pooled(sides[:baseline]), *sides[baseline:]]
+    entries = [each.entry for side in sides for each in side.series]
+    mix = None if shapes is None else read_mix(shapes, entries)
+    comparison, pairs = (_as_series(sides, mix), []) if trend else _against_first(sides, mix)
+    comparison = replace(comparison, strict=strict)
     if out is not None:
         from perfcal.comparison.page import write_comparison_page
 
@@ -55,61 +70,99 @@ def compare(
     return comparison
 
 
-def _warnings(sides: Sequence[Side], pairs: Sequence[Pair]) -> list[str]:
-    compared = {series for pair in pairs for series in (pair.old, pair.new)}
-    lines = []
+def _check_counts(count: int, baseline: int, trend: bool) -> None:
+    if trend and baseline != 1:
+        raise InputError("--trend has no old side to pool; give either it or --baseline")
+    if trend and count < 2:
+        raise InputError("--trend needs a series of calibrations; give them in order, oldest first")
+    if baseline != 1 and not 1 <= baseline < count:
+        raise InputError(
+            f"--baseline {baseline} must be at least 1 and leave a calibration to compare, "
+            f"and {count} in all were given"
+        )
+
+
+def _against_first(sides: Sequence[Side], mix: CallMix | None) -> tuple[Comparison, list[Pair]]:
+    old = sides[0]
+    failures = tuple(dict.fromkeys(line for side in sides for line in _failures(side, sides)))
+    matches = [match(old, side, required=mix is None) for side in sides[1:]]
+    pairs = [pair for found, _ in matches for pair in found]
+    changes = assess(old.label, pairs)
+    left_out = [line for _, lines in matches for line in lines]
+    warnings = list(_warnings(sides, {series for pair in pairs for series in (pair.old, pair.new)}))
+    if mix is not None:
+        weighed = [workload.weigh(old, side, mix) for side in sides[1:]]
+        for side, (found, _) in zip(sides[1:], weighed, strict=True):
+            if not found and not failures:
+                raise _nothing_to_weigh(f"both {old.label} and {side.label}", mix)
+        changes = _weighed_first([change for found, _ in weighed for change in found], changes)
+        left_out = list(dict.fromkeys(line for _, lines in weighed for line in lines))
+        warnings += workload.unmodelled_remarks(sides, mix)
+        if len({side.has_gpu for side in sides}) > 1:
+            warnings.append("A GPU's times are with the operands already in its memory.")
+    comparison = Comparison(
+        sides=tuple(side.label for side in sides),
+        labels=tuple(side.model.file.label for side in sides),
+        changes=tuple(changes),
+        differences=tuple(differences(sides)),
+        left_out=tuple(left_out),
+        warnings=tuple(warnings),
+        failures=failures,
+        weighed=mix is not None,
+    )
+    return comparison, pairs
+
+
+def _nothing_to_weigh(where: str, mix: CallMix) -> InputError:
+    kernels = list(dict.fromkeys(group.kernel for group in mix.groups))
+    return InputError(
+        f"no kernel of the table ({', '.join(kernels[:6])}) has a model on the same device class "
+        f"in {where}; add them with `perfcal calibrate --shapes`, or pair classes with --devices"
+    )
+
+
+def _weighed_first(weighed: Sequence[Change], plain: Sequence[Change]) -> list[Change]:
+    """The totals, the kernels that the workload calls, and then the others with no share."""
+
+    def name(change: Change) -> tuple[object, ...]:
+        return change.new, change.kernel, change.device, *sorted(change.variant.items())
+
+    called = set(map(name, weighed))
+    others = [replace(change, share=0.0) for change in plain if name(change) not in called]
+    return [*sorted(weighed, key=lambda change: change.kernel != TOTAL), *others]
+
+
+def _as_series(sides: Sequence[Side], mix: CallMix | None) -> Comparison:
+    last = sides[-1]
+    timelines, steps = follow(sides, mix)
+    failures = tuple(_failures(last, sides))
+    if mix is not None and not failures and not any(each.kernel == TOTAL for each in timelines):
+        raise _nothing_to_weigh(f"{last.label} and an earlier calibration", mix)
+    if not timelines and not failures:
+        raise InputError("no kernel is in two of the calibrations; measure the same ones in each")
+    earlier = [line for side in sides[:-1] for line in _failures(side, sides)]
+    return Comparison(
+        sides=tuple(side.label for side in sides),
+        labels=tuple(side.model.file.label for side in sides),
+        changes=tuple(steps),
+        differences=tuple(differences(sides)),
+        left_out=tuple(gaps(sides)),
+        warnings=(*earlier, *_warnings([last], last.series)),
+        failures=failures,
+        weighed=mix is not None,
+        timelines=tuple(timelines),
+    )
+
+
+def _failures(side: Side, sides: Sequence[Side]) -> list[str]:
+    alone = all(each.model is side.model for each in sides)
+    place = name_of(side.model) if alone else side.label
+    return [failure_text(each, side.model.file, place) for each in side.failures]
+
+
+def _warnings(sides: Sequence[Side], compared: Iterable[Series]) -> Iterator[str]:
     for side in sides:
         used = [each for each in side.series if each in compared]
-        found = group_remarks(used, lambda each: each.entry.warnings)
-        lines += [f"{each.subject} in {side.label}: {each.text}" for each in found]
-    return lines
-
-
-Fact = tuple[tuple[str, str], str]  # its topic and name, and its value
-
-
-def differences(sides: Sequence[Side]) -> list[Difference]:
-    alone = all(len(side.devices) == 1 for side in sides)
-    facts = [dict(_facts(side, alone)) for side in sides]
-    found = []
-    for key in dict.fromkeys(key for each in facts for key in each):
-        values = tuple(each.get(key) for each in facts)
-        if len(set(values)) > 1:
-            found.append(Difference(topic=key[0], name=key[1], values=values))
-    topics = ["hardware", "libraries", "conditions"]
-    return sorted(found, key=lambda each: topics.index(each.topic))
-
-
-def _facts(side: Side, alone: bool) -> Iterator[Fact]:
-    """Where each side is one device class, their facts share names, so that they line up."""
-    file = side.model.file
-    prefixes = {name: "" if alone else f"{name} " for name in side.devices}
-    others = {device.name for device in file.devices} - set(prefixes)
-    # A fingerprint keeps each device class's library and GPU under the name of that class.
-    for name, value in file.fingerprint.libraries.items():
-        if name not in others:
-            yield ("libraries", f"{prefixes[name]}library" if name in prefixes else name), value
-    for name, value in file.fingerprint.hardware.items():
-        if name not in others and name not in prefixes:
-            yield ("hardware", name), value
-    for name, prefix in prefixes.items():
-        entries = [each.entry for each in side.series if each.entry.device == name]
-        device = next((each for each in file.devices if each.name == name), None)
-        if hardware := file.fingerprint.hardware.get(name) or (device and device.hardware):
-            yield ("hardware", f"{prefix}processor"), hardware
-        if device and device.memory_bytes:
-            yield ("hardware", f"{prefix}memory"), format_bytes(device.memory_bytes)
-        conditions = {
-            "source": _joined(entry.source for entry in entries),
-            "cache": _joined(entry.conditions.cache for entry in entries),
-            "threads": _joined(entry.conditions.threads for entry in entries),
-            "busy workers": _joined(entry.conditions.busy_workers for entry in entries),
-            "CPUs": _joined(cpu for entry in entries for cpu in entry.conditions.cpus or ()),
-        }
-        for condition, value in conditions.items():
-            if value:
-                yield ("conditions", prefix + condition), value
-
-
-def _joined(values: Iterable[str | int | None]) -> str:
-    return ", ".join(map(str, sorted({value for value in values if value is not None})))
+        for each in group_remarks(used, lambda each: each.entry.warnings):
+            named = each.subject.endswith(f" on {side.label}")
+            yield f"{each.subject}{'' if named else f' in {side.label}'}: {each.text}"

@@ -23,7 +23,7 @@ from perfcal.samples.series import Series
 _FALSE_ALARMS = 0.05
 #: Two runs on a steady machine differ by what neither can see: memory layout, temperature.
 #: Each is given at least this standard deviation.
-_LEAST_DRIFT = 0.02
+LEAST_DRIFT = 0.02
 _QUIET_NOISE = 0.03
 #: The least significant change where the samples say nothing about drift.
 _BLIND_CHANGE = 0.10
@@ -63,13 +63,57 @@ class _Test:
         else:
             scatter = sum(part.var() * len(part) for part in parts) / freedom
             sampling = stdtrit(freedom, 1 - chance / 2) * math.sqrt(scatter / count)
-        margin = min(math.hypot(sampling, normal * math.sqrt(self.shared_variance)), 50)
-        ratio = math.exp(logs.mean())
-        low, high = ratio * math.exp(-margin), ratio * math.exp(margin)
-        if not self.drift_known:
-            low = min(low, ratio / (1 + _BLIND_CHANGE))
-            high = max(high, ratio / (1 - _BLIND_CHANGE))
-        return RatioInterval(ratio, low, high)
+        margin = math.hypot(sampling, normal * math.sqrt(self.shared_variance))
+        return interval_around(math.exp(logs.mean()), margin, drift_known=self.drift_known)
+
+
+def interval_around(ratio: float, margin: float, *, drift_known: bool) -> RatioInterval:
+    """`margin` is a logarithm."""
+    factor = math.exp(min(margin, 50))
+    low, high = ratio / factor, ratio * factor
+    if not drift_known:
+        low = min(low, ratio / (1 + _BLIND_CHANGE))
+        high = max(high, ratio / (1 - _BLIND_CHANGE))
+    return RatioInterval(ratio, low, high)
+
+
+class RunDeviation(NamedTuple):
+    """How far a whole run may lie from the next, as a standard deviation of its log times."""
+
+    deviation: float
+    known: bool  # whether its samples show their drift
+
+
+def run_deviation(series: Series, *, shared_load: bool = False) -> RunDeviation:
+    """Noise beyond a quiet machine's counts too, as a sign of other jobs.
+
+    Their load may be steady through one run, so that it shows no drift, and gone in the next.
+    That does not matter between two device classes that were measured under a `shared_load`.
+    """
+    seen, noise = drift(series), series.entry.noise
+    excess = 0 if noise is None or shared_load else max(0, noise.median**2 - _QUIET_NOISE**2)
+    return RunDeviation(max(seen or 0, LEAST_DRIFT, math.sqrt(excess)), seen is not None)
+
+
+class RunShift(NamedTuple):
+    """What all the shapes of a pair have in common, in logarithms."""
+
+    offset: float  # to add to the old model's times
+    variance: float
+    known: bool  # whether anything shows how much runs differ
+
+
+def run_shift(pair: Pair) -> RunShift:
+    shared = pair.old.model is pair.new.model
+    old, new = (run_deviation(series, shared_load=shared) for series in (pair.old, pair.new))
+    pool = pair.pool
+    if pool is None or pool.count == 1:
+        return RunShift(0.0, old.deviation**2 + new.deviation**2, old.known and new.known)
+    # A median of more than two has π/2 times the variance of their mean.
+    of_median = (math.pi / 2 if pool.count > 2 else 1) / pool.count
+    variance = of_median * max(pool.deviation, pool.scatter) ** 2
+    variance += max(new.deviation, pool.scatter) ** 2
+    return RunShift(pool.offset, variance, pool.count > 2 or (old.known and new.known))
 
 
 def assess(old_label: str, pairs: Sequence[Pair]) -> list[Change]:
@@ -77,13 +121,9 @@ def assess(old_label: str, pairs: Sequence[Pair]) -> list[Change]:
 
 
 def _change(old_label: str, pair: Pair, chance: float) -> Change:
-    ratios = log_ratios(pair)
-    drifts = [drift(pair.old), drift(pair.new)]
-    between_runs = sum(
-        max(seen or 0, _LEAST_DRIFT, _disturbance(pair, series)) ** 2
-        for seen, series in zip(drifts, (pair.old, pair.new), strict=True)
-    )
-    test = _Test(ratios, between_runs + ratios.bias, None not in drifts)
+    ratios, shift = log_ratios(pair), run_shift(pair)
+    ratios = replace(ratios, logs=ratios.logs - shift.offset)
+    test = _Test(ratios, shift.variance + ratios.bias, shift.known)
 
     enough = len(ratios.logs) >= ENOUGH_SHAPES
     found = find_regions(ratios.shapes, ratios.logs) if enough else []
@@ -91,7 +131,7 @@ def _change(old_label: str, pair: Pair, chance: float) -> Change:
     for each in found:
         rest &= ~each.members
     whole = test.estimate([*(each.members for each in found), rest], chance)
-    local = replace(test, shared_variance=between_runs + ratios.local_bias)
+    local = replace(test, shared_variance=shift.variance + ratios.local_bias)
     regions = [_region(pair, local, each, chance / (len(found) + 1)) for each in found]
     if found:
         # The mean can hide that the other shapes changed too, perhaps the opposite way.
@@ -113,17 +153,6 @@ def _change(old_label: str, pair: Pair, chance: float) -> Change:
         significant=whole.significant,
         **whole._asdict(),
     )
-
-
-def _disturbance(pair: Pair, series: Series) -> float:
-    """The noise beyond a quiet machine's, which is taken as a sign of other jobs.
-
-    Their load may be steady through one run, so that it shows no drift, and gone in the next.
-    Two device classes of one calibration were measured under the same load.
-    """
-    if series.entry.noise is None or pair.old.model is pair.new.model:
-        return 0.0
-    return math.sqrt(max(0, series.entry.noise.median**2 - _QUIET_NOISE**2))
 
 
 def _region(pair: Pair, test: _Test, found: Found, chance: float) -> Region:

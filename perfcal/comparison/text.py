@@ -4,22 +4,35 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
-from perfcal.comparison.records import Change, Comparison, Region
+from perfcal.comparison.records import TOTAL, Change, Comparison, Difference, Region, Step
 from perfcal.report.space import range_text
 from perfcal.report.summary import TextTable
 from perfcal.samples.series import kernel_title
+from perfcal.totals.text import share_text
 from perfcal.units import counted
 
 _MOST_REGIONS = 12
 _MOST_OPEN_REMARKS = 5
+#: A total that covers less of the workload than this says so in the headline.
+_MOST_OF_IT = 0.95
 
 
 def verdict(change: Change | Region) -> str:
     if not change.significant:
         return "no clear change"
-    factor, way = (change.ratio, "slower") if change.ratio > 1 else (1 / change.ratio, "faster")
-    return f"{factor - 1:.0%} {way}" if factor < 1.995 else f"{float(f'{factor:.3g}'):g}x {way}"
+    return _ratio_text(change.ratio)
+
+
+def _ratio_text(ratio: float) -> str:
+    if ratio < 1:
+        return f"takes {ratio:#.2g} of the time"
+    return f"{ratio - 1:.0%} slower" if ratio < 1.995 else f"{float(f'{ratio:.3g}'):g}x slower"
+
+
+def _takes(ratio: float) -> str:
+    return _ratio_text(ratio) if ratio < 0.995 else f"takes {ratio:#.3g} times as long"
 
 
 def shapes(where: Change | Region) -> str:
@@ -32,8 +45,91 @@ def subject(change: Change) -> str:
     return f"{title} on {change.device}" if change.device == change.old_device else title
 
 
+def what_changed(step: Step) -> str:
+    """The recorded facts that differ across a step, libraries first."""
+    facts = sorted(step.differences, key=lambda each: each.topic != "libraries")
+    return (
+        "; ".join(f"{each.name}: {values_text(each)}" for each in facts)
+        or "nothing recorded changed"
+    )
+
+
+def values_text(difference: Difference) -> str:
+    return " -> ".join(value or "not stated" for value in difference.values)
+
+
+def step_place(step: Step) -> str:
+    return f"{step.new} ({step.label})" if step.label not in ("", step.new) else step.new
+
+
 def headline(comparison: Comparison) -> str:
-    return " ".join(_sentence(comparison, side) for side in comparison.sides[1:])
+    """Failures, then the answer."""
+    sentences = []
+    if comparison.failures:
+        sentences.append(f"{counted(len(comparison.failures), 'kernel')} failed.")
+    if comparison.timelines is not None:
+        sentences.append(_trend_sentence(comparison))
+    elif comparison.weighed and not comparison.failures:
+        sentences += _decisions(comparison)
+    elif not comparison.weighed:
+        sentences += [_sentence(comparison, side) for side in comparison.sides[1:]]
+        slower = [
+            change for change in comparison.changes if change.significant and change.ratio > 1
+        ]
+        if slower:
+            worst = max(slower, key=lambda change: change.ratio)
+            lead = "At worst, " if len(slower) > 1 else ""
+            side = f" in {worst.new}" if len(comparison.sides) > 2 else ""
+            sentences.append(f"{lead}{subject(worst)} is {verdict(worst)}{side}.")
+    return " ".join(sentences)
+
+
+def _decisions(comparison: Comparison) -> list[str]:
+    """For each device class of the first side, which side to run the workload on."""
+    totals: dict[str, list[Change]] = {}
+    for change in comparison.changes:
+        if change.kernel == TOTAL:
+            totals.setdefault(change.old_device, []).append(change)
+    return [
+        _decision(own, f"this workload on {device}" if len(totals) > 1 else "this workload")
+        for device, own in totals.items()
+    ]
+
+
+def _decision(totals: Sequence[Change], workload: str) -> str:
+    # A side that models little of the workload must not win on that little.
+    widest = max(each.share or 0 for each in totals)
+    rivals = [each for each in totals if (each.share or 0) >= _MOST_OF_IT * widest]
+    best = min(rivals, key=lambda each: (each.high >= 1, each.ratio))
+    share = best.share or 0
+    calls = (
+        "in BLAS" if share >= _MOST_OF_IT else f"in the {share_text(share)} of BLAS that both model"
+    )
+    run = f", and the whole run {_takes(best.run_ratio)}" if best.run_ratio else ""
+    if not best.significant:
+        return (
+            f"For {workload} there is no clear choice: {best.new} takes {best.low:#.3g} to "
+            f"{best.high:#.3g} times as long as {best.old} {calls}."
+        )
+    if best.ratio < 1:
+        advice = f"choose {best.new} over {best.old}: it"
+    else:
+        advice = f"stay with {best.old}: {best.new}"
+    return f"For {workload} {advice} {_takes(best.ratio)} {calls}{run}."
+
+
+def _trend_sentence(comparison: Comparison) -> str:
+    kernels = [each for each in comparison.timelines or () if each.kernel != TOTAL]
+    extent = f"{counted(len(comparison.sides), 'calibration')} of {counted(len(kernels), 'kernel')}"
+    steps = [each for each in comparison.changes if isinstance(each, Step)]
+    if not steps:
+        return f"No step in {extent}."
+    worst = max(
+        steps, key=lambda step: (step.kernel == TOTAL, step.ratio > 1, abs(math.log(step.ratio)))
+    )
+    change = f"is {verdict(worst)}" if worst.ratio > 1 else verdict(worst)
+    found = f"{counted(len(steps), 'step')} in {extent}."
+    return f"{found} At {step_place(worst)}, {subject(worst)} {change}."
 
 
 def _sentence(comparison: Comparison, side: str) -> str:
@@ -41,6 +137,8 @@ def _sentence(comparison: Comparison, side: str) -> str:
     slower = sum(change.significant and change.ratio > 1 for change in changes)
     faster = sum(change.significant and change.ratio < 1 for change in changes)
     old, total = comparison.sides[0], counted(len(changes), "kernel")
+    if not changes:
+        return f"Nothing is left to compare {side} with {old} on."
     if slower and faster:
         return f"{side} is slower than {old} on {slower} and faster on {faster} of {total}."
     if slower or faster:
@@ -48,16 +146,20 @@ def _sentence(comparison: Comparison, side: str) -> str:
         return f"{side} is {way} than {old} on {slower or faster} of {total}."
     if any(region.significant for change in changes for region in change.regions):
         return f"{side} differs from {old} only in some regions of shapes, over {total}."
-    return f"{side} does not differ significantly from {old}, over {total}."
+    rest = "Otherwise " if comparison.failures else ""
+    return f"{rest}{side} does not differ significantly from {old}, over {total}."
 
 
 def ranked_regions(comparison: Comparison) -> list[tuple[Change, Region]]:
+    """Slowdowns before gains, each from the greatest."""
     found = [(c, region) for c in comparison.changes for region in c.regions if region.significant]
-    return sorted(found, key=lambda each: -abs(math.log(each[1].ratio)))
+    return sorted(found, key=lambda each: (each[1].ratio < 1, -abs(math.log(each[1].ratio))))
 
 
 def tables(comparison: Comparison) -> list[TextTable]:
     """Those that have rows."""
+    if comparison.timelines is not None:
+        return _step_tables(comparison)
     several = len(comparison.sides) > 2
     lead = ["Kernel", "Device", "Side"] if several else ["Kernel", "Device"]
     figures = ["Time ratio", "95% interval", "Verdict"]
@@ -68,14 +170,15 @@ def tables(comparison: Comparison) -> list[TextTable]:
         if several:
             names.append(change.new)
         interval = f"{where.low:#.3g} to {where.high:#.3g}"
-        return [*names, f"{where.ratio:#.3g}", interval, verdict(where), shapes(where)]
+        last = _share(change) if comparison.weighed and where is change else shapes(where)
+        return [*names, f"{where.ratio:#.3g}", interval, verdict(where), last]
 
-    regions = ranked_regions(comparison)
+    regions = [] if comparison.weighed else ranked_regions(comparison)
     shown = f" ({_MOST_REGIONS} of {len(regions)})" if len(regions) > _MOST_REGIONS else ""
     made = [
         TextTable(
             f"Time relative to {comparison.sides[0]}",
-            [*lead, *figures, "Common range"],
+            [*lead, *figures, "Share of the workload" if comparison.weighed else "Common range"],
             [cells(change, change) for change in comparison.changes],
         ),
         TextTable(
@@ -95,10 +198,46 @@ def tables(comparison: Comparison) -> list[TextTable]:
     return [table for table in made if table.rows]
 
 
+def _share(change: Change) -> str:
+    outside = f", {share_text(change.extrapolated)} extrapolated" if change.extrapolated else ""
+    return share_text(change.share) + outside if change.share else "not called"
+
+
+def _step_tables(comparison: Comparison) -> list[TextTable]:
+    columns = [
+        "Kernel",
+        "Device",
+        "First in",
+        "Time ratio",
+        "95% interval",
+        "Verdict",
+        "Changed there",
+    ]
+    rows = [
+        [
+            kernel_title(step.kernel, step.variant),
+            step.device,
+            step_place(step),
+            f"{step.ratio:#.3g}",
+            f"{step.low:#.3g} to {step.high:#.3g}",
+            verdict(step),
+            what_changed(step),
+        ]
+        for step in comparison.changes
+        if isinstance(step, Step)
+    ]
+    return [TextTable("Steps", columns, rows)] if rows else []
+
+
 def remarks(comparison: Comparison) -> list[str]:
     """What a reader should know before believing the tables."""
     lines = list(comparison.warnings)
-    if blind := sum(not change.drift_known for change in comparison.changes):
+    for each in comparison.timelines or ():
+        if each.spikes:
+            name = f"{kernel_title(each.kernel, each.variant)} on {each.device}"
+            lines.append(f"{name} stands out in {', '.join(each.spikes)} alone, which is no step.")
+    blind = sum(not c.drift_known and c.kernel != TOTAL for c in comparison.changes)
+    if blind and comparison.timelines is None:
         lines.append(
             f"For {counted(blind, 'kernel')} the samples say nothing about drift, "
             "so a change under 10% is not significant."
@@ -111,6 +250,7 @@ def remarks(comparison: Comparison) -> list[str]:
 def markdown(comparison: Comparison) -> str:
     """For a pull request."""
     blocks = [f"**{escaped(headline(comparison))}**"]
+    blocks.append("\n".join(f"- {escaped(line)}" for line in comparison.failures))
     for table in tables(comparison):
         rows = [map(escaped, table.columns), ["---"] * len(table.columns)]
         rows += [map(escaped, row) for row in table.rows]

@@ -89,7 +89,7 @@ def test_the_page_has_the_answer_and_an_overview_file(upgrade, tmp_path, monkeyp
     monkeypatch.setattr(page, "Gallery", Recording)
     perfcal.compare(*upgrade, out=tmp_path, figures=["svg"])
     shown = Page(tmp_path / "index.html")
-    assert "on 1 of 2 kernels. blas: OpenBLAS 0.3.21 → OpenBLAS 0.3.30" in shown.text
+    assert "dgemm NT on cpu: 50% slower blas: OpenBLAS 0.3.21 → OpenBLAS 0.3.30" in shown.text
     assert len(shown.attributes("src")) == 5
     assert "after: OpenBLAS 0.3.30" in (tmp_path / "figures" / "overview.svg").read_text()
     with house_style():

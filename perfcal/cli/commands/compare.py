@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 EXAMPLE = """\
 perfcal compare calibrations/before calibrations/after --fail-above 0.1
-perfcal compare calibrations/mybox --devices cpu,cpu-blis --out reports/blis"""
+perfcal compare calibrations/mybox --devices cpu,cpu-blis --shapes calls.csv --out reports/blis
+perfcal compare calibrations/nightly/* --trend --out reports/trend"""
 
 
 class Format(enum.StrEnum):
@@ -42,6 +43,26 @@ def command(
     out: options.OptionalOut = None,
     figures: options.Figures = "",
     fail_above: options.FailAbove = None,
+    strict: Annotated[
+        bool,
+        typer.Option(
+            "--strict",
+            help="With --fail-above, also fail where a model is missing or an interval passes X.",
+        ),
+    ] = False,
+    baseline: Annotated[
+        int,
+        typer.Option(
+            "--baseline", metavar="N", help="Pool the first N calibrations as the old side."
+        ),
+    ] = 1,
+    trend: Annotated[
+        bool, typer.Option("--trend", help="Find the steps in a series, given oldest first.")
+    ] = False,
+    shapes: Annotated[
+        Path | None,
+        typer.Option("--shapes", metavar="TABLE", help="Weigh by this table of calls."),
+    ] = None,
     form: Annotated[
         Format, typer.Option("--format", case_sensitive=False, help="How to print the tables.")
     ] = Format.TEXT,
@@ -50,27 +71,39 @@ def command(
     """Show which kernels got slower or faster, where, and what else differs."""
     from perfcal.comparison import text
 
+    if strict and fail_above is None:
+        raise typer.BadParameter("it needs a limit; add --fail-above X", param_hint="--strict")
     comparison = perfcal.compare(
-        *models, devices=options.split_list(devices), out=out, figures=options.split_list(figures)
+        *models,
+        devices=options.split_list(devices),
+        out=out,
+        figures=options.split_list(figures),
+        shapes=shapes,
+        baseline=baseline,
+        trend=trend,
+        strict=strict,
     )
     if as_json:
         print_json(comparison.changes)
+        if fail_above is None:
+            for line in comparison.failures:
+                print(f"warning: {line}", file=sys.stderr)
     elif form is Format.MARKDOWN:
         print(text.markdown(comparison))
     else:
         _print_text(comparison)
     if out is not None:
         print(f"Wrote {out / 'index.html'}", file=sys.stderr)
-    if fail_above is not None and (failed := comparison.regressions(fail_above)):
-        names = ", ".join(dict.fromkeys(map(text.subject, failed)))
-        print(f"failed: slower by more than {100 * fail_above:g}%: {names}", file=sys.stderr)
+    if fail_above is not None and (causes := comparison.gate(fail_above)):
+        for cause in causes:
+            print(f"failed: {cause}", file=sys.stderr)
         raise typer.Exit(1)
 
 
 def _print_text(comparison: "Comparison") -> None:
     from perfcal.comparison import text
 
-    print(text.headline(comparison))
+    print(text.headline(comparison), *comparison.failures, sep="\n- ")
     for table in text.tables(comparison):
         print(f"\n{table.title}")
         print_table(table.columns, table.rows)
