@@ -8,7 +8,7 @@
 enum { INITIALISE = -1, SOLVE_ALL = 6, USE_COMM_WORLD = -987654, PORD = 4, RIGHT_HAND_SIDES = 8 };
 
 int main(int count, char **words) {
-    int side = count > 1 ? atoi(words[1]) : 50, n = side * side * side, stored = 0;
+    int side = count > 1 ? atoi(words[1]) : 42, n = side * side * side, stored = 0;
     int *rows = malloc(4 * n * sizeof *rows), *columns = malloc(4 * n * sizeof *columns);
     double *values = malloc(4 * n * sizeof *values), *b = malloc(RIGHT_HAND_SIDES * n * sizeof *b);
     for (int i = 0; i < n; i++) {

@@ -73,7 +73,8 @@ def _header() -> str:
 def _row(routine: RecordedRoutine) -> str:
     """The initialiser of a `struct routine`."""
     is_complex = routine.precision in "cz"
-    kinds = {"incx": "v", "incy": "v", "real_alpha": "A", "real_beta": "B"}
+    kinds = {name: "A" for name in routine.arguments if name.startswith("real_")}
+    kinds |= {"incx": "v", "incy": "v", "real_beta": "B"}
     kinds |= {"alpha": "a", "beta": "b"} if is_complex else {"alpha": "A", "beta": "B"}
     kinds |= dict.fromkeys(("lwork", "lrwork", "liwork"), "w")
     kinds |= dict.fromkeys(routine.dims, "n") | dict.fromkeys(routine.flags, "f")

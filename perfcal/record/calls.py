@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from perfcal.record.mkl_log import is_mkl_log, read_mkl_log
 from perfcal.samples.columns import BLAS_DIMS, Rows, Source, Table
 from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of
 from perfcal.samples.table import FLAGS, METADATA
@@ -42,11 +44,14 @@ class RecordedCalls:
 def read_calls(
     source: Source, *, kernel: str | None = None, codelets: Mapping[str, Codelet] = {}
 ) -> RecordedCalls:
-    """Read a recorded or hand-written table. A bad row is an error, since it would alter a total.
+    """Read a recorded or hand-written table, or an MKL_VERBOSE log.
 
+    A bad row of a table is an error, since leaving it out would alter a total.
     `kernel` stands in for a missing column. `codelets` describes kernels that are not built in.
     The rows of any other kernel are kept, with whatever cells they have.
     """
+    if not isinstance(source, pd.DataFrame) and is_mkl_log(Path(source)):
+        source = read_mkl_log(Path(source))
     known = {column_name(dim) for each in codelets.values() for dim in each.dims}
     table = Table(source, known.union(_OF_THE_RUN).__contains__, "kernel and the dimensions")
     parts = []

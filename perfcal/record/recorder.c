@@ -22,7 +22,7 @@
 #include <unistd.h>
 
 /* `arguments` has a letter for each Fortran argument: f a flag, n a dimension, v an increment,
- * w the length of a workspace, a alpha, b beta, A and B those two if they are real, . any other. */
+ * w the length of a workspace, b beta, a another scalar, B and A those if real, . any other. */
 struct routine {
     const char *name, *arguments;
     char is_double, has_layout, result; /* result: i an integer, z a complex number */
@@ -87,7 +87,9 @@ static uint32_t find_entry(const struct call *call, uint64_t limit) {
         uint32_t *slot = &store->index[hash % INDEX_SLOTS];
         uint32_t seen = __atomic_load_n(slot, __ATOMIC_ACQUIRE);
         if (!seen) {
-            if (!made && (store->entry_count >= limit || (made = ADD(store->entry_count, 1) + 1) > limit))
+            if (!made && store->entry_count < limit)
+                made = ADD(store->entry_count, 1) + 1;
+            if (!made || made > limit)
                 return 0;
             store->entries[made].call = *call;
             if (CLAIM(*slot, seen, made))
@@ -141,8 +143,8 @@ static void count_call(struct call *call, uint64_t start, uint64_t end) {
 
 /* ---- A call ---- */
 
-#define MAX_HOOKS 16384
-#define INTEGER_HOOKS 256 /* the first ones, for routines that return an integer */
+#define MAX_HOOKS 20480
+#define INTEGER_HOOKS 4096 /* the first ones, for routines that return an integer */
 
 typedef int (*thread_query)(void);
 static struct hook {
@@ -150,7 +152,9 @@ static struct hook {
     uintptr_t target;
     thread_query threads;
     uint16_t routine;
-    char is_cblas, is_64_bit, skipped; /* skipped: arguments before the routine's own */
+    char is_cblas, is_lapacke, is_64_bit;
+    char lacks_workspace; /* as LAPACKE's routines do, unless their names end in _work */
+    char skipped;         /* the number of arguments before the routine's own */
 } hooks[MAX_HOOKS];
 
 static int is_zero(const void *scalar, int is_double, int parts) {
@@ -161,7 +165,7 @@ static int is_zero(const void *scalar, int is_double, int parts) {
 
 /* The low half of a 64-bit integer reads as a 32-bit one, so a library's width need not be known. */
 static int64_t integer(const struct hook *hook, uintptr_t word) {
-    if (hook->is_cblas)
+    if (hook->is_cblas || hook->is_lapacke)
         return hook->is_64_bit ? (int64_t)word : (int32_t)word;
     return hook->is_64_bit ? *(int64_t *)word : *(int32_t *)word;
 }
@@ -169,7 +173,7 @@ static int64_t integer(const struct hook *hook, uintptr_t word) {
 /* Describe a call from its arguments. Returns 0 for a workspace query or an invalid size. */
 static int describe(const struct hook *hook, const uintptr_t *word, const double *real, struct call *call) {
     const struct routine *routine = &ROUTINES[hook->routine];
-    int flags = 0, sizes = 0, vectors = 0;
+    int flags = 0, sizes = 0, vectors = 0, by_value = hook->is_cblas || hook->is_lapacke;
     *call = (struct call){.routine = hook->routine};
     call->row_major = hook->is_cblas && routine->has_layout && (int32_t)word[0] == 101;
     word += hook->skipped;
@@ -181,17 +185,18 @@ static int describe(const struct hook *hook, const uintptr_t *word, const double
                 return 0;
         } else if (*kind == 'f') {
             /* In upper case, no letter is also the value of a CBLAS constant. */
-            call->flags[flags++] = hook->is_cblas ? (uint8_t)*word : *(uint8_t *)*word & 0x5f;
+            uint8_t code = by_value ? (uint8_t)*word : *(uint8_t *)*word;
+            call->flags[flags++] = hook->is_cblas ? code : code & 0x5f;
             word++;
         } else if (*kind == 'v') {
             call->strided |= (integer(hook, *word++) != 1) << vectors++;
         } else if (*kind == 'w') {
-            if (integer(hook, *word++) < 0)
+            if (!hook->lacks_workspace && integer(hook, *word++) < 0)
                 return 0;
         } else {
             int is_real = *kind == 'A' || *kind == 'B';
-            /* CBLAS passes a real scalar by value, in a floating-point register. */
-            const void *scalar = hook->is_cblas && is_real ? (const void *)real++ : (void *)*word++;
+            /* C passes a real scalar by value, in a floating-point register. */
+            const void *scalar = by_value && is_real ? (const void *)real++ : (void *)*word++;
             if (*kind == 'b' || *kind == 'B')
                 call->zero_beta = is_zero(scalar, routine->is_double, is_real ? 1 : 2);
         }
@@ -281,6 +286,7 @@ static int parse_symbol(const char *symbol, const char *file, struct hook *hook)
     char name[20];
     strip_prefix(&symbol, "scipy_");
     hook->is_cblas = strip_prefix(&symbol, "cblas_");
+    hook->is_lapacke = strip_prefix(&symbol, "LAPACKE_");
     size_t length = strnlen(symbol, sizeof name);
     if (length == sizeof name || !strchr("sdcziSDCZI", symbol[0]))
         return 0;
@@ -289,9 +295,12 @@ static int parse_symbol(const char *symbol, const char *file, struct hook *hook)
     hook->is_64_bit = strip_suffix(name, "64_") || strip_suffix(name, "_64");
     int is_fortran = strip_suffix(name, "_") || hook->is_64_bit;
     int is_mkl = strstr(file, "libmkl_") != NULL;
+    hook->lacks_workspace = 0;
     /* Elsewhere than in MKL, a plain `dcopy` may be an unrelated function. */
     if (hook->is_cblas)
         strip_suffix(name, "_sub");
+    else if (hook->is_lapacke)
+        hook->lacks_workspace = !strip_suffix(name, "_work");
     else if (!is_mkl && (!is_fortran || symbol[0] != name[0]))
         return 0;
     const struct routine *routine =
@@ -301,7 +310,7 @@ static int parse_symbol(const char *symbol, const char *file, struct hook *hook)
     hook->routine = routine - ROUTINES;
     /* Intel's Fortran returns a complex number through a hidden first argument. */
     int hidden_result = routine->result == 'z' && is_mkl && !strstr(file, "libmkl_gf");
-    hook->skipped = hook->is_cblas ? routine->has_layout : hidden_result;
+    hook->skipped = hook->is_cblas ? routine->has_layout : hook->is_lapacke || hidden_result;
     return 1;
 }
 
@@ -351,12 +360,17 @@ static int protect_symbols(const struct link_map *library, ElfW(Sym) *symbols, s
 
 /* The address of the stub of a free hook, which becomes a copy of this one; or 0. */
 static uintptr_t install(const struct hook *hook) {
-    int is_integer = ROUTINES[hook->routine].result == 'i';
-    for (int i = is_integer ? 0 : INTEGER_HOOKS; i < (is_integer ? INTEGER_HOOKS : MAX_HOOKS); i++)
+    static unsigned next[2];
+    int is_integer = hook->is_lapacke || ROUTINES[hook->routine].result == 'i';
+    int first = is_integer ? 0 : INTEGER_HOOKS;
+    int count = is_integer ? INTEGER_HOOKS : MAX_HOOKS - INTEGER_HOOKS;
+    for (int tried = 0; tried < count; tried++) {
+        int i = first + next[is_integer]++ % count;
         if (!hooks[i].library) {
             hooks[i] = *hook;
             return (uintptr_t)stubs + i * STUB_BYTES;
         }
+    }
     return 0;
 }
 

@@ -53,18 +53,18 @@ class RecordedRoutine:
     flags: tuple[str, ...]  # those that are letters
 
     def variant(
-        self, letters: Mapping[str, str], *, zero_beta: bool, row_major: bool = False
+        self, letters: Mapping[str, str], *, zero_beta: bool | None, row_major: bool = False
     ) -> Variant | None:
         """The flags of the column-major call, as models spell them. None for an invalid call."""
         flags = {flag: letter.upper() for flag, letter in letters.items()}
         for flag in flags:
-            if flags[flag] not in _LETTERS.get(flag[:4], "NVASOI"):
+            if flags[flag] not in set(_LETTERS.get(flag[:4], "NVASOI")):
                 return None
             if flag.startswith("trans") and flags[flag] == "C" and self.precision in "sd":
                 flags[flag] = "T"
         if row_major:
             flags = self._transposed(flags)
-        if "beta" in self.arguments or "real_beta" in self.arguments:
+        if zero_beta is not None and {"beta", "real_beta"}.intersection(self.arguments):
             flags["beta"] = "0" if zero_beta else "1"
         return tuple(flags.items())
 

@@ -24,6 +24,7 @@ from perfcal_runtime.errors import InputError, ModelWarning
 _SAVE_SECONDS = 1.0
 #: ...or less often, if saving would otherwise take more than this share of a core.
 _SAVE_SHARE = 0.02
+_NOTABLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,11 @@ def _warn_of_gaps(store: Store, tallies: Mapping[DistinctCall, Tally], out: obje
     if unhooked := store.counter("unhooked"):
         gaps.append(
             f"{counted(unhooked, 'routine')} could not be intercepted; calls may be missing"
+        )
+    if (strided := store.strided_share()) > _NOTABLE_SHARE:
+        gaps.append(
+            f"{strided:.0%} of the calls' time is on vectors whose increment is not 1. The kernels "
+            "are calibrated on contiguous vectors, so their predictions may be too low"
         )
     for gap in gaps:
         warnings.warn(gap, ModelWarning, stacklevel=3)

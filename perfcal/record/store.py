@@ -93,12 +93,22 @@ class Store:
     def _callers(self) -> NDArray[Any]:
         return np.array(self._fields["callers"][: self.counter("caller_count")])
 
-    def tallies(self) -> dict[DistinctCall, Tally]:
+    def _entries(self) -> NDArray[Any]:
+        """A copy of the entries, with the callers' own tallies added in."""
         own = self._callers()["own"].ravel()
         entries = np.array(self._fields["entries"][: self.counter("entry_count") + 1])
         for name in ("count", "nanoseconds"):
             np.add.at(entries[name], own["entry"], own[name])
-        entries = entries[entries["count"] > 0]
+        return entries[entries["count"] > 0]
+
+    def strided_share(self) -> float:
+        """The share of the time in calls that step through a vector by other than 1."""
+        entries = self._entries()
+        strided = entries[entries["strided"] > 0]
+        return float(strided["nanoseconds"].sum() / max(entries["nanoseconds"].sum(), 1))
+
+    def tallies(self) -> dict[DistinctCall, Tally]:
+        entries = self._entries()
         names = ("routine", "flags", "row_major", "zero_beta", "sizes", "threads")
         columns = [entries[name].tolist() for name in (*names, "count", "nanoseconds")]
         tallies: dict[DistinctCall, Tally] = defaultdict(Tally)

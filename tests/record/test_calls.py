@@ -1,10 +1,15 @@
 """Reading tables of calls."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
 from perfcal.record.calls import read_calls
-from perfcal_runtime.errors import InputError
+from perfcal_runtime.errors import InputError, ModelWarning
+
+FROZEN = Path(__file__).parents[1] / "frozen/v2/calls.csv"
+MKL_LOG = Path(__file__).with_name("mkl_verbose.log")
 
 RECORDED = """\
 kernel,device,m,n,k,transa,transb,beta,count,time_s,threads,callers,wall_s
@@ -52,3 +57,43 @@ def test_a_table_needs_only_kernels_and_sizes():
 def test_a_bad_table_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+def test_a_table_that_was_recorded_by_this_version_opens():
+    calls = read_calls(FROZEN)
+    assert len(calls.table) == 15
+    assert (calls.wall_seconds, calls.blas_seconds) == pytest.approx((1.248887, 0.6746), rel=1e-3)
+    assert calls.table.iloc[3].dropna().to_dict() == {
+        "kernel": "zgemm",
+        "m": 300,
+        "n": 200,
+        "k": 100,
+        "transa": "C",
+        "transb": "N",
+        "beta": "0",
+        "count": 1,
+        "time_s": 0.00898312,
+        "threads": 1,
+    }
+
+
+def test_a_log_of_mkl_agrees_with_the_recording_of_the_same_run():
+    def shapes(calls):
+        columns = ["kernel", "m", "n", "k", "transa", "transb", "trans", "uplo", "jobz", "count"]
+        return {tuple(row) for row in calls.table[columns].astype(object).fillna(0).to_numpy()}
+
+    logged, recorded = read_calls(MKL_LOG), read_calls(FROZEN)
+    assert {row[0] for row in shapes(logged) - shapes(recorded)} == {"dlaswp", "dgetrf"}
+    assert len(shapes(logged) & shapes(recorded)) == 13
+    assert logged.table["time_s"].iloc[[0, 4]].tolist() == pytest.approx([29.83e-3, 58.56e-6])
+    assert logged.wall_seconds is None
+
+
+def test_a_log_may_have_other_output_the_tags_of_ranks_and_a_cut_line(tmp_path):
+    line = "MKL_VERBOSE DPOTRF(l,50,0x7f,50,0) 1.50s CNR:OFF Dyn:1 FastMM:1 TID:0  NThr:4\r\n"
+    text = f"n,kernel\n[0] {line}[1] {line.replace('1.50s', '500.00ms')}{line[:30]}"
+    with pytest.warns(ModelWarning, match="line 4: a call is cut short"):
+        calls = read(tmp_path, text)
+    assert calls.table.to_dict("records") == [
+        {"kernel": "dpotrf", "n": 50, "uplo": "L", "count": 2, "time_s": 1, "threads": 4}
+    ]

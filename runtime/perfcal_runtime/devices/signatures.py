@@ -4,7 +4,8 @@ Each family lists its Fortran arguments, mostly by their usual names. A name tel
 
     m n k l ib       a dimension. The count of right-hand sides is k, and band widths are k and l
     trans* side uplo diag job* range    a flag of one letter
-    alpha beta       a scalar; after `real_`, one that is real in a complex routine too
+    alpha beta       a scalar
+    real_*           a scalar that is real in a complex routine too
     ld* inc* l*work  a leading dimension, an increment, the length of a workspace
     anything else    an array, or a number that has no bearing on the time
 
@@ -87,13 +88,13 @@ ARGUMENTS = {
     "tpqrt": "m n l ib a lda b ldb t ldt work info",
     "tpmqrt": "side trans m n k l ib v ldv t ldt a lda b ldb work info",
     "gels": "trans m n k a lda b ldb work lwork info",
-    "gelsd": "m n k a lda b ldb s rcond rank work lwork [rwork] iwork info",
-    "gelsy": "m n k a lda b ldb jpvt rcond rank work lwork [rwork] info",
+    "gelsd": "m n k a lda b ldb s real_rcond rank work lwork [rwork] iwork info",
+    "gelsy": "m n k a lda b ldb jpvt real_rcond rank work lwork [rwork] info",
     # Eigenvalues and singular values
     "syev": "jobz uplo n a lda w work lwork [rwork] info",
     "syevd": "jobz uplo n a lda w work lwork [rwork] [lrwork] iwork liwork info",
-    "syevr": "jobz range uplo n a lda vl vu il iu abstol found w z ldz isuppz work lwork "
-    "[rwork] [lrwork] iwork liwork info",
+    "syevr": "jobz range uplo n a lda real_vl real_vu il iu real_abstol found w z ldz isuppz "
+    "work lwork [rwork] [lrwork] iwork liwork info",
     "sygvd": "itype jobz uplo n a lda b ldb w work lwork [rwork] [lrwork] iwork liwork info",
     "sytrd": "uplo n a lda d e tau work lwork info",
     "geev": "jobvl jobvr n a lda w {wi} vl ldvl vr ldvr work lwork [rwork] info",
