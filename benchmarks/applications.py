@@ -55,7 +55,17 @@ def run(name: str, command: list[str], library: str | None, out: str | None) -> 
     if library:
         environment["LD_LIBRARY_PATH"] = ":".join(map(debian_library, LIBRARIES[library][0]))
     if out:
-        command = [sys.executable, "-m", "perfcal", "record", "--json", "--out", out, "--", *command]
+        command = [
+            sys.executable,
+            "-m",
+            "perfcal",
+            "record",
+            "--json",
+            "--out",
+            out,
+            "--",
+            *command,
+        ]
     report = Path("hpccoutf.txt")
     report.unlink(missing_ok=True)
     start = time.perf_counter()

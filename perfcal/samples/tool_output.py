@@ -93,7 +93,7 @@ def read_timings(
     for name, rows in groups.items():
         if not table.usable[rows].any():
             continue
-        each = codelets.get(name) or kernels.find(name)
+        each = codelets.get(name) or _built_in(table, name, dims)
         each = each or _own_kernel(table, name, rows, dims, time, options)
         _require_dims(table, each, rows, time)
         columns = {"kernel": name, "device": on_device[rows], **_calls(table, each, rows)}
@@ -112,6 +112,15 @@ def read_timings(
     left_out = sorted([*failures, *table.left_out()], key=lambda fault: fault.places)
     samples = samples.reset_index(drop=True)
     return TimingTable(samples, found, left_out, time.doubt, table.cells.settings, titles)
+
+
+def _built_in(table: Table, name: str, dims: Sequence[str]) -> Codelet | None:
+    """Outside the main families, a table with other dimensions describes a kernel of its own."""
+    found = kernels.find(name)
+    if found is None or found.family in kernels.MAIN_FAMILIES:
+        return found
+    has_others = bool(dims) and set(map(column_name, dims)) != set(found.dims)
+    return None if has_others or table.lacking(found) else found
 
 
 def _open(
@@ -348,7 +357,7 @@ def _own_kernel(
     options: TableOptions,
 ) -> Codelet:
     """A kernel that perfcal does not know, whose dimensions are named or evident."""
-    if name.casefold() in kernels.FAMILIES:
+    if name.casefold() in kernels.MAIN_FAMILIES:
         _warn(f"{name} has no precision, so its flops are unknown; name it d{name} or s{name}")
     for dim in dims:
         if not _can_be_dim(column_name(dim)):

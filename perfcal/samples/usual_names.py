@@ -76,8 +76,8 @@ def typed_kernel(kernel: str, cell: str) -> tuple[str, str]:
         # The type of a complex kernel is often given as that of its parts.
         letter = {"s": "c", "d": "z"}.get(letter, letter)
     if known is None:
-        return (kernel if stated else letter + family), cell
-    return letter + family, known if known in NUMBER_TYPES else ""
+        return (kernel if stated else kernels.get(letter + family).name), cell
+    return kernels.get(letter + family).name, known if known in NUMBER_TYPES else ""
 
 
 def names_gpu(text: str) -> bool:

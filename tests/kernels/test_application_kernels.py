@@ -3,8 +3,10 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import perfcal
 from perfcal_runtime import kernels
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import parse_monomial
@@ -69,3 +71,10 @@ def test_operands_that_would_lead_the_library_astray_are_refused():
 def test_a_singular_matrix_names_its_pivot():
     with pytest.raises(np.linalg.LinAlgError, match="pivot at index 1"):
         kernels.get("dgesv")(np.ones((2, 2)), np.zeros(2, np.int32), np.ones((2, 1)))
+
+
+def test_a_table_may_still_give_such_a_name_dimensions_of_its_own():
+    sizes = np.arange(10, 200, 10)
+    table = pd.DataFrame({"kernel": "dgeqrf", "device": "cpu", "n": sizes, "time_ns": sizes**3})
+    (entry,) = perfcal.fit_tables(table).model.file.entries
+    assert (entry.kernel, entry.dims) == ("dgeqrf", ("n",))
