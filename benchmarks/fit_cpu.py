@@ -98,9 +98,8 @@ def accuracy(case: str, release: Path | None, trials: int, scratch: Path) -> Non
         )
         leading.append(leading_coefficients(folders["ours"]))
         shapes = [sum(e.shapes for e in load_model(f).file.entries) for f in folders.values()]
-        line = ", ".join(
-            f"{name} {baselines.percentages(rows[-1][name])}" for name in ["noise", *versions]
-        )
+        names = ["noise", *versions]
+        line = ", ".join(f"{name} {baselines.percentages(rows[-1][name])}" for name in names)
         print(f"{case}, seed {seed}: {line}; shapes {shapes}", flush=True)
     typical = {name: np.median([row[name] for row in rows], axis=0) for name in rows[0]}
     print(f"{case}, the medians of {trials} trials (median / p95 over the shapes):")
@@ -146,7 +145,11 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="a checkout of the release to compare with")
     parser.add_argument("--only", default=",".join(parts), help=f"some of {', '.join(parts)}")
     parser.add_argument("--trials", type=int, default=5, help="the default calibration gets two")
+    parser.add_argument("--extrap", action="store_true", help="install Extra-P as a baseline too")
     options = parser.parse_args()
+    if options.extrap:
+        baselines.extrap_python()  # before any timing, since installing is heavy
+        BASELINES["Extra-P"] = baselines.extrap
     with tempfile.TemporaryDirectory() as name:
         for part in options.only.split(","):
             if part == "rate":

@@ -41,7 +41,7 @@ def calibrate(
 ) -> Calibration:
     """Time kernels on this machine, fit them, add them to the folder `out`, and return its model.
 
-    kernels: names as `--kernels` takes them, or codelets. By default gemm, trsm, syrk and potrf.
+    kernels: names as `--kernels` takes them, or codelets. By default, those that linalg calls.
     precisions: of s, d, c and z. By default s and d.
     budget: seconds for the whole call, 60 by default.
     max_size: the greatest dimension. The default suits each device.

@@ -30,6 +30,13 @@ KernelNames = str | Codelet | Sequence[str | Codelet]
 
 #: What a tiled Cholesky needs. A real herk is syrk.
 DEFAULT_KERNELS = ("gemm", "trsm", "herk", "potrf")
+#: What else `linalg` calls by default, on NumPy's row-major arrays too. These get less time each.
+_LINALG_VARIANTS = (
+    *("potrf:U", "trsm:LUTN", "trsm:LUCN", "herk:UC", "gemm:TN", "gemm:CN"),  # row-major Cholesky
+    *("gemm:NN", "gemm:NN0", "trsm:LLNN", "trsm:RUNN"),  # products and triangular solves
+    *("geqrt", "gemqrt", "tpqrt", "tpmqrt"),
+)
+_LINALG_WEIGHT = 0.25
 DEFAULT_PRECISIONS = ("s", "d")
 
 
@@ -37,6 +44,7 @@ class Choice(NamedTuple):
     kernel: Codelet
     flags: dict[str, str]
     explicit: bool = False  # whether the variant was named
+    is_optional: bool = False  # whether a machine that cannot run it goes without a warning
     # What an application's calls of it say:
     weight: float = 1.0
     focus: tuple[tuple[Shape, float], ...] = ()  # see `Target`
@@ -57,7 +65,11 @@ def choose(names: KernelNames | None, precisions: str | Sequence[str] | None) ->
         require_calibratable(kernel)
         if by_name.setdefault(kernel.name, kernel) is not kernel:
             raise InputError(f"kernels: two are called {kernel.name!r}; give one another `name=`")
-    return list({(each.kernel.name, *each.flags.items()): each for each in found}.values())
+    chosen = {(each.kernel.name, *each.flags.items()): each for each in found}
+    for each in choose(_LINALG_VARIANTS, letters) if names is None else ():
+        further = each._replace(weight=_LINALG_WEIGHT, is_optional=True)
+        chosen.setdefault((each.kernel.name, *each.flags.items()), further)
+    return list(chosen.values())
 
 
 def _items(names: KernelNames) -> list[str | Codelet]:

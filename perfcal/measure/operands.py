@@ -48,6 +48,10 @@ _DRAWN, _PLAY = 2**18, 2**14
 _KEPT_BYTES, _STAGED_BYTES = 2**28, 2**26
 
 
+#: A pool's type of element, whether its operands are written, and its cache mode.
+_PoolKey = tuple[DType, bool, str]
+
+
 class Allocator(Protocol):
     """The part of `DeviceMemory` that the host has too."""
 
@@ -233,9 +237,7 @@ class OperandSource:
     def __init__(self, memory: Allocator, seed: int) -> None:
         self.memory, self._seed = memory, seed
         self._cache_bytes = memory.cache_bytes()
-        self._pools: dict[
-            tuple[DType, bool, str], _OperandPool
-        ] = {}  # by type, written or not, and cache
+        self._pools: dict[_PoolKey, _OperandPool] = {}
         self._noises: dict[DType, _Noise] = {}
         self._constants: dict[tuple[DType, int], Array] = {}
         self._inputs: OrderedDict[tuple[Key, Shape], list[Array]] = OrderedDict()
@@ -288,7 +290,7 @@ class OperandSource:
     ) -> list[StagedCall]:
         is_cold, modes = target.cache == "cold", target.kernel.modes
         strided = is_cold and isinstance(self.memory, HostMemory)
-        needs: dict[tuple[DType, bool, str], int] = {}
+        needs: dict[_PoolKey, int] = {}
         for spec, mode in zip(specs, modes, strict=True):
             if spec.content in ("random", "dominant"):
                 key = spec.dtype, mode.writes, target.cache
@@ -301,9 +303,7 @@ class OperandSource:
         self._touched |= is_cold and any(spec.content == "dominant" for spec in specs)
         return calls
 
-    def _make_room(
-        self, needs: dict[tuple[DType, bool, str], int], is_cold: bool, *, may_rewind: bool
-    ) -> bool:
+    def _make_room(self, needs: dict[_PoolKey, int], is_cold: bool, *, may_rewind: bool) -> bool:
         """Whether each pool has so many elements left, once it is enlarged or rewound."""
         for key, need in needs.items():
             pool, dtype = self._pools.get(key), key[0]

@@ -118,7 +118,8 @@ def make_targets(
 def require_covered(choices: Sequence[Choice], plan: Plan) -> None:
     """Warn of kernels that no worker can run, and refuse a plan with nothing to measure."""
     covered = {target.kernel for target in plan.targets}
-    lacking = ", ".join(dict.fromkeys(c.kernel.name for c in choices if c.kernel not in covered))
+    named = [choice for choice in choices if not choice.is_optional]
+    lacking = ", ".join(dict.fromkeys(c.kernel.name for c in named if c.kernel not in covered))
     devices = ", ".join(dict.fromkeys(worker.device for worker in plan.machine.workers))
     if not plan.targets:
         raise InputError(f"kernels: {lacking} cannot run on {devices}; choose others, or --workers")

@@ -1,11 +1,13 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from perfcal.measure.kernel_spec import choose
-from perfcal_runtime import RW, codelet
+from perfcal_runtime import RW, Runtime, codelet, kernels, linalg
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.runtime import session_of
 
 SOURCE = """
 from perfcal_runtime import RW, codelet
@@ -24,8 +26,6 @@ def chosen(names, precisions=None):
 @pytest.mark.parametrize(
     ("names", "precisions", "expected"),
     [
-        (None, "d", ["dgemm NT1", "dtrsm RLTN", "dsyrk LN1", "dpotrf L"]),
-        (None, "z", ["zgemm NT1", "ztrsm RLTN", "zherk LN1", "zpotrf L"]),
         ("GEMM", None, ["sgemm NT1", "dgemm NT1"]),
         ("zgemm, gemm,dgemm", "D", ["zgemm NT1", "dgemm NT1"]),
         ("gemm:NN,trsm:llnn", "d", ["dgemm NN1", "dtrsm LLNN"]),
@@ -93,3 +93,28 @@ def test_a_codelet_must_be_fit_for_calibration():
         choose(make(dims="round", inputs=list), None)
     with pytest.raises(InputError, match="two are called 'f'"):
         choose([make(dims="n", inputs=list), make(dims="n", inputs=list)], None)
+
+
+@pytest.mark.parametrize(("order", "precision"), [("C", "d"), ("F", "d"), ("C", "z")])
+def test_the_default_covers_what_linalg_calls_on_numpy_arrays(order, precision):
+    dtype = {"d": float, "z": complex}[precision]
+    a = np.array(np.eye(24) * 30 + 1, dtype, order=order)
+    with Runtime(workers={"cpu": 1}) as rt:
+        linalg.cholesky(rt, a, tile=8)
+        linalg.matmul(rt, a, a, tile=8)
+        linalg.solve_triangular(rt, a, a, tile=8)
+        linalg.qr(rt, a, tile=8)
+        profiles = session_of(rt).predictor.profiles.values()
+    called = {
+        f"{p.kernel} {''.join(p.variant.values())}" for p in profiles if kernels.find(p.kernel)
+    }
+    assert len(called) >= 9
+    assert called <= set(chosen(None, precision))
+
+
+@pytest.mark.parametrize(("precision", "update"), [("d", "dsyrk"), ("z", "zherk")])
+def test_the_default_gives_a_tiled_choleskys_kernels_the_most_time(precision, update):
+    choices = choose(None, precision)
+    most = max(choice.weight for choice in choices)
+    first = [choice.kernel.name for choice in choices if choice.weight == most]
+    assert first == [f"{precision}gemm", f"{precision}trsm", update, f"{precision}potrf"]

@@ -17,6 +17,7 @@ from perfcal.calibration.budget import MEASURING_PART
 from perfcal.calibration.cluster.node import Finished, measure_node
 from perfcal.measure.measurement import HANG_SECONDS
 from perfcal.measure.records import Plan, SampleBatch
+from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import members
 from perfcal_runtime.executors.dask.nodes import Node
 from perfcal_runtime.executors.dask.remote import PREFIX
@@ -66,8 +67,17 @@ def run_parts(
     """Give each part `seconds`, less what it has had. `keep` is handed each record as it comes."""
     topic = f"{PREFIX}-{uuid.uuid4().hex}"
     messages: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
-    client.subscribe_topic(topic, messages.put)
-    jobs = {part.place: _start(client, part, topic, seconds) for part in parts}
+    with compat.subscription(client, topic, messages.put):
+        jobs = {part.place: _start(client, part, topic, seconds) for part in parts}
+        _follow(client, jobs, messages, keep)
+
+
+def _follow(
+    client: Client,
+    jobs: dict[str, _Job],
+    messages: SimpleQueue[tuple[float, bytes]],
+    keep: Callable[[SampleBatch | Finished], None],
+) -> None:
     try:
         while jobs:
             time.sleep(_POLL_SECONDS)
@@ -85,8 +95,6 @@ def run_parts(
     finally:
         for job in jobs.values():
             job.future.release()
-        if client.status == "running":
-            client.unsubscribe_topic(topic)
 
 
 def _start(client: Client, part: Part, topic: str, seconds: float) -> _Job:

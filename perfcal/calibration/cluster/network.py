@@ -49,7 +49,9 @@ def measure_network(client: Client, nodes: Sequence[Node], seconds: float) -> Ne
             break
         node, neighbour = ring[turn % len(ring)], ring[(turn + 1) % len(ring)]
         try:
-            costs = costs or _task_costs(client, node)
+            if costs is None:
+                with compat.subscription(client, PREFIX, lambda event: None):
+                    costs = _task_costs(client, node)
             _tour(client, node, neighbour, timings)
         except _Silent as silent:
             ring.remove(silent.node)
@@ -99,7 +101,7 @@ def _fetch_seconds(array: object) -> float:
 
 
 def _nothing(*operands: object) -> None:
-    get_worker().log_event(PREFIX, None)  # as a task's report is sent
+    get_worker().log_event(PREFIX, [])  # as a task's report is sent
 
 
 def _task_costs(client: Client, node: Node) -> tuple[float, float]:

@@ -75,8 +75,8 @@ def command(
 ) -> None:
     """Time kernels on this machine, fit cost models, and write model files.
 
-    By default: gemm, trsm, syrk and potrf, on the CPU and on every GPU. Exits with 1 if a kernel
-    crashed, hung or computed a wrong result.
+    By default: gemm, trsm, syrk, potrf and the QR kernels, on the CPU and on every GPU. Exits with
+    1 if a kernel crashed, hung or computed a wrong result.
     """
     from perfcal.calibration.commands import calibrate
     from perfcal.cli.summary import print_summaries

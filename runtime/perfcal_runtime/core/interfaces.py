@@ -61,7 +61,7 @@ class Executor(ABC):
         """With the lock held: check again the conditions that blocked threads wait for."""
 
     def forget(self, handle: Handle) -> None:  # noqa: B027
-        """Release what the executor holds for an unregistered handle, such as pinned pages."""
+        """Release what the executor holds for an unregistered handle."""
 
     def on_worker(self) -> bool:
         """Whether the calling thread is one that tasks or callbacks run on."""

@@ -157,7 +157,8 @@ def _usual_network(model: Model | None) -> dict[tuple[bool, bool], Route]:
 def _route(
     model: Model | None, usual: Mapping[tuple[bool, bool], Route], source: str, target: str
 ) -> Route:
-    link = model.link(source, target) if model else None
+    # The runtime stages copies from pageable arrays.
+    link = model.link(source, target, pinned=False) if model else None
     if link is not None:
         return Route(link.latency, 1 / link.bandwidth)
     if network := usual.get((source.startswith(NODE), target.startswith(NODE))):
