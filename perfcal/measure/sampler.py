@@ -117,6 +117,7 @@ class Sampler:
         self._round: list[Shape] = []
         self._checked_work = 0.0
         self._curve_shapes = 0
+        self._fewest = FEWEST_SHAPES
         self._fit_curves()
 
     @property
@@ -133,7 +134,7 @@ class Sampler:
         """Whether it has the few shapes that it gets even after the deadline."""
         if self.is_probing:
             return False
-        few = len(self._shapes) < FEWEST_SHAPES and self._first_cost() < _LEAST_SECONDS
+        few = len(self._shapes) < self._fewest and self._first_cost() < _LEAST_SECONDS
         return not few or all(stream.misses >= _MOST_MISSES for stream in self._streams)
 
     def timings(self) -> dict[Shape, list[float]]:
@@ -223,6 +224,7 @@ class Sampler:
             self.share += cost
             self._add(shape, raw - preempted, cost)
             self._shapes[shape].requested = len(self._shapes[shape].times)
+        self._fewest = len(self._shapes) + FEWEST_SHAPES  # resuming always adds something
 
     def _add(self, shape: Shape, seconds: float, cost: float) -> int:
         seconds, cost = _positive(seconds), _positive(cost)
@@ -262,7 +264,7 @@ class Sampler:
         first_cost, cost = self._first_cost(), 0.0
         shapes: list[Shape] = []
         while streams and len(self._shapes) < most:
-            is_few = len(self._shapes) < FEWEST_SHAPES and first_cost + cost < _LEAST_SECONDS
+            is_few = len(self._shapes) < self._fewest and first_cost + cost < _LEAST_SECONDS
             has_time = cost < allowance and first_cost + cost < self.share / _ROUNDS
             if not (is_few or has_time):
                 break

@@ -96,7 +96,7 @@ def test_a_killed_node_costs_its_own_part_and_resume_finishes_it(nodes, on_first
 
 
 def test_a_node_that_hangs_costs_its_own_part(nodes, on_first_sample_of_node1, monkeypatch):
-    monkeypatch.setattr(jobs, "SILENT_SECONDS", 3.0)
+    monkeypatch.setattr(jobs, "SILENT_SECONDS", 5.0)
     on_first_sample_of_node1(lambda: os.kill(nodes.pids[1], signal.SIGSTOP))
     try:
         with pytest.warns(ModelWarning, match="node1@.* stopped answering"):

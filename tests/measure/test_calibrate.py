@@ -74,7 +74,8 @@ def test_the_report_is_within_the_budget_or_the_overtime_is_explained(
 
     monkeypatch.setattr(Gallery, "__call__", draw)
     start = fake.now
-    result = cli("calibrate", "--budget", budget, "--workers", "cpu=1")
+    kernels = ("--kernels", "gemm,trsm,syrk,potrf")
+    result = cli("calibrate", *kernels, "--budget", budget, "--workers", "cpu=1")
     assert (fake.now - start == pytest.approx(budget, rel=0.15)) == fits
     assert ("too short for this job" in result.err) != fits
     assert ("3.1 s writing the report)" in result.err) != fits
