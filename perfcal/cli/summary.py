@@ -25,12 +25,11 @@ def print_summaries(summaries: Sequence[Summary], as_json: bool) -> None:
     if as_json:
         print_json(summaries)
     elif summaries:
-        print("Time in seconds:")
-        for label, each in pairs:
-            print(f"  {label} on {each.device} = {each.formula}")
-        print()
         print_table(_COLUMNS, [_row(label, each) for label, each in pairs])
         print("\nError is the median on shapes held out of the fit; noise, that between repeats.")
+        print("\nTime in seconds, before any learned correction:")
+        for label, each in pairs:
+            print(f"  {label} on {each.device} = {_polynomial(each.formula)}")
     subjects = defaultdict(list)
     for label, each in pairs:
         for warning in each.warnings:
@@ -38,6 +37,11 @@ def print_summaries(summaries: Sequence[Summary], as_json: bool) -> None:
     for warning, names in subjects.items():
         shown = ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} others"
         print(f"warning: {shown}: {warning}", file=sys.stderr)
+
+
+def _polynomial(formula: str) -> str:
+    polynomial, corrected, _ = formula.rpartition(") * correction(")
+    return polynomial.removeprefix("(") if corrected else formula
 
 
 def _label(summary: Summary, everything: Sequence[Summary]) -> str:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal
 
 from perfcal_runtime.models.formula import Monomial, product
-from perfcal_runtime.models.schema import Factor, Range
+from perfcal_runtime.models.schema import BATCH, Factor, Range
 
 # Register blocks of CPU kernels and thread-block tiles of GPU kernels.
 _BLOCKS = (2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
@@ -18,7 +18,7 @@ _BLOCK_OPERATIONS: tuple[Literal["pad", "edge", "ragged"], ...] = ("pad", "edge"
 
 # A kernel with many dimensions has too many lower-order terms to refine them all.
 _MOST_REFINED = 20
-_MOST_PLAIN = 128
+_MOST_PLAIN = 160
 
 
 @dataclass(frozen=True)
@@ -36,27 +36,45 @@ def degree(monomial: Monomial) -> float:
 
 @lru_cache(maxsize=32)
 def _candidates(
-    dims: tuple[str, ...], leading: tuple[Monomial, ...], octaves: tuple[tuple[int, int], ...]
+    dims: tuple[str, ...],
+    leading: tuple[Monomial, ...],
+    octaves: tuple[tuple[int, int], ...],
+    refined: bool,
 ) -> Candidates:
     lower = list(_divisors(leading) if leading else _generic(dims))
+    if not leading:
+        nonzero = [dim for dim, (low, _) in zip(dims, octaves, strict=True) if low > 1]
+        lower += _quotients(dims, nonzero)
     if any(
         f.dims == ("ib",) for each in leading for f in each
     ):  # a blocked update sweeps the matrix once for each block
         lower.append(product((*leading[0], Factor(dims=("ib",), power=-1))))
-    plain = _distinct([*leading, *sorted(lower, key=degree)])[:_MOST_PLAIN]
+    plain = _distinct([*leading, *sorted(lower, key=_preference)])[:_MOST_PLAIN]
+    if not refined:
+        return Candidates(tuple(plain), len(leading), len(plain))
     bounds = dict(zip(dims, octaves, strict=True))
     parents = _distinct([*leading, *_multilinear(dims), *plain])[:_MOST_REFINED]
-    refined = [each for parent in parents if parent in plain for each in _refined(parent, bounds)]
+    blocked = [each for parent in parents if parent in plain for each in _refined(parent, bounds)]
     padded = [each for parent in leading for each in _padded_twice(parent, bounds)]
-    return Candidates(tuple(_distinct([*plain, *refined, *padded])), len(leading), len(plain))
+    return Candidates(tuple(_distinct([*plain, *blocked, *padded])), len(leading), len(plain))
 
 
-def candidates(leading: Sequence[Monomial], bounds: Range) -> Candidates:
-    """Candidates for a kernel with these leading terms, if they are known, over this range."""
+def candidates(leading: Sequence[Monomial], bounds: Range, *, refined: bool) -> Candidates:
+    """Candidates for a kernel with these leading terms, if they are known, over this range.
+
+    refined: also offer terms for blocks and caches.
+    """
     octaves = tuple(
         (1 << low.bit_length(), 1 << high.bit_length()) for low, high in bounds.values()
     )
-    return _candidates(tuple(bounds), tuple(_distinct(leading)), octaves)
+    return _candidates(tuple(bounds), tuple(_distinct(leading)), octaves, refined)
+
+
+def _preference(monomial: Monomial) -> tuple[bool, float]:
+    """Lower degrees first. Of terms that one batch size cannot tell apart, that with the batch."""
+    batch = Factor(dims=(BATCH,))
+    total = sum(0.5 if f.op == "log" else abs(f.power) for f in monomial if f != batch)
+    return any(f.power < 0 for f in monomial), total - (0.1 if total and batch in monomial else 0)
 
 
 def _distinct(monomials: Iterable[Monomial]) -> list[Monomial]:
@@ -77,7 +95,9 @@ def _divisors(leading: Sequence[Monomial]) -> Iterator[Monomial]:
             [_with_power(f, power) for power in range(min(0, f.power), max(0, f.power) + 1)]
             for f in monomial
         ]
-        yield from (each for each in map(product, itertools.product(*choices)) if degree(each) >= 0)
+        for each in map(product, itertools.product(*choices)):
+            if degree(each) >= 0 or each == monomial:
+                yield each
 
 
 def _multilinear(dims: Sequence[str]) -> Iterator[Monomial]:
@@ -99,6 +119,15 @@ def _generic(dims: Sequence[str]) -> Iterator[Monomial]:
         yield (*whole, logarithm)
         if len(dims) == 1:
             yield (_with_power(factor, 2), logarithm)
+
+
+def _quotients(dims: Sequence[str], divisors: Sequence[str]) -> Iterator[Monomial]:
+    """Work that is shared out, as among p threads or blocks of size p: n*n/p."""
+    for divisor in divisors if len(dims) <= 4 else ():
+        others = [Factor(dims=(dim,)) for dim in dims if dim != divisor]
+        for count in range(4):
+            for chosen in itertools.combinations_with_replacement(others, count):
+                yield product((*chosen, Factor(dims=(divisor,), power=-1)))
 
 
 def _replaced(monomial: Monomial, old: Factor, new: Factor) -> Monomial:

@@ -10,6 +10,7 @@ import pandas as pd
 from perfcal.fit.refit import Refit, refit
 from perfcal_runtime.kernels import family_of
 from perfcal_runtime.models import Cost, Model
+from perfcal_runtime.models.batch import unbatched
 from perfcal_runtime.models.classic import GROUPS, MICROSECOND, NEVER_CHOSEN, MacroGroup
 
 #: The calls of a Cholesky factorisation, which the classic formulas and PaStiX's describe.
@@ -41,7 +42,7 @@ def fit_classic(model: Model, samples: pd.DataFrame) -> list[ClassicFit]:
 
     An entry with too few samples, or none, is refitted from its predictions.
     """
-    fits = []
+    fits, model = [], unbatched(model)
     for group in GROUPS:
         names = [letter + group.family for letter in "sdcz"]
         cost = first_cost(model, names, group.kind, group.dims)

@@ -8,12 +8,13 @@ from typing import Literal
 
 from perfcal.fit.selection import ENOUGH_SHAPES
 from perfcal.units import counted, format_fraction
-from perfcal_runtime.models.schema import Diagnostic, Entry, Spread
+from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Diagnostic, Entry, Spread
 
 # Flop/s with room above the fastest dense hardware, matrix units included.
 _CPU_THREAD_LIMIT = 5e12
 _DOUBLE_LIMIT = 2e14
 _SINGLE_LIMIT = 5e14
+_TYPE_LIMITS = {"tf32": 2.5e15, "fp16": 5e15, "bf16": 5e15, "fp8": 1e16}
 #: An error within this multiple of the noise is the machine's and not the formula's.
 _NOISE_MULTIPLE = 1.5
 
@@ -21,14 +22,22 @@ Tone = Literal["good", "warn", "bad"]
 
 
 def impossible_rate(
-    kernel: str, device: str, rate: float, threads: int | None = None
+    kernel: str, device: str, rate: float, threads: int | None = None, dtype: str = ""
 ) -> str | None:
     """A warning if no hardware runs a BLAS kernel at `rate` flop/s, or else None."""
     limit = _DOUBLE_LIMIT if kernel.startswith(("d", "z")) else _SINGLE_LIMIT
+    limit = _TYPE_LIMITS.get(dtype, limit)
     if device.startswith("cpu") and threads:
         limit = min(limit, _CPU_THREAD_LIMIT * threads)
     if rate <= limit:
         return None
+    typeless = kernel == "sgemm" and not dtype and not device.startswith("cpu")
+    if typeless and rate <= max(_TYPE_LIMITS.values()):
+        return (
+            f"the times imply {rate / 1e12:.0f} TFlop/s, which is too high for fp32: give the "
+            f"number type in a column {TYPE_FLAG} ({', '.join(NUMBER_TYPES)}); if it is fp32, "
+            "only the launch was timed, so synchronise before reading the clock"
+        )
     return (
         f"the times imply {rate / 1e12:.0f} TFlop/s, which no hardware reaches: only the launch "
         "seems to have been timed; synchronise before reading the clock, and check the time unit"
@@ -37,8 +46,10 @@ def impossible_rate(
 
 def diagnose(entry: Entry, *, borrowed: bool) -> Iterator[Diagnostic]:
     """Warnings for an entry. `borrowed` tells that other variants' samples helped to fit it."""
-    threads = entry.conditions.threads
-    if warning := impossible_rate(entry.kernel, entry.device, entry.peak_flops or 0, threads):
+    threads, dtype = entry.conditions.threads, entry.variant.get(TYPE_FLAG, "")
+    if warning := impossible_rate(
+        entry.kernel, entry.device, entry.peak_flops or 0, threads, dtype
+    ):
         yield Diagnostic("impossible-rate", warning)
     if entry.dims and entry.shapes < ENOUGH_SHAPES:
         count = counted(entry.shapes, "distinct shape")

@@ -14,18 +14,18 @@ from threadpoolctl import threadpool_limits
 
 from perfcal.fit.curve import Fitter, HeldOut
 from perfcal.fit.diagnostics import diagnose
-from perfcal.fit.interval import interval
-from perfcal.fit.layout import KernelColumns, layout_of
-from perfcal.fit.linear import spread
-from perfcal.fit.points import Indices, Points, joined
+from perfcal.fit.interval import intervals
+from perfcal.fit.layout import KernelColumns, layout_of, with_batch
+from perfcal.fit.linear import balanced, spread
+from perfcal.fit.points import Points, joined
 from perfcal.fit.timings import VariantSamples, timings_by_variant
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Formula, extents
-from perfcal_runtime.models.schema import Entry, with_warnings
+from perfcal_runtime.models.schema import BATCH, TYPE_FLAG, Entry, with_warnings
 from perfcal_runtime.records import MAX_VALUE
 
-_MOST_SHAPES = 1500  # more would cost time, and move a dozen coefficients by nothing
+_RATED_SHAPES = 1500  # searched for the best rate
 _BORROW_UP_TO = 160  # shapes, own and borrowed together
 
 # The least that any call takes. It matters where the fit found no constant term.
@@ -70,8 +70,9 @@ def _entries(
     for kernel, of_kernel in samples.groupby("kernel", sort=False, observed=True):
         layout = layout_of(str(kernel), of_kernel, codelets.get(kernel), dims.get(kernel), flags)
         for device, rows in of_kernel.groupby("device", sort=False, observed=True):
-            variants = list(timings_by_variant(rows, layout, str(device)))
-            yield from (_entry(layout, str(device), each, variants, quick) for each in variants)
+            columns, rows = with_batch(layout, rows)
+            variants = list(timings_by_variant(rows, columns, str(device)))
+            yield from (_entry(columns, str(device), each, variants, quick) for each in variants)
 
 
 def _entry(
@@ -82,23 +83,24 @@ def _entry(
     quick: bool,
 ) -> Entry:
     blank = _blank(layout, device, timings)
-    rows = _fitted_rows(timings.points, blank)
+    working = _working(timings.points, blank)
+    rows = np.flatnonzero(working if working.any() else ~working)
     own = timings.points[rows]
     lent = _borrowed(layout, timings, variants, blank)
     leading = layout.leading(timings.variant)
-    if not _working(own, blank).all():
+    if not working.any():
         leading = []  # every sample is of an empty call, and a leading term may divide by zero
-    fitter = Fitter.of(blank, joined([own, *lent]), leading, quick)
-    held_out = fitter.cross_validate()
+    entry, held_out = Fitter(blank, joined([own, *lent]), leading, layout.builtin, quick).fit()
     if held_out:
         held_out = HeldOut(rows[held_out.rows], held_out.seconds)
-    medians = timings.points.seconds
-    entry = fitter.fit()
+    medians = timings.medians
+    interval, bands = intervals(timings, held_out)
     entry = msgspec.structs.replace(
         entry,
         error=spread(held_out.seconds / medians[held_out.rows] - 1) if held_out else None,
-        interval=interval(timings, held_out),
-        peak_flops=_peak_flops(layout, entry, own),
+        interval=interval,
+        bands=bands,
+        peak_flops=_peak_flops(layout, entry, own[balanced(own.seconds, _RATED_SHAPES)]),
     )
     return with_warnings(entry, diagnose(entry, borrowed=bool(lent)))
 
@@ -134,12 +136,6 @@ def _working(points: Points, blank: Entry) -> np.typing.NDArray[np.bool_]:
     return np.asarray((points.sizes[:, axes] > 0).all(axis=1))
 
 
-def _fitted_rows(points: Points, blank: Entry) -> Indices:
-    working = _working(points, blank)
-    rows = np.flatnonzero(working if working.any() else ~working)
-    return rows[points[rows].sample(_MOST_SHAPES)]
-
-
 def _borrowed(
     layout: KernelColumns, timings: VariantSamples, variants: Sequence[VariantSamples], blank: Entry
 ) -> list[Points]:
@@ -148,7 +144,7 @@ def _borrowed(
     own = timings.variant
     lent: list[Points] = []
     for other in sorted(variants, key=lambda each: -len(each.points)):
-        alike = other.variant.get(IMPLEMENTATION_FLAG) == own.get(IMPLEMENTATION_FLAG)
+        alike = all(other.variant.get(f) == own.get(f) for f in (IMPLEMENTATION_FLAG, TYPE_FLAG))
         if other is timings or not alike or other.conditions != timings.conditions or room <= 0:
             continue
         points = other.points
@@ -167,13 +163,16 @@ def _borrowed(
 
 def _peak_flops(layout: KernelColumns, entry: Entry, points: Points) -> float | None:
     codelet = layout.codelet
-    if codelet is None or codelet.flops is None or set(codelet.dims) != set(points.dims):
+    if codelet is None or codelet.flops is None or not set(codelet.dims) <= set(points.dims):
+        return None
+    if set(points.dims) - {*codelet.dims, BATCH}:
         return None
     flags = layout.all_flags(entry.variant)
-    counts = [
-        codelet.flops(**dict(zip(points.dims, map(int, shape), strict=True)), **flags)
-        for shape in points.sizes.tolist()
-    ]
+    counts = []
+    for sizes in points.sizes.tolist():
+        shape = dict(zip(points.dims, map(int, sizes), strict=True))
+        batch = 1 if BATCH in codelet.dims else shape.pop(BATCH, 1)
+        counts.append(batch * codelet.flops(**shape, **flags))
     # A rate counts only if the model bears it out, so that one freak time cannot set it.
     seconds = np.maximum(points.seconds, Formula(entry).array(list(points.sizes.T)))
     return float(np.clip(np.max(np.array(counts, dtype=float) / seconds), 0, MAX_VALUE))

@@ -21,7 +21,6 @@ from scipy.spatial.distance import cdist
 from perfcal.fit import linear
 from perfcal.fit.points import Indices, Points
 from perfcal_runtime.models.formula import (
-    SWITCHES,
     Floats,
     monomial_values,
     similarity,
@@ -34,7 +33,7 @@ _MOST_CENTRES = 160  # bounds the size of a model and the time of a prediction
 _LEAST_DEVIATION = 1e-3  # a polynomial this close needs no correction
 _LEAST_GAIN = 0.05  # the part of the left-out error that a correction must remove
 _CLIP = 8.0  # deviations; keeps one outlier from setting the process's amplitude
-_ALIGNMENTS = (4, 32, 1024)  # a vector register, a GPU's warp, a memory page
+_ALIGNMENTS = (4, 32, 128, 1024)  # a vector register, a GPU's warp and its tile, a memory page
 _EVALUATIONS = 25
 
 # Priors. Variances are parts of the residuals' own; scales are per doubling of a dimension.
@@ -124,10 +123,9 @@ def _inverse(matrix: Floats) -> tuple[Floats, float]:
     return root.T @ root, 2 * np.log(np.diag(factor)).sum()
 
 
-def _marks(points: Points, terms: Sequence[Term]) -> Iterator[Factor]:
+def _marks(points: Points) -> Iterator[Factor]:
     """Yes-or-no properties of a shape that split these points into two sizeable parts."""
     marks = [Factor(dims=(d,), op="ragged", block=b) for d in points.dims for b in _ALIGNMENTS]
-    marks += [factor for term in terms for factor in term.factors if factor.op in SWITCHES][:1]
     shares = monomial_values([(mark,) for mark in marks], points.shapes).mean(axis=0)
     return (mark for mark, share in zip(marks, shares, strict=True) if 0.1 <= share <= 0.9)
 
@@ -140,7 +138,7 @@ def fit_corrections(points: Points, terms: Sequence[Term]) -> tuple[Correction, 
     sizes = [Factor(dims=(dim,), op="log") for dim, x in points.shapes.items() if np.ptp(x) > 0]
     if len(points) < _LEAST_SHAPES or unit < _LEAST_DEVIATION or not sizes:
         return ()
-    axes = [(factor,) for factor in (*sizes, *_marks(points, terms))]
+    axes = [(factor,) for factor in (*sizes, *_marks(points))]
     features = monomial_values(axes, points.shapes)
     residuals = np.clip(residuals / unit, -_CLIP, _CLIP)
     core = points.sample(_MOST_CENTRES)

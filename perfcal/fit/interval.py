@@ -7,28 +7,54 @@ from scipy.special import stdtrit
 
 from perfcal.fit.curve import HeldOut
 from perfcal.fit.timings import VariantSamples
+from perfcal_runtime.models.formula import Floats
+from perfcal_runtime.models.schema import Band
 
 _TAIL = 0.05
 _ENOUGH_FOR_QUANTILES = 40  # shapes: with fewer, a tail holds under two of them
 _UNVALIDATED = (0.5, 2.0)
 
 
-def interval(timings: VariantSamples, held_out: HeldOut | None) -> tuple[float, float]:
-    """Bounds from the ratio of single timings to predictions made without their shape.
+def intervals(
+    timings: VariantSamples, held_out: HeldOut | None
+) -> tuple[tuple[float, float], tuple[Band, ...]]:
+    """The interval of all calls, and those of short and long calls where enough were held out.
 
-    That ratio holds the model's error, the noise and the drift together, as a fresh timing does.
+    They come from the ratio of single timings to predictions made without their shape. That ratio
+    holds the model's error, the noise and the drift together, as a fresh timing does.
     """
     if held_out is None:
-        return _UNVALIDATED
-    predicted = np.full(len(timings.points), np.nan)
-    predicted[held_out.rows] = held_out.seconds
-    ratios = np.log(timings.singles / predicted[timings.shape_of])
-    seen = np.isfinite(ratios)
+        return _UNVALIDATED, ()
+    of_shape = np.full(len(timings.points), np.nan)
+    of_shape[held_out.rows] = held_out.seconds
+    seen = np.isfinite(of_shape[timings.shape_of])
+    predicted = of_shape[timings.shape_of[seen]]
+    ratios = np.log(timings.singles[seen] / predicted)
     # Noisy shapes get more repeats, so count each shape once, not each sample.
     weights = 1 / np.bincount(timings.shape_of)[timings.shape_of[seen]]
-    ratios = ratios[seen]
+    starts = _band_starts(held_out.seconds)
+    band_of = np.searchsorted(starts, predicted, side="right") - 1
+    bands = tuple(
+        Band(start=start, interval=_bounds(ratios[band_of == index], weights[band_of == index]))
+        for index, start in enumerate(starts)
+    )
+    return _bounds(ratios, weights), bands if len(bands) > 1 else ()
+
+
+def _band_starts(seconds: Floats) -> list[float]:
+    """Powers of ten that leave enough shapes in each band. The few long calls choose first."""
+    starts: list[float] = []
+    for power in range(3, -9, -1):
+        start = 10.0**power
+        inside = np.count_nonzero((seconds >= start) & (seconds < min(starts, default=np.inf)))
+        if min(inside, np.count_nonzero(seconds < start)) >= _ENOUGH_FOR_QUANTILES * 0.75:
+            starts.append(start)
+    return [0.0, *reversed(starts)]
+
+
+def _bounds(ratios: Floats, weights: Floats) -> tuple[float, float]:
     low, high = np.quantile(ratios, [_TAIL, 1 - _TAIL], weights=weights, method="inverted_cdf")
-    if (shapes := len(held_out.rows)) < _ENOUGH_FOR_QUANTILES:
+    if (shapes := round(weights.sum())) < _ENOUGH_FOR_QUANTILES:
         # Few shapes understate the tails, by about as much as the normal understates Student's t.
         stretch = stdtrit(shapes - 1, 1 - _TAIL) / stdtrit(np.inf, 1 - _TAIL)
         low, high = low * stretch, high * stretch

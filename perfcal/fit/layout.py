@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from perfcal.samples.table import FLAGS, METADATA
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
+from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, flag_text
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Monomial, parse_monomial
-from perfcal_runtime.models.model import builtin_value
-from perfcal_runtime.models.schema import TYPE_FLAG
+from perfcal_runtime.models.model import builtin_value, takes_batch
+from perfcal_runtime.models.schema import BATCH, TYPE_FLAG
 
 MOST_DIMS = 8
 
@@ -30,7 +30,7 @@ class KernelColumns:
 
     @property
     def builtin(self) -> bool:
-        return self.codelet is not None and self.codelet is kernels.find(self.kernel)
+        return self.codelet is not None and bool(self.codelet.family)
 
     def flag_text(self, flag: str, value: Any) -> str:
         """A cell of a flag's column as a variant spells it. Empty where the row does not say."""
@@ -38,7 +38,7 @@ class KernelColumns:
             return ""
         if self.codelet and self.builtin and flag in self.codelet.flags:
             return builtin_value(self.kernel, flag, value, self.codelet.flags[flag])
-        return f"{value:g}" if isinstance(value, (int, float)) else str(value).strip()
+        return flag_text(value)
 
     def all_flags(self, variant: Mapping[str, str]) -> dict[str, str]:
         """A value for each of the codelet's flags: the variant's, or else the main one."""
@@ -56,11 +56,18 @@ class KernelColumns:
                 texts.extend(self.codelet.terms(**flags | {"side": side}))
         monomials = [parse_monomial(text) for text in texts]
         for text, monomial in zip(texts, monomials, strict=True):
-            if not {dim for factor in monomial for dim in factor.dims} <= {*self.codelet.dims}:
+            if not {dim for factor in monomial for dim in factor.dims} <= {
+                *self.codelet.dims,
+                *self.dims,
+            }:
                 raise InputError(
                     f"codelet {self.kernel}: the term {text!r} may use only its dimensions, "
                     f"which are {', '.join(self.codelet.dims)}"
                 )
+        if BATCH in self.dims and BATCH not in self.codelet.dims:
+            stated = any(BATCH in factor.dims for each in monomials for factor in each)
+            batch = () if stated else parse_monomial(BATCH)
+            monomials = [(*batch, *each) for each in monomials]
         # A source that does not record a dimension, such as ib, held it constant.
         return [tuple(f for f in each if {*f.dims} <= {*self.dims}) for each in monomials]
 
@@ -89,6 +96,17 @@ def layout_of(
         )
     flags = tuple(flag for flag in known if flag in rows and flag not in dims)
     return KernelColumns(kernel, codelet, tuple(dims), flags)
+
+
+def with_batch(layout: KernelColumns, rows: pd.DataFrame) -> tuple[KernelColumns, pd.DataFrame]:
+    """The layout and the rows of one device, with `batch` a dimension if some gemm was batched."""
+    if not takes_batch(layout.kernel) or BATCH not in rows or BATCH in layout.flags:
+        return layout, rows
+    batches = rows[BATCH].astype(object).where(rows[BATCH].notna() & (rows[BATCH] != ""), 1)
+    dims = tuple(dim for dim in layout.dims if dim != BATCH)
+    if (pd.to_numeric(batches, errors="coerce") == 1).all():
+        return replace(layout, dims=dims), rows
+    return replace(layout, dims=(*dims, BATCH)), rows.assign(**{BATCH: batches})
 
 
 def whole_number_columns(rows: pd.DataFrame) -> list[str]:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import nnls
 
 from perfcal_runtime.errors import InputError
@@ -37,6 +37,19 @@ def spread(errors: ArrayLike) -> Spread:
     """The median and 95th percentile of the magnitudes of relative errors."""
     median, p95 = np.quantile(np.abs(errors), [0.5, 0.95])
     return Spread(median=float(median), p95=float(p95))
+
+
+def balanced(seconds: Floats, count: int) -> NDArray[np.intp]:
+    """At most `count` rows, drawn repeatably, and evenly from each doubling of the time.
+
+    Cheap shapes are many, and would otherwise outvote the few that set the leading coefficient.
+    """
+    order = np.random.default_rng(0).permutation(len(seconds))
+    octave = np.floor(np.log2(seconds[order]))
+    by_octave = np.argsort(octave, kind="stable")
+    octave = octave[by_octave]
+    rank = np.arange(len(seconds)) - np.searchsorted(octave, octave)
+    return np.sort(order[by_octave[np.argsort(rank, kind="stable")[:count]]])
 
 
 def deviation(residuals: Floats) -> float:

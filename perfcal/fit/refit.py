@@ -9,15 +9,15 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from perfcal.fit.linear import fit_terms
+from perfcal.fit.linear import balanced, fit_terms
 from perfcal.samples.table import rows_of, shape_medians
 from perfcal.units import format_fraction
 from perfcal_runtime.models import Cost
 from perfcal_runtime.models.formula import Floats, parse_monomial
-from perfcal_runtime.models.schema import Entry, Range, Spread
+from perfcal_runtime.models.schema import BATCH, Entry, Range, Spread
 
 _SHAPES_PER_TERM = 3  # with fewer, the samples would not pin the formula down
-_MOST_SHAPES = 20_000
+_MOST_SHAPES = 2000
 _GRID_POINTS = 1000
 _LEAST_SPAN = 4  # between the greatest and the least size on a grid
 
@@ -51,7 +51,7 @@ def refit(cost: Cost, terms: Sequence[str], samples: pd.DataFrame) -> Refit:
     entry = cost.entry
     monomials = [parse_monomial(term) for term in terms]
     own = {frozenset(term.factors): term.coefficient for term in entry.terms}
-    bare = not (entry.samples or entry.exact or entry.corrections or cost.swapped)
+    bare = not (entry.samples or entry.exact or entry.corrections or entry.boosting or cost.swapped)
     if bare and own.keys() <= set(map(frozenset, monomials)):
         coefficients = tuple(own.get(frozenset(each), 0.0) for each in monomials)
         return Refit(entry, coefficients, "coefficients", None)
@@ -78,11 +78,13 @@ def _medians(entry: Entry, samples: pd.DataFrame) -> tuple[Floats, Floats]:
     """Each sampled shape, and its median time."""
     if not all(dim in samples for dim in entry.dims):
         return np.empty((0, len(entry.dims))), np.empty(0)
+    samples = samples[samples["kernel"] == entry.kernel]
+    if BATCH in samples and BATCH not in entry.dims:
+        samples = samples[~(pd.to_numeric(samples[BATCH], errors="coerce") > 1)]
     rows = samples.loc[rows_of(samples, [entry]), [*entry.dims, "time_s"]].astype(float)
     rows = rows[np.isfinite(rows).all(axis=1) & (rows > 0).all(axis=1)]
     medians = shape_medians([rows[dim] for dim in entry.dims], rows["time_s"])
-    kept = np.random.default_rng(0).permutation(len(medians.seconds))[:_MOST_SHAPES]
-    kept.sort()
+    kept = balanced(medians.seconds, _MOST_SHAPES)
     return medians.sizes[kept], medians.seconds[kept]
 
 

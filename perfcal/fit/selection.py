@@ -16,18 +16,16 @@ import numpy as np
 from perfcal.fit import linear
 from perfcal.fit.candidates import Candidates, degree
 from perfcal.fit.points import Indices, Points
-from perfcal.fit.regimes import find_switch
-from perfcal_runtime.models.formula import Floats, Monomial, monomial_values
+from perfcal_runtime.models.formula import Floats, Monomial
 from perfcal_runtime.models.schema import Term
 
 #: With fewer shapes than this, a formula is one leading term and a constant.
 ENOUGH_SHAPES = 8
 
-_MOST_TERMS = 14
+_MOST_TERMS, _MOST_PLAIN_TERMS = 14, 8
 _PLAIN_PRICE = 7.0
 _REFINED_PRICE = 12.0
-_SWITCH_PRICE = 10.0
-_ONE_SIDED_PRICE = 1.5
+_LONGEST_CALL = 1e-4  # seconds; no BLAS takes longer to do next to nothing
 _SHORTLIST = 4  # additions tried in full at each step
 _PRECISION = 1e-4  # no clock repeats better, so no term earns its place below this error
 
@@ -37,30 +35,16 @@ class _Choice(NamedTuple):
     columns: tuple[int, ...]
 
 
-class _Menu(NamedTuple):
-    """Terms on offer, with a column of values and a price for each."""
-
-    monomials: list[Monomial]
-    values: Floats
-    prices: Floats
-
-
-class _Fit(NamedTuple):
-    columns: Indices
-    coefficients: Floats
-    fitted: Floats  # seconds at each point
-
-
 class _Search:
     """Stepwise search on one linearisation of the problem."""
 
-    def __init__(self, system: linear.System, prices: Floats, count: float) -> None:
+    def __init__(self, system: linear.System, prices: Floats, count: float, most: int) -> None:
         norms = np.linalg.norm(system.matrix, axis=0)
         self._matrix = system.matrix / np.where(norms > 0, norms, 1)
         self._target = system.target
         self._prices = prices
         self._count = count
-        self._most_terms = min(_MOST_TERMS, len(system.target) // 2)
+        self._most_terms = min(most, len(system.target) // 2)
         self._scored: dict[tuple[int, ...], _Choice] = {}
 
     def best(self, start: tuple[int, ...], *, swaps: bool) -> tuple[int, ...]:
@@ -118,20 +102,28 @@ class _Search:
 
 
 def select_terms(
-    points: Points, values: Floats, offer: Candidates, *, quick: bool
+    points: Points, values: Floats, offer: Candidates, *, builtin: bool, quick: bool
 ) -> tuple[Term, ...]:
     """The formula for these points. `values` holds each candidate's value at each of them."""
     usable = _distinguishable(values)
     if len(points) < ENOUGH_SHAPES:
-        return _terms(offer.monomials, *_simplest(points, values, offer))
+        return _terms(offer.monomials, *_simplest(points, values, offer, builtin))
     prices = np.where(usable < offer.plain, _PLAIN_PRICE, _REFINED_PRICE)
     prices[usable < offer.leading] = 0
-    plain = np.flatnonzero(usable < offer.plain)
-    menu = _Menu([offer.monomials[i] for i in usable], values[:, usable], prices)
-    fit = _searched(points, menu, plain, quick)
-    if offer.leading and (split := _split(points, menu, plain, fit, quick)):
-        menu, fit = split
-    return _terms(menu.monomials, fit.columns, fit.coefficients)
+    most = _MOST_TERMS if offer.plain < len(offer.monomials) else _MOST_PLAIN_TERMS
+    seconds, weights, values = points.seconds, points.weights, values[:, usable]
+    columns = np.flatnonzero(usable < offer.plain)
+    coefficients = linear.solve(values[:, columns], seconds, weights)
+    for _ in range(1 if quick else 2):
+        system = linear.linearised(values, seconds, weights, values[:, columns] @ coefficients)
+        search = _Search(system, prices, _effective_count(points), most)
+        found = np.array(search.best(tuple(columns.tolist()), swaps=not quick))
+        if np.array_equal(found, columns):
+            break
+        columns = found
+        start = linear.non_negative(linear.System(system.matrix[:, columns], system.target))
+        coefficients = linear.solve(values[:, columns], seconds, weights, start)
+    return _terms(offer.monomials, usable[columns], coefficients)
 
 
 def _terms(monomials: Sequence[Monomial], columns: Indices, values: Floats) -> tuple[Term, ...]:
@@ -156,61 +148,39 @@ def _effective_count(points: Points) -> float:
     return float(points.weights.sum() ** 2 / (points.weights @ points.weights))
 
 
-def _searched(points: Points, menu: _Menu, columns: Indices, quick: bool) -> _Fit:
-    """The best set of terms that a search from `columns` finds."""
-    seconds, weights, values = points.seconds, points.weights, menu.values
-    coefficients = linear.solve(values[:, columns], seconds, weights)
-    for _ in range(1 if quick else 2):
-        system = linear.linearised(values, seconds, weights, values[:, columns] @ coefficients)
-        search = _Search(system, menu.prices, _effective_count(points))
-        found = np.array(search.best(tuple(columns.tolist()), swaps=not quick))
-        if np.array_equal(found, columns):
-            break
-        columns = found
-        start = linear.non_negative(linear.System(system.matrix[:, columns], system.target))
-        coefficients = linear.solve(values[:, columns], seconds, weights, start)
-    return _Fit(columns, coefficients, linear.positive(values[:, columns] @ coefficients, seconds))
+def _simplest(
+    points: Points, values: Floats, offer: Candidates, builtin: bool
+) -> tuple[Indices, Floats]:
+    """One term that grows, and a second if there is a second shape to set it.
 
-
-def _split(
-    points: Points, menu: _Menu, plain: Indices, whole: _Fit, quick: bool
-) -> tuple[_Menu, _Fit] | None:
-    """A fit whose terms may each apply on one side of a switch, if it beats the `whole` one."""
-    system = linear.linearised(menu.values, points.seconds, points.weights, whole.fitted)
-    chosen = linear.System(system.matrix[:, whole.columns], system.target)
-    switch = find_switch(points, menu.monomials[0], chosen, system.matrix[:, plain])
-    if switch is None:
-        return None
-    sides = monomial_values([(side,) for side in switch], points.shapes)
-    one_sided = np.maximum(menu.prices, _PLAIN_PRICE) + _ONE_SIDED_PRICE
-    wider = _Menu(
-        [*menu.monomials, *((*each, side) for side in switch for each in menu.monomials)],
-        np.hstack([menu.values, *(menu.values * side[:, None] for side in sides.T)]),
-        np.concatenate([menu.prices, one_sided, one_sided]),
-    )
-    start = np.concatenate([plain, plain + 2 * len(menu.monomials)])
-    split = _searched(points, wider, start, quick)
-    before, after = (np.log(points.seconds / fit.fitted) for fit in (whole, split))
-    gain = _effective_count(points) * np.log(linear.loss(before, after) / linear.loss(after, after))
-    price = wider.prices[split.columns].sum() - menu.prices[whole.columns].sum()
-    return (wider, split) if gain > price + _SWITCH_PRICE else None
-
-
-def _simplest(points: Points, values: Floats, offer: Candidates) -> tuple[Indices, Floats]:
-    """One term that grows, and a constant if there is a second shape to set it."""
+    The second is a constant only where the quickest shape shows one. A constant fitted to large
+    shapes alone would be the prediction for every small one.
+    """
     constant = offer.monomials.index(())
-    growing = [0] if offer.leading else [i for i in range(offer.plain) if i != constant]
+    whole = [i for i in range(offer.plain) if all(f.power > 0 for f in offer.monomials[i])]
+    growing = [0] if offer.leading else [i for i in whole if i != constant]
     if len(points) <= 2 and not offer.leading:
         # Any term would pass through two points, so take the volume: each dimension once.
         growing = [max(growing, key=lambda i: _is_volume(offer, i, points), default=constant)]
-    fits = []
-    for column in growing or [constant]:
-        alone = len(points) == 1 and values[0, column] > 0
-        columns = np.unique([column] if alone else [column, constant])
+
+    def fitted(*chosen: int) -> tuple[float, Indices, Floats]:
+        columns = np.unique(chosen)
         coefficients = linear.solve(values[:, columns], points.seconds, points.weights)
         miss = np.abs(values[:, columns] @ coefficients / points.seconds - 1).mean()
-        fits.append((round(miss, 6), columns, coefficients))
-    return min(fits, key=lambda fit: fit[0])[1:]
+        return round(miss, 6), columns, coefficients
+
+    if len(points) == 1 and growing and values[0, growing[0]] > 0:
+        return fitted(growing[0])[1:]
+    fits = [fitted(column, constant) for column in growing or [constant]]
+    _, columns, coefficients = min(fits, key=lambda fit: fit[0])
+    call = float(coefficients[columns == constant][0])
+    shown = call >= points.seconds.min() / 10 and not (builtin and call > _LONGEST_CALL)
+    if shown or not offer.leading or not (values[:, 0] > 0).all():
+        return columns, coefficients
+    top = degree(offer.monomials[0])
+    lower = [i for i in whole if 0 < degree(offer.monomials[i]) < top]
+    second = max(lower, key=lambda i: degree(offer.monomials[i]), default=0)
+    return fitted(0, second)[1:]
 
 
 def _is_volume(offer: Candidates, column: int, points: Points) -> bool:

@@ -12,7 +12,7 @@ import pandas as pd
 from perfcal.fit.layout import KernelColumns
 from perfcal.fit.linear import spread
 from perfcal.fit.points import Indices, Points
-from perfcal.samples.table import shape_medians
+from perfcal.samples.table import ShapeMedians, shape_medians
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats
 from perfcal_runtime.models.schema import Conditions, Spread
@@ -20,6 +20,9 @@ from perfcal_runtime.records import MAX_SIZE
 
 # Far beyond any clock on either side, and well within what the arithmetic can take.
 _LEAST_SECONDS, _MOST_SECONDS = 1e-15, 1e12
+_FEW_SAMPLES = 9  # of one shape; the median of more is steady as it is
+_POOLED_SHAPES = 60
+_MOST_SLOWDOWN = 0.7  # logarithmic; a least time further below the median is a freak
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,8 @@ class VariantSamples:
 
     variant: dict[str, str]
     conditions: Conditions
-    points: Points  # the median of each shape
+    points: Points  # the typical time of each shape
+    medians: Floats  # of each shape's samples
     shape_of: Indices  # for each sample, its row in `points`
     singles: Floats  # each sample as the clock gave it, drift included
     noise: Spread | None
@@ -60,11 +64,35 @@ def _timings(
     # Repeats remove a shape's noise but not the model's own error, so their worth levels off.
     weights = counts / (counts + 1)
     lender = np.zeros(len(counts), dtype=np.intp)
-    points = Points(layout.dims, medians.sizes, medians.seconds, weights, lender)
+    points = Points(layout.dims, medians.sizes, _typical(medians, seconds), weights, lender)
     raw = _optional(rows, "raw_s")
     singles = np.where((raw > _LEAST_SECONDS) & (raw < _MOST_SECONDS), raw, seconds)
     noise = round_noise(seconds, shape_of, _optional(rows, "round"))
-    return VariantSamples(variant, _conditions(rows, name), points, shape_of, singles, noise)
+    conditions = _conditions(rows, name)
+    return VariantSamples(variant, conditions, points, medians.seconds, shape_of, singles, noise)
+
+
+def _typical(medians: ShapeMedians, seconds: Floats) -> Floats:
+    """Each shape's typical time, with less noise than the median of a few samples has.
+
+    Other work on a machine only ever slows a call. A time between a shape's least and its median
+    therefore shows the kernel's own cost more steadily. The slowdown from there to the median is
+    the machine's, and is pooled over shapes of like time and as many samples.
+    """
+    least = medians.seconds.copy()
+    np.minimum.at(least, medians.shape_of, seconds)
+    logs = np.log(medians.seconds)
+    slowdown = np.minimum(logs - np.log(least), _MOST_SLOWDOWN) / 2
+    steady = logs - slowdown
+    typical = medians.seconds.copy()
+    for count in range(2, _FEW_SAMPLES + 1):
+        alike = np.flatnonzero(medians.counts == count)
+        if len(alike) >= 2 * _POOLED_SHAPES:
+            pools = min(len(alike) // _POOLED_SHAPES, 12)
+            parts = np.array_split(alike[np.argsort(steady[alike])], pools)
+            knots = np.array([[np.median(steady[p]), np.median(slowdown[p])] for p in parts])
+            typical[alike] = np.exp(steady[alike] + np.interp(steady[alike], *knots.T))
+    return typical
 
 
 def _optional(rows: pd.DataFrame, column: str) -> Floats:

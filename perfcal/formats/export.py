@@ -14,6 +14,7 @@ import pandas as pd
 from perfcal.files import write_files
 from perfcal.formats.base import ExportFiles
 from perfcal.formats.code.c_header import format_header
+from perfcal.formats.code.fortran_module import format_fortran
 from perfcal.formats.code.python_module import format_module
 from perfcal.formats.folder import HEADER, Folder, require_writable
 from perfcal.formats.pastix.writing import write_pastix
@@ -22,6 +23,7 @@ from perfcal.formats.starpu.writing import write_histories
 from perfcal.samples.table import read_samples
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
+from perfcal_runtime.models.batch import unbatched
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,24 @@ def _python(model: Model, options: StarpuOptions) -> ExportFiles:
     return ExportFiles({"generated_model.py": format_module(model)})
 
 
+def _fortran(model: Model, options: StarpuOptions) -> ExportFiles:
+    return ExportFiles({"generated_model.f90": format_fortran(model)})
+
+
 def _starpu(model: Model, options: StarpuOptions) -> ExportFiles:
-    headers = _c(model, options).texts | {"perfcal_starpu.h": format_cost_header(model)}
-    histories = write_histories(model, *options)
+    single = unbatched(model)
+    headers = _c(model, options).texts | {"perfcal_starpu.h": format_cost_header(single)}
+    histories = write_histories(single, *options)
     return ExportFiles(histories.texts | headers, histories.notes)
 
 
 def _pastix(model: Model, options: StarpuOptions) -> ExportFiles:
-    return write_pastix(model, _samples(model))
+    return write_pastix(unbatched(model), _samples(model))
 
 
 EXPORTERS: Mapping[str, Callable[[Model, StarpuOptions], ExportFiles]] = {
     "c": _c,
+    "fortran": _fortran,
     "python": _python,
     "starpu": _starpu,
     "pastix": _pastix,
@@ -77,7 +85,7 @@ def export_model(
     symbols: str | Mapping[str, str] | None = None,
     force: bool = False,
 ) -> Exported:
-    """Write the model into the folder `out`, as `c`, `python`, `starpu` or `pastix`.
+    """Write the model into the folder `out`, as `c`, `fortran`, `python`, `starpu` or `pastix`.
 
     device: the one class to export of its kind, such as `cpu-blis`.
     host, tiles, symbols: for StarPU, the host in the files' names, the tile sizes to list, and

@@ -6,6 +6,7 @@ Writers hold a lock from reading what is there until their last rename. Readers 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 import warnings
@@ -43,6 +44,9 @@ MODEL, HEADER = MODEL_NAME, HEADER_NAME
 #: Samples that no entry was fitted to, kept apart so that they are never pooled with good ones.
 UNUSED = "unused_samples.csv"
 
+# Written on one line. No string can match, since JSON escapes a string's line breaks.
+_NUMBER_LIST = re.compile(r"\[\n[-+.,\de\s]+\]")
+
 Folder = str | os.PathLike[str]
 
 
@@ -76,7 +80,7 @@ def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Mo
         earlier = _read_model(folder)
         if earlier is None:
             _keep_foreign_files(folder)
-            merged, rows = file, samples[used]
+            merged, rows = msgspec.structs.replace(file, version=VERSION), samples[used]
         else:
             merged = _merge(folder, earlier, file)
             rows = read_sample_file(folder / SAMPLES, earlier.entries)
@@ -104,7 +108,8 @@ def _format_model(file: ModelFile) -> str:
             f"the new model is not valid ({error}), so nothing was written; "
             "look for an absurd size or time among the samples"
         ) from error
-    return msgspec.json.format(text, indent=1).decode() + "\n"
+    indented = msgspec.json.format(text, indent=1).decode()
+    return _NUMBER_LIST.sub(lambda match: "".join(match[0].split()), indented) + "\n"
 
 
 def _read_model(folder: Path) -> ModelFile | None:

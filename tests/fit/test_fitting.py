@@ -46,13 +46,63 @@ def test_padding_is_found():
     assert errors(model, padded, UNSEEN).max() < 0.03
 
 
-def test_a_change_of_algorithm_is_found():
+def test_trees_follow_a_change_of_algorithm_and_fade_outside_the_range():
     def switching(m, n, k):
-        return gemm_law(m, n, k) + (m * n * k > 10**6) * 2e-9 * (m + n) * k
+        return gemm_law(m, n, k) * np.where(m * n * k > 10**6, 1.4, 1) * (1 + 0.2 * (n % 8 > 0))
 
-    model = fitted(timed(switching, random_shapes(120)))
-    assert "[m*n*k>1000000]" in describe(model.file.entries[0])
-    assert errors(model, switching, UNSEEN).max() < 0.05
+    model = fitted(timed(switching, random_shapes(1500)))
+    (entry,) = model.file.entries
+    assert len(entry.terms) <= 8
+    assert np.quantile(errors(model, switching, UNSEEN), 0.9) < 0.04
+    far = dict.fromkeys("mnk", 10**7)
+    bare = model_of(msgspec.structs.replace(entry, boosting=None))
+    assert model.predict("dgemm", **far) == pytest.approx(bare.predict("dgemm", **far), rel=1e-3)
+    singly = [model.predict("dgemm", m=m, n=33, k=2000) for m in range(1, 50)]
+    assert singly == pytest.approx(model.predict("dgemm", m=np.arange(1, 50), n=33, k=2000))
+
+
+def test_short_and_long_calls_each_have_their_interval():
+    def noisy(shapes, seed):
+        samples = timed(gemm_law, shapes, noise=0, rounds=3)
+        deviation = np.where(samples.time_s < 1e-5, 0.2, 0.02)
+        return samples.assign(time_s=samples.time_s * np.random.default_rng(seed).lognormal(0, deviation))
+
+    model = fitted(noisy(random_shapes(3000), 0))
+    fresh = noisy(random_shapes(3000, seed=1), 1)
+    found = model.estimate("dgemm", m=fresh.m, n=fresh.n, k=fresh.k)
+    inside = fresh.time_s.between(found.low, found.high)
+    assert 0.85 <= inside[found.seconds < 1e-5].mean() <= 0.95
+    assert 0.85 <= inside[found.seconds > 1e-3].mean() <= 0.95
+
+
+def test_work_that_is_shared_out_needs_no_hint():
+    def shared(n, p):
+        return 1e-9 * n * n / p + 2e-6 * p + 1e-5
+
+    shapes = random_shapes(60, dims="n", high=4096) | {"p": 1 + np.arange(60) % 16}
+    model = fitted(timed(shared, shapes, kernel="own"))
+    assert "n^2/p" in describe(model.file.entries[0])
+    assert errors(model, shared, {"n": np.array([3000, 20000]), "p": 7}, "own").max() < 0.05
+
+
+def test_large_tiles_alone_give_no_constant():
+    tiles = dict.fromkeys("mnk", np.array([960, 1920, 2880]))
+    model = fitted(timed(lambda m, n, k: 5e-11 * m * n * k + 5e-3, tiles, noise=0))
+    assert model.predict("dgemm", m=8, n=8, k=8) < 1e-5
+
+
+def test_one_batch_size_is_shared_among_its_products():
+    samples = timed(lambda **dims: 32 * gemm_law(**dims), random_shapes(40), batch=32)
+    found = fitted(samples).estimate("dgemm", m=300, n=200, k=100)
+    assert found.seconds == pytest.approx(gemm_law(300, 200, 100), rel=0.05)
+    assert found.extrapolated
+
+
+def test_each_number_type_has_its_own_peak():
+    shapes = random_shapes(9, low=1000, high=9000)
+    fast = timed(lambda m, n, k: 2 * m * n * k / 7e14, shapes, kernel="sgemm", device="cuda")
+    assert "too high for fp32" in fit_entries(fast)[0].warnings[0]
+    assert not fit_entries(fast.assign(dtype="bf16"))[0].warnings
 
 
 def test_outliers_do_not_bend_the_model():

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,9 +15,11 @@ from perfcal.fit.classic import fit_classic
 from perfcal.formats.code.functions import OPERATIONS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Correction, Exact, Factor, Term
+from perfcal_runtime.models.batch import unbatched
+from perfcal_runtime.models.schema import Band, Boosting, Correction, Exact, Factor, Feature, Term, Tree
 from support.c_programs import evaluate
 from support.made_up import GEMM, calibration, entry, model_file, samples
+from support.timings import fitted, gemm_law, model_of, random_shapes, timed
 
 INCLUDE = '#include "generated_model.h"\n#include "generated_model.h"'
 SHAPES = [(64, 64, 64), (17, 333, 9), (0, 5, 5), (1, 1, 1), (150000, 128, 128), (2**40, 3, 1000)]
@@ -48,6 +51,21 @@ def rich_entry(**fields):
         *(term(1e-6 + 1e-7 * i, ("mn", op, 100, 1)) for i, op in enumerate(OPERATIONS)),
     )
     exact = (Exact(shape=(64, 64, 64), seconds=0.25, deviation=0.05),)
+    features = (
+        Feature(factors=term(1, ("m", "edge", 12, 1)).factors),
+        Feature(factors=term(1, ("n", "size", 1, 1), ("k", "size", 1, -1)).factors),
+        Feature(coefficient=1 / 16, factors=term(1, ("m", "pad", 16, 1)).factors, wave=6),
+    )
+    trees = tuple(
+        Tree(
+            features=tuple(rng.permutation(3).tolist()),
+            thresholds=tuple(rng.uniform(0, 2, 3).tolist()),
+            leaves=tuple(rng.integers(-500, 500, 8).tolist()),
+        )
+        for _ in range(40)
+    )
+    fields["boosting"] = Boosting(features=features, trees=trees, unit=1e-4)
+    fields["bands"] = (Band(start=0, interval=(0.5, 2)), Band(start=1e-3, interval=(0.9, 1.2)))
     return entry(terms=terms, corrections=tuple(corrections), exact=exact, **fields)
 
 
@@ -78,14 +96,86 @@ def test_the_header_compiles_strictly_and_agrees_with_python(machine, language):
     }
     expected["perfcal_dtrsm_cpu(100, 30)"] = machine.predict("dtrsm", m=100, n=30)
     expected["perfcal_transfer_host_cuda0(1e6)"] = 1e-5 + 1e6 / 1e10
-    expected["PERFCAL_HAS_GPU"] = 1
+    expected["PERFCAL_HAS_GPU"] = expected["PERFCAL_HAS_DGEMM_NN_CPU"] = 1
+    expected["PERFCAL_HAS_DGEMM_CPU"] = expected["perfcal_dgemm_cpu_in_range(8, 9, 1024)"] = 1
+    expected["perfcal_dgemm_nt_cpu_in_range(8, 9, 1025)"] = 0
+    bare = model_of(msgspec.structs.replace(rich_entry(), corrections=(), boosting=None))
+    expected["perfcal_dgemm_cpu_poly(17, 333, 9)"] = bare.predict("dgemm", m=17, n=333, k=9)
     found = evaluate(machine.folder, INCLUDE, expected, language)
     np.testing.assert_allclose(found, list(expected.values()), rtol=1e-9)
 
 
+def in_fortran(folder, expressions):
+    prints = "".join(f"print '(es26.17e3)', &\n{each}\n" for each in expressions)
+    (folder / "main.f90").write_text(f"program main\nuse perfcal_model\n{prints}end program\n")
+    command = ["gfortran", "-std=f2008", "-Wall", "-Werror", "generated_model.f90", "main.f90"]
+    built = subprocess.run(command, cwd=folder, text=True, capture_output=True)
+    assert built.returncode == 0, built.stderr
+    return [float(line) for line in subprocess.check_output([folder / "a.out"], text=True).split()]
+
+
+def test_the_fortran_module_compiles_strictly_and_agrees_with_python(machine, tmp_path):
+    export_model(machine, format="fortran", out=tmp_path / "f")
+    expected = {
+        f"perfcal_dgemm_nt_cpu({m}d0, {n}d0, {k}d0)": machine.predict("dgemm", m=m, n=n, k=k)
+        for m, n, k in SHAPES
+    }
+    expected["perfcal_dtrsm_cpu(1d2, 3d1)"] = machine.predict("dtrsm", m=100, n=30)
+    expected["merge(1d0, 0d0, perfcal_dtrsm_cpu_in_range(1d2, 3d0))"] = 0
+    expected["perfcal_transfer_host_cuda0(1d6)"] = 1e-5 + 1e6 / 1e10
+    found = in_fortran(tmp_path / "f", expected)
+    np.testing.assert_allclose(found, list(expected.values()), rtol=1e-9)
+
+
+def test_batches_and_number_types_reach_every_export(tmp_path):
+    def law(m, n, k, batch):
+        return batch * gemm_law(m, n, k) * (1 + 0.3 * (m > 100))
+
+    shapes = random_shapes(300) | {"batch": np.arange(300) % 4 + 1}
+    single = timed(law, shapes, kernel="sgemm", rounds=1)
+    half = single.assign(dtype="fp16", time_s=single.time_s / 8)
+    entries = fitted(pd.concat([half, half, single])).file.entries
+    model = Model(model_file([*entries, entry()]))
+    call = {"m": 200, "n": 90, "k": 64}
+    one, three = (model.predict("sgemm", **call, **more) for more in ({}, {"batch": 3}))
+    fp16 = model.predict("sgemm", **call, dtype="FP16")
+    assert [one, three / 3, fp16 * 8] == pytest.approx([law(**call, batch=1)] * 3, rel=0.1)
+    repeated = model.estimate("dgemm", **call, batch=5)
+    assert repeated.seconds == pytest.approx(5 * model.predict("dgemm", **call))
+    assert repeated.extrapolated
+    assert unbatched(model).predict("sgemm", **call) == pytest.approx(one)
+    for format in ("c", "fortran", "python", "starpu", "pastix"):
+        export_model(model, format=format, out=tmp_path, tiles=[64] if format == "starpu" else ())
+    calls = ["perfcal_sgemm_cpu(200, 90, 64)", "perfcal_sgemm_cpu_batched(200, 90, 64, 3)"]
+    calls.append("perfcal_sgemm_fp16_cpu(200, 90, 64)")
+    assert evaluate(tmp_path, INCLUDE, calls) == pytest.approx([one, three, fp16], rel=1e-9)
+    in_double = [re.sub(r"(\d)([,)])", r"\1d0\2", each) for each in calls]
+    assert in_fortran(tmp_path, in_double) == pytest.approx([one, three, fp16], rel=1e-9)
+    assert evaluate(tmp_path, INCLUDE, ["GEMM_CPU_A"]) == pytest.approx([6e-5], rel=0.3)
+    module = runpy.run_path(str(tmp_path / "generated_model.py"))
+    for kernel, more in [
+        ("sgemm", {"dtype": "fp32"}),
+        ("sgemm", {"batch": 3, "dtype": "fp16"}),
+        ("sgemm", {"dtype": "fp8"}),
+        ("dgemm", {"batch": 5}),
+    ]:
+        expected = tuple(model.estimate(kernel, **call, **more))
+        assert module["estimate"](kernel, **call, **more) == pytest.approx(expected)
+
+
+def test_a_flag_of_numbers_is_priced_as_itself(tmp_path):
+    entries = [entry("fft", variant={"radix": str(r)}, fixed=float(r)) for r in (1, 2, 4)]
+    model = Model(model_file(entries))
+    module = runpy.run_path(str(*export_model(model, format="python", out=tmp_path).files))
+    for radix in (1, "2", 4, 4.0):
+        for predict in (model.predict, module["predict"]):
+            assert predict("fft", n=8, radix=radix) == pytest.approx(float(radix))
+    assert model_of(entries[0]).estimate("fft", n=8, radix=4).extrapolated
+
+
 def test_the_header_defines_only_the_classic_names_and_our_own(machine):
     header = (machine.folder / "generated_model.h").read_text()
-    names = re.findall(r"^(?:#define|static inline double) (\w+)", header, re.MULTILINE)
+    names = re.findall(r"^(?:#define|static inline \w+) (\w+)", header, re.MULTILINE)
     classic = [f"GEMM_{kind}_{letter}" for kind in ("CPU", "GPU") for letter in "ABCDEF"]
     classic += [f"TRSM_{kind}_{letter}" for kind in ("GPU", "CPU") for letter in "ABC"]
     assert [name for name in names if not name.lower().startswith("perfcal_")] == classic
@@ -133,6 +223,8 @@ def test_hostile_and_colliding_names_stay_text(tmp_path):
     for language in ("c", "c++"):
         found = evaluate(tmp_path, f"#define I 1\n{INCLUDE}", calls, language)
         assert found == pytest.approx([2e-6, 3e-6, 7])
+    export_model(model, format="fortran", out=tmp_path)
+    assert in_fortran(tmp_path, ["perfcal_a_b_cpu_2(0d0)"]) == pytest.approx([3e-6])
     module = runpy.run_path(str(*export_model(model, format="python", out=tmp_path).files))
     for each in entries:
         sizes = dict.fromkeys(each.dims, 9)
@@ -155,7 +247,7 @@ def test_classic_macros_are_microseconds_fitted_to_the_single_precision_samples(
 def test_the_trsm_macros_state_their_error_and_point_to_the_function(machine):
     header = " ".join((machine.folder / "generated_model.h").read_text().split("\n * "))
     comment = re.search(r"/\* (dtrsm on cpu.*)\*/\n#define TRSM_CPU_A", header)[1]
-    assert re.search(r"the samples.*median \d+\.\d%.*wrong dimension.*perfcal_dtrsm_cpu", comment)
+    assert re.search(r"the samples.*median \d+\.\d%.*wrong dimension.*perfcal_dtrsm_rltn_cpu", comment)
 
 
 def test_without_samples_the_macros_follow_the_predictions_and_say_so():

@@ -13,7 +13,7 @@ perfcal export calibrations/mybox --format starpu --tiles 320,960 --out sampling
 def command(
     model: options.ModelArgument,
     format: Annotated[
-        str, typer.Option("--format", metavar="c|python|starpu|pastix", help="What to write.")
+        str, typer.Option("--format", metavar="c|fortran|python|starpu|pastix", help="What to write.")
     ],
     out: options.Out,
     device: Annotated[
@@ -36,7 +36,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Write a model as a C header, a Python module, or files for StarPU or PaStiX."""
+    """Write a model as a C header, a Fortran or Python module, or files for StarPU or PaStiX."""
     from perfcal.formats.export import export_model
 
     own = options.split_list(symbols) if symbols and "=" in symbols else None

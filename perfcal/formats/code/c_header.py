@@ -7,22 +7,20 @@ from string import ascii_uppercase
 import pandas as pd
 
 from perfcal.fit.classic import ClassicFit, fit_classic
-from perfcal.formats.code.functions import Function, Syntax, lay_out, render
+from perfcal.formats.code.functions import BLAS_DIMS, Function, Syntax, lay_out, render
 from perfcal.formats.code.names import Names, c_comment, plain
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.schema import Entry
-
-# Any other name might be a keyword, or a macro of the including code or of its headers.
-_BLAS_DIMS = ("m", "n", "k", "l", "ib")
+from perfcal_runtime.models.schema import Entry, Key
 
 C = Syntax(
-    keeps=_BLAS_DIMS.__contains__,
-    table="static const double {name}[] = {{\n{values}\n}};",
+    keeps=BLAS_DIMS.__contains__,
     vector="const double {name}[] = {{{values}}};",
     declare="double {name} = {value};",
     assign="{name} = {value};",
     return_if="if ({condition}) return {value};",
     result="return {value};",
+    conjunction=" && ",
+    truth="1",
 )
 
 
@@ -44,12 +42,19 @@ def format_header(model: Model, samples: pd.DataFrame) -> str:
         },
         groups=[_macros(fit, functions) for fit in fits],
         functions=functions,
+        present=_presence_macros(functions),
     )
 
 
+def _presence_macros(functions: list[Function]) -> list[str]:
+    names = [name for each in functions for name in (each.name, each.alias) if name]
+    macros = ("PERFCAL_HAS_" + name.removeprefix("perfcal_").upper() for name in names)
+    return [macro for macro in dict.fromkeys(macros) if macro != "PERFCAL_HAS_GPU"]
+
+
 def function_of(entry: Entry, functions: list[Function]) -> str:
-    """The shortest name of the entry's function."""
-    return next(each.alias or each.name for each in functions if each.entry is entry)
+    """The name of the entry's function, with its flags."""
+    return next(f.name for f in functions if f.entry and Key.of(f.entry) == Key.of(entry))
 
 
 def _macros(fit: ClassicFit, functions: list[Function]) -> str:

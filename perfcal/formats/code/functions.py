@@ -1,59 +1,86 @@
 """Each entry and link of a model as a function, in whichever language `Syntax` spells.
 
 The statements follow `perfcal_runtime.models.formula` step by step: a recorded shape, an empty
-call, the polynomial, its corrections, the floor. They call only the helpers named in `HELPERS`,
+call, the polynomial, its corrections and trees, the floor. They call only the helpers named in `HELPERS`,
 which the template of each language defines.
 """
 
 from __future__ import annotations
 
 import re
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import get_args, get_type_hints
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, get_args, get_type_hints
 
 import jinja2
 
 from perfcal.formats.code.names import Names, describe_variant, variant_suffix, word
 from perfcal.units import format_fraction
 from perfcal_runtime.models import Model
+from perfcal_runtime.models.batch import is_batched
 from perfcal_runtime.models.formula import SWITCHES, call_seconds, extents
-from perfcal_runtime.models.schema import Correction, Entry, Factor, Link, Term
+from perfcal_runtime.models.schema import BATCH, Boosting, Correction, Entry, Factor, Feature, Link, Range, Term
 
 OPERATIONS = get_args(get_type_hints(Factor)["op"])
-HELPERS = (*OPERATIONS, "min", "max", "fade", "factor", "lookup")
-_LOCALS = ("seconds", "shape", "recorded", "point", "centres")
+HELPERS = (*OPERATIONS, "min", "max", "fade", "factor", "lookup", "wave", "trees")
+_LOCALS = ("seconds", "shape", "recorded", "point", "centres", "result", "model")
+_TREE_LOCALS = ("features", "tested", "limits", "leaves")
+_SECONDS, _ONE = "perfcal_seconds", "1.0"
+#: Any other name might be a keyword, or a macro of the including code or of its headers.
+BLAS_DIMS = ("m", "n", "k", "l", "ib")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Syntax:
-    """What differs between languages. The strings are for `str.format`."""
+    """What differs between languages. The strings with fields are for `str.format`."""
 
     keeps: Callable[[str], bool]  # whether a dimension's name is safe as a parameter's
-    table: str  # name, values: constants
     vector: str  # name, values: computed in each call
     declare: str  # name, value
     assign: str  # name, value
     return_if: str  # condition, value
     result: str  # value
+    conjunction: str
+    truth: str
+    longest_name: int = 1000
+    ignores_case: bool = False
+
+
+class Table(NamedTuple):
+    """An array of constants."""
+
+    name: str
+    values: Sequence[float]
+    whole: bool = False
+
+    @property
+    def lines(self) -> list[str]:
+        texts, count = list(map(repr, self.values)), 16 if self.whole else 6
+        return [",".join(texts[at : at + count]) + "," for at in range(0, len(texts), count)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Function:
-    """A function that returns seconds."""
+    """A function that returns seconds or, if it `is_test`, true or false."""
 
     name: str
     parameters: tuple[str, ...]
     remarks: tuple[str, ...]
-    body: tuple[str, ...]
-    entry: Entry | None = None
+    statements: Sequence[str]
+    tables: Sequence[Table] = ()
+    variables: Mapping[str, int] = field(default_factory=dict)  # lengths; 0 for a number
+    entry: Entry | None = None  # set for the function that is an entry's whole model
     alias: str | None = None  # the name without flags, which the main variant also has
+    is_test: bool = False
+
+    @property
+    def body(self) -> list[str]:
+        return [line for statement in self.statements for line in statement.split("\n")]
 
     @property
     def unused(self) -> list[str]:
-        """The parameters that the time does not depend on."""
-        mentioned = set(re.findall(r"\w+", " ".join(self.body)))
+        """The parameters that the result does not depend on."""
+        mentioned = set(re.findall(r"\w+", " ".join(self.statements)))
         return [name for name in self.parameters if name not in mentioned]
 
 
@@ -70,21 +97,23 @@ def render(template: str, **values: object) -> str:
 
 
 def lay_out(model: Model, syntax: Syntax) -> list[Function]:
-    """A function for each entry, then one for each link. Names are the same in each language."""
-    names = Names(f"perfcal_{name}" for name in (*HELPERS, *_LOCALS))
+    """The functions of each entry, then one for each link."""
+    taken = [f"perfcal_{name}" for name in (*HELPERS, *_LOCALS, *_TREE_LOCALS)]
+    names = Names(taken, longest=syntax.longest_name, ignores_case=syntax.ignores_case)
     # Plain names are claimed first, so that no variant takes one that a kernel needs.
     mains = {}
     for kernel, device in dict.fromkeys((e.kernel, e.device) for e in model.file.entries):
         if cost := model.find(kernel, device, {}):
             mains[id(cost.entry)] = names.claim(kernel, device)
-    functions = []
+    named = []
     for entry in model.file.entries:
         alias, suffix = mains.get(id(entry)), variant_suffix(entry)
         if alias and not word(suffix):
             name, alias = alias, None
         else:
             name = names.claim(entry.kernel, suffix, entry.device)
-        functions.append(_entry_function(entry, name, alias, syntax))
+        named.append((entry, name, alias))
+    functions = [f for each in named for f in _entry_functions(*each, names, syntax)]
     return functions + [_link_function(link, names, syntax) for link in model.file.links]
 
 
@@ -96,22 +125,45 @@ def _link_function(link: Link, names: Names, syntax: Syntax) -> Function:
         remarks=(
             f"A copy from {link.source} to {link.target}{'' if link.pinned else ', not pinned'}.",
         ),
-        body=(syntax.result.format(value=f"{link.latency!r} + bytes / {link.bandwidth!r}"),),
+        statements=(syntax.result.format(value=f"{link.latency!r} + bytes / {link.bandwidth!r}"),),
     )
 
 
-def _entry_function(entry: Entry, name: str, alias: str | None, syntax: Syntax) -> Function:
-    own = Names()
-    parameters = {dim: dim if syntax.keeps(dim) else own.claim("dim", dim) for dim in entry.dims}
-    statements = _statements(entry, parameters, syntax)
-    return Function(
-        name=name,
-        alias=alias,
-        entry=entry,
-        parameters=tuple(parameters.values()),
-        remarks=tuple(_remarks(entry)),
-        body=tuple(line for statement in statements for line in statement.split("\n")),
-    )
+def _entry_functions(
+    entry: Entry, name: str, alias: str | None, names: Names, syntax: Syntax
+) -> Iterator[Function]:
+    """The whole model, its polynomial and the test of its range. These take no batch."""
+    own = Names(longest=syntax.longest_name, ignores_case=syntax.ignores_case)
+    sizes = {dim: dim if syntax.keeps(dim) else own.claim("dim", dim) for dim in entry.dims}
+    whole = _Body(entry, sizes, syntax).model()
+
+    def function(suffix: str, body: _Body, *remarks: str) -> Function:
+        def suffixed(base: str) -> str:
+            return names.claim(base.removeprefix("perfcal_"), suffix) if suffix else base
+
+        return Function(
+            name=suffixed(name),
+            alias=alias and suffixed(alias),
+            entry=entry if body is whole else None,
+            parameters=tuple(size for size in body.sizes.values() if size != _ONE),
+            remarks=remarks,
+            statements=body.statements,
+            tables=body.tables,
+            variables=body.variables,
+            is_test=suffix == "in_range",
+        )
+
+    if is_batched(entry):
+        batched = function("batched", whole, *_remarks(entry))
+        yield batched
+        sizes = sizes | {BATCH: _ONE}
+        single = _Body(entry, sizes, syntax).result(f"{batched.name}({', '.join(sizes.values())})")
+        yield function("", single, "One product.")
+    else:
+        yield function("", whole, *_remarks(entry))
+    yield function("poly", _Body(entry, sizes, syntax).polynomial(), "The polynomial alone.")
+    test = _Body(entry, sizes, syntax).range_test()
+    yield function("in_range", test, "Whether every size lies in the measured range.")
 
 
 def _remarks(entry: Entry) -> Iterator[str]:
@@ -126,46 +178,111 @@ def _remarks(entry: Entry) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in entry.warnings)
 
 
-def _statements(entry: Entry, names: Mapping[str, str], syntax: Syntax) -> Iterator[str]:
-    seconds = "perfcal_seconds"
-    if entry.exact and not entry.dims:
-        yield syntax.result.format(value=repr(entry.exact[-1].seconds))
-        return
-    if entry.exact:
-        rows = {each.shape: (*each.shape, each.seconds) for each in entry.exact}
-        yield syntax.table.format(name="perfcal_recorded", values=_rows(rows.values()))
-        yield syntax.vector.format(name="perfcal_shape", values=", ".join(names.values()))
-        lookup = f"perfcal_lookup(perfcal_shape, {len(names)}, perfcal_recorded, {len(rows)})"
-        yield syntax.declare.format(name=seconds, value=lookup)
-        yield syntax.return_if.format(condition=f"{seconds} > 0", value=seconds)
-    if sizes := [names[dim] for dim in extents(entry)]:
-        empty = f"{_smallest(sizes)} <= 0"
-        yield syntax.return_if.format(condition=empty, value=repr(call_seconds(entry)))
-    polynomial = "\n    + ".join(_term(term, names) for term in entry.terms) or "0.0"
-    store = syntax.assign if entry.exact else syntax.declare
-    yield store.format(name=seconds, value=f"(\n    {polynomial}\n)")
-    for index, correction in enumerate(entry.corrections):
-        yield from _correction(correction, str(index or ""), names, syntax)
-    yield syntax.result.format(value=f"perfcal_max({seconds}, {entry.floor!r})")
+class _Body:
+    """The statements of one function. `sizes` holds the expression for each dimension."""
+
+    def __init__(self, entry: Entry, sizes: Mapping[str, str], syntax: Syntax) -> None:
+        self.sizes = sizes
+        self.statements: list[str] = []
+        self.tables: list[Table] = []
+        self.variables: dict[str, int] = {}
+        self._entry = entry
+        self._syntax = syntax
+
+    def result(self, value: str) -> _Body:
+        self.statements.append(self._syntax.result.format(value=value))
+        return self
+
+    def model(self) -> _Body:
+        entry = self._entry
+        if entry.exact and not entry.dims:
+            return self.result(_real(entry.exact[-1].seconds))
+        if entry.exact:
+            self._look_up()
+        self._add_terms()
+        for index, correction in enumerate(entry.corrections):
+            self._correct(correction, str(index or ""))
+        if entry.boosting:
+            self._boost(entry.boosting)
+        return self.result(f"perfcal_max({_SECONDS}, {_real(entry.floor)})")
+
+    def polynomial(self) -> _Body:
+        self._add_terms()
+        return self.result(f"perfcal_max({_SECONDS}, {_real(self._entry.floor)})")
+
+    def range_test(self) -> _Body:
+        tests = [
+            f"{self.sizes[dim]} {relation} {_real(end)}"
+            for dim, ends in self._entry.range.items()
+            for relation, end in zip((">=", "<="), ends, strict=True)
+        ]
+        return self.result(self._syntax.conjunction.join(tests) or self._syntax.truth)
+
+    def _store(self, value: str) -> None:
+        form = self._syntax.assign if _SECONDS in self.variables else self._syntax.declare
+        self.variables[_SECONDS] = 0
+        self.statements.append(form.format(name=_SECONDS, value=value))
+
+    def _vector(self, name: str, values: Sequence[str]) -> None:
+        self.variables[name] = len(values)
+        self.statements.append(self._syntax.vector.format(name=name, values=",\n    ".join(values)))
+
+    def _return_if(self, condition: str, value: str) -> None:
+        self.statements.append(self._syntax.return_if.format(condition=condition, value=value))
+
+    def _look_up(self) -> None:
+        rows = {each.shape: (*each.shape, each.seconds) for each in self._entry.exact}
+        self.tables.append(Table("perfcal_recorded", [float(x) for r in rows.values() for x in r]))
+        self._vector("perfcal_shape", list(self.sizes.values()))
+        self._store(
+            f"perfcal_lookup(perfcal_shape, {len(self.sizes)}, perfcal_recorded, {len(rows)})"
+        )
+        self._return_if(f"{_SECONDS} > 0", _SECONDS)
+
+    def _add_terms(self) -> None:
+        entry = self._entry
+        if sizes := [self.sizes[dim] for dim in extents(entry)]:
+            self._return_if(f"{_smallest(sizes)} <= 0", _real(call_seconds(entry)))
+        terms = "\n    + ".join(_term(term, self.sizes) for term in entry.terms) or "0.0"
+        self._store(f"(\n    {terms.replace('+ -', '- ')}\n)")
+
+    def _fade(self, bounds: Range) -> str:
+        fades = [
+            f"perfcal_fade({self.sizes[dim]}, {_real(low)}, {_real(high)})"
+            for dim, (low, high) in bounds.items()
+        ]
+        return _smallest(fades or [_ONE])
+
+    def _correct(self, correction: Correction, tag: str) -> None:
+        point, centres = f"perfcal_point{tag}", f"perfcal_centres{tag}"
+        pairs = zip(correction.centres, correction.weights, strict=True)
+        self.tables.append(Table(centres, [float(x) for at, w in pairs for x in (*at, w)]))
+        self._vector(point, [_term(feature, self.sizes) for feature in correction.features])
+        layout = f"{len(correction.features)}, {centres}, {len(correction.centres)}"
+        fade = self._fade(correction.range)
+        self._store(f"{_SECONDS} * perfcal_factor({point}, {layout},\n    {fade})")
+
+    def _boost(self, boosting: Boosting) -> None:
+        trees = boosting.trees
+        self.tables += [
+            Table("perfcal_tested", [x for tree in trees for x in tree.features], whole=True),
+            Table("perfcal_limits", [float(x) for tree in trees for x in tree.thresholds]),
+            Table("perfcal_leaves", [x for tree in trees for x in tree.leaves], whole=True),
+        ]
+        self._vector("perfcal_features", [_feature(f, self.sizes) for f in boosting.features])
+        arrays = ", ".join(f"perfcal_{name}" for name in _TREE_LOCALS)
+        unit = f"{_real(boosting.unit)} * {self._fade(self._entry.range)}"
+        layout = f"{len(trees)}, {len(trees[0].features)}"
+        self._store(f"{_SECONDS} * perfcal_trees({arrays},\n    {layout}, {unit})")
 
 
-def _correction(
-    correction: Correction, tag: str, names: Mapping[str, str], syntax: Syntax
-) -> Iterator[str]:
-    point, centres = f"perfcal_point{tag}", f"perfcal_centres{tag}"
-    pairs = zip(correction.centres, correction.weights, strict=True)
-    yield syntax.table.format(name=centres, values=_rows((*at, weight) for at, weight in pairs))
-    features = ",\n    ".join(_term(feature, names) for feature in correction.features)
-    yield syntax.vector.format(name=point, values=features)
-    fades = [f"perfcal_fade({names[d]}, {lo}, {hi})" for d, (lo, hi) in correction.range.items()]
-    sizes = f"{len(correction.features)}, {centres}, {len(correction.centres)}"
-    factor = f"perfcal_factor({point}, {sizes},\n    {_smallest(fades or ['1.0'])})"
-    yield syntax.assign.format(name="perfcal_seconds", value=f"perfcal_seconds * {factor}")
+def _real(number: float) -> str:
+    return repr(float(number))
 
 
-def _rows(rows: Iterable[Sequence[float]]) -> str:
-    lines = (", ".join(repr(float(value)) for value in row) + "," for row in rows)
-    return "\n".join(textwrap.fill(line, 92, initial_indent="    ") for line in lines)
+def _feature(feature: Feature, names: Mapping[str, str]) -> str:
+    value = _term(feature, names)
+    return f"perfcal_wave({value}, {_real(feature.wave)})" if feature.wave else value
 
 
 def _smallest(values: Sequence[str]) -> str:
@@ -173,7 +290,7 @@ def _smallest(values: Sequence[str]) -> str:
     return f"perfcal_min({first}, {_smallest(rest)})" if rest else first
 
 
-def _term(term: Term, names: Mapping[str, str]) -> str:
+def _term(term: Term | Feature, names: Mapping[str, str]) -> str:
     return repr(float(term.coefficient)) + "".join(_factor(each, names) for each in term.factors)
 
 
@@ -183,5 +300,5 @@ def _factor(factor: Factor, names: Mapping[str, str]) -> str:
     if factor.op == "log":
         value = f"perfcal_log({value})"
     elif factor.op != "size":
-        value = f"perfcal_{factor.op}({value}, {factor.block})"
+        value = f"perfcal_{factor.op}({value}, {_real(factor.block)})"
     return f" {'*' if factor.power > 0 else '/'} {value}" * abs(factor.power)

@@ -19,15 +19,20 @@ def word(text: str) -> str:
 class Names:
     """Hands out identifiers that start with `perfcal_` and differ from each other."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
+    def __init__(
+        self, taken: Iterable[str] = (), *, longest: int = 1000, ignores_case: bool = False
+    ) -> None:
         self._taken = set(taken)
+        self._longest = longest
+        self._ignores_case = ignores_case
 
     def claim(self, *parts: str) -> str:
-        name = wanted = "_".join(filter(None, ["perfcal", *map(word, parts)]))
-        number = 1
+        wanted = "_".join(filter(None, ["perfcal", *map(word, parts)]))
+        wanted = wanted.lower() if self._ignores_case else wanted
+        name, number = wanted[: self._longest], 1
         while name in self._taken:
             number += 1
-            name = f"{wanted}_{number}"
+            name = f"{wanted[: self._longest - len(str(number)) - 1]}_{number}"
         self._taken.add(name)
         return name
 

@@ -13,10 +13,11 @@ from perfcal.formats.code.functions import Function, Syntax, lay_out, render
 from perfcal.formats.code.names import wrapped
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.model import STAND_IN_WIDENING, WIDENING_POWER, Cost, builtin_flags
-from perfcal_runtime.models.schema import Entry
+from perfcal_runtime.models.model import STAND_IN_WIDENING, WIDENING_POWER, Cost, builtin_flags, takes_batch
+from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Entry
 
 _MAX_CHOICES = 1024  # combinations of flags; past that, only measured ones are listed
+_EMPTY_IS_A_VALUE = (IMPLEMENTATION_FLAG, TYPE_FLAG)
 
 
 def _is_safe(name: str) -> bool:
@@ -26,12 +27,13 @@ def _is_safe(name: str) -> bool:
 
 PYTHON = Syntax(
     keeps=_is_safe,
-    table="{name} = (\n{values}\n)",
     vector="{name} = [{values}]",
     declare="{name} = {value}",
     assign="{name} = {value}",
     return_if="if {condition}:\n    return {value}",
     result="return {value}",
+    conjunction=" and ",
+    truth="True",
 )
 
 
@@ -53,6 +55,7 @@ def format_module(model: Model) -> str:
         functions=functions,
         spreads={each.name: _spread(each.entry) for each in functions if each.entry},
         kernels=[_kernel(model, key, functions) for key in keys],
+        batched=sorted({kernel for kernel, _ in keys if takes_batch(kernel)}),
         widening_power=WIDENING_POWER,
         stand_in_widening=STAND_IN_WIDENING,
     )
@@ -63,7 +66,8 @@ def _spread(entry: Entry) -> object:
     for exact in entry.exact:
         seconds, low, high, _ = cost.estimate(dict(zip(entry.dims, exact.shape, strict=True)))
         recorded[exact.shape] = (low / seconds, high / seconds)
-    return tuple(entry.range[dim] for dim in entry.dims), entry.interval, recorded
+    bands = [(band.start, band.interval) for band in entry.bands] or [(0, entry.interval)]
+    return tuple(entry.range[dim] for dim in entry.dims), bands, recorded
 
 
 def _kernel(model: Model, key: tuple[str, str], functions: Sequence[Function]) -> _VariantTable:
@@ -76,7 +80,7 @@ def _kernel(model: Model, key: tuple[str, str], functions: Sequence[Function]) -
     choices = []
     for values in _variants(key[0], defaults, entries):
         given = zip(flags, values, strict=True)
-        cost = model.find(*key, {f: v for f, v in given if v or f == IMPLEMENTATION_FLAG})
+        cost = model.find(*key, {f: v for f, v in given if v or f in _EMPTY_IS_A_VALUE})
         assert cost is not None
         name = next(each.name for each in own if each.entry is cost.entry)
         choices.append((values, name, call_dims(cost), cost.stands_in))
@@ -87,8 +91,9 @@ def _variants(
     kernel: str, defaults: dict[str, str], entries: Sequence[Entry]
 ) -> Iterator[tuple[str, ...]]:
     measured = [tuple(e.variant.get(f, main) for f, main in defaults.items()) for e in entries]
+    known = {TYPE_FLAG: ("", *NUMBER_TYPES) if takes_batch(kernel) else (), **builtin_flags(kernel)}
     allowed = [
-        dict.fromkeys([main, *builtin_flags(kernel).get(flag, ()), *(m[i] for m in measured)])
+        dict.fromkeys([main, *known.get(flag, ()), *(m[i] for m in measured)])
         for i, (flag, main) in enumerate(defaults.items())
     ]
     few = math.prod(map(len, allowed)) <= _MAX_CHOICES

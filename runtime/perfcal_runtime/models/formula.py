@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.models.schema import Correction, Entry, Factor, Range, Term
+from perfcal_runtime.models.schema import Boosting, Correction, Entry, Factor, Feature, Range, Term
 
 Floats = NDArray[np.float64]
 Monomial = tuple[Factor, ...]
@@ -70,10 +70,24 @@ def monomial_values(monomials: Sequence[Monomial], shapes: Mapping[str, ArrayLik
     return values
 
 
-def term_values(terms: Sequence[Term], shapes: Mapping[str, ArrayLike]) -> Floats:
+def term_values(terms: Sequence[Term | Feature], shapes: Mapping[str, ArrayLike]) -> Floats:
     """A row for each shape and a column for each term."""
     values = monomial_values([term.factors for term in terms], shapes)
     values *= np.array([term.coefficient for term in terms])
+    return values
+
+
+def wave_fill(tiles: Any, wave: int) -> Any:
+    """The part of a GPU's multiprocessors that is busy, if it computes `wave` tiles at a time."""
+    return tiles / (tiles + -tiles % wave + (tiles == 0))
+
+
+def feature_values(features: Sequence[Feature], shapes: Mapping[str, ArrayLike]) -> Floats:
+    """A row for each shape and a column for each feature."""
+    values = term_values(features, shapes)
+    for column, feature in zip(values.T, features, strict=True):
+        if feature.wave:
+            column[:] = wave_fill(column, feature.wave)
     return values
 
 
@@ -101,7 +115,7 @@ def _argument(factor: Factor, dims: Sequence[str]) -> Callable[[Sequence[float]]
 class _ScalarTerms:
     """Terms laid out for one shape at a time, where NumPy's cost for each call would dominate."""
 
-    def __init__(self, terms: Sequence[Term], dims: Sequence[str]) -> None:
+    def __init__(self, terms: Sequence[Term | Feature], dims: Sequence[str]) -> None:
         factors = list(dict.fromkeys(factor for term in terms for factor in term.factors))
         self._factors = [(_OPERATIONS[f.op], _argument(f, dims), f.block, f.power) for f in factors]
         self._terms = [(t.coefficient, [factors.index(f) for f in t.factors]) for t in terms]
@@ -182,6 +196,48 @@ class _Corrections:
         return totals
 
 
+class _Trees:
+    """Boosted trees, ready to give the logarithm of their factor."""
+
+    def __init__(self, boosting: Boosting, entry: Entry) -> None:
+        self._boosting = boosting
+        self._range = entry.range
+        self._bounds = [entry.range[dim] for dim in entry.dims]
+        self._features = _ScalarTerms(boosting.features, entry.dims)
+        self._waves = [(at, each.wave) for at, each in enumerate(boosting.features) if each.wave]
+        trees = boosting.trees
+        # A row for each level and a column for each tree.
+        self._tested = np.array([tree.features for tree in trees]).T.copy()
+        self._thresholds = np.array([tree.thresholds for tree in trees], dtype=float).T.copy()
+        self._digits = 2.0 ** np.arange(len(self._tested))[::-1]
+        self._leaves = np.array([tree.leaves for tree in trees]).ravel()
+        self._first_leaves = np.arange(len(trees)) * len(trees[0].leaves)
+
+    def scalar(self, shape: Sequence[float]) -> float:
+        values = self._features.values(shape)
+        for at, wave in self._waves:
+            values[at] = wave_fill(values[at], wave)
+        answers = np.array(values).take(self._tested) > self._thresholds
+        reached = self._digits.dot(answers).astype(np.intp) + self._first_leaves
+        fade = 1.0
+        for size, (low, high) in zip(shape, self._bounds, strict=True):
+            if not low <= size <= high:
+                fade = min(fade, (1 + size) / (1 + low), (1 + high) / (1 + size))
+        return fade * self._boosting.unit * int(self._leaves.take(reached).sum())
+
+    def array(self, shapes: Mapping[str, Floats]) -> Floats:
+        values = feature_values(self._boosting.features, shapes)
+        sums = []
+        for chunk in np.array_split(values, 1 + len(values) * len(self._first_leaves) // _CHUNK):
+            reached = np.zeros((len(chunk), len(self._first_leaves)), dtype=np.int16)
+            for tested, thresholds in zip(self._tested, self._thresholds, strict=True):
+                reached = 2 * reached + (chunk[:, tested] > thresholds)
+            sums.append(self._leaves.take(reached + self._first_leaves).sum(axis=1))
+        return np.asarray(
+            closeness(self._range, shapes) * self._boosting.unit * np.concatenate(sums)
+        )
+
+
 class Formula:
     """An entry, ready to evaluate. Sizes come in the order of `entry.dims`, and are not checked."""
 
@@ -189,6 +245,7 @@ class Formula:
         self._entry = entry
         self._corrections = _Corrections(entry.corrections, entry.dims)
         self._terms = _ScalarTerms([*entry.terms, *self._corrections.features], entry.dims)
+        self._trees = _Trees(entry.boosting, entry) if entry.boosting else None
         self._exact: dict[tuple[float, ...], float] = {e.shape: e.seconds for e in entry.exact}
         self._extents = [entry.dims.index(dim) for dim in extents(entry)]
         self._call = call_seconds(entry)
@@ -204,6 +261,8 @@ class Formula:
         if self._entry.corrections:
             exponent = self._corrections.scalar(shape, values[count:])
             seconds *= math.exp(min(exponent, _MAX_EXPONENT))
+        if self._trees:
+            seconds *= math.exp(min(self._trees.scalar(shape), _MAX_EXPONENT))
         return max(seconds, self._entry.floor)
 
     def array(self, columns: Sequence[Floats]) -> Floats:
@@ -213,6 +272,8 @@ class Formula:
             seconds: Floats = term_values(self._entry.terms, shapes).sum(axis=1)
             if self._entry.corrections:
                 seconds *= np.exp(np.minimum(self._corrections.array(shapes), _MAX_EXPONENT))
+            if self._trees:
+                seconds *= np.exp(np.minimum(self._trees.array(shapes), _MAX_EXPONENT))
         seconds = np.maximum(seconds, self._entry.floor)
         for axis in self._extents:
             seconds[columns[axis] == 0] = self._call
@@ -280,4 +341,5 @@ def describe(entry: Entry) -> str:
         for term in entry.terms
     ]
     text = " + ".join(terms).replace("+ -", "- ") or f"{entry.floor:.3g}"
-    return f"({text}) * correction({','.join(entry.dims)})" if entry.corrections else text
+    corrected = entry.corrections or entry.boosting
+    return f"({text}) * correction({','.join(entry.dims)})" if corrected else text

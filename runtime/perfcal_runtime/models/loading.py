@@ -13,7 +13,16 @@ from perfcal_runtime.devices import KINDS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import extents
 from perfcal_runtime.models.model import Model
-from perfcal_runtime.models.schema import VERSION, Entry, Key, ModelFile, Range, Term
+from perfcal_runtime.models.schema import (
+    VERSION,
+    Boosting,
+    Entry,
+    Feature,
+    Key,
+    ModelFile,
+    Range,
+    Term,
+)
 
 MODEL_NAME = "model.json"
 HEADER_NAME = "generated_model.h"
@@ -82,9 +91,9 @@ def read_model_file(path: Path) -> ModelFile:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); {_NEXT_STEP}") from error
     version = document.get("version", VERSION) if isinstance(document, dict) else VERSION
-    if isinstance(version, int) and version != VERSION:
+    if isinstance(version, int) and not 1 <= version <= VERSION:
         raise InputError(
-            f"{path}: `version` is {version!s:.40}, and this perfcal reads version {VERSION}; "
+            f"{path}: `version` is {version!s:.40}, and this perfcal reads 1 to {VERSION}; "
             "upgrade perfcal, or calibrate again"
         )
     try:
@@ -119,7 +128,14 @@ def _entry_faults(entry: Entry) -> Iterator[tuple[str, str]]:
         yield "range", f"must give the least, then the greatest, of each of {list(entry.dims)}"
     if entry.interval[0] > entry.interval[1]:
         yield "interval", "has its bounds in the wrong order"
+    starts = [band.start for band in entry.bands]
+    if starts and (starts[0] or starts != sorted(starts)):
+        yield "bands", "must start at 0 and rise"
+    if any(band.interval[0] > band.interval[1] for band in entry.bands):
+        yield "bands", "has an interval with its bounds in the wrong order"
     yield from _term_faults("terms", entry.terms, entry)
+    if entry.boosting:
+        yield from _boosting_faults(entry.boosting, entry)
     for index, exact in enumerate(entry.exact):
         if len(exact.shape) != len(entry.dims):
             yield f"exact[{index}].shape", f"must give each of {list(entry.dims)}"
@@ -134,11 +150,24 @@ def _entry_faults(entry: Entry) -> Iterator[tuple[str, str]]:
             yield f"{place}.range", f"must bound each of {list(entry.dims)}"
 
 
+def _boosting_faults(boosting: Boosting, entry: Entry) -> Iterator[tuple[str, str]]:
+    yield from _term_faults("boosting.features", boosting.features, entry)
+    depth = len(boosting.trees[0].features)
+    for index, tree in enumerate(boosting.trees):
+        place = f"boosting.trees[{index}]"
+        if (len(tree.features), len(tree.thresholds), len(tree.leaves)) != (depth, depth, 2**depth):
+            yield place, f"must have {depth} features, {depth} thresholds and {2**depth} leaves"
+        if max(tree.features) >= len(boosting.features):
+            yield f"{place}.features", f"must each be below {len(boosting.features)}"
+
+
 def _is_range_of(bounds: Range, dims: Sequence[str]) -> bool:
     return set(bounds) == set(dims) and all(low <= high for low, high in bounds.values())
 
 
-def _term_faults(field: str, terms: Sequence[Term], entry: Entry) -> Iterator[tuple[str, str]]:
+def _term_faults(
+    field: str, terms: Sequence[Term | Feature], entry: Entry
+) -> Iterator[tuple[str, str]]:
     never_zero = set(extents(entry))
     limit = _MAX_DEGREE if field == "terms" else _MAX_FEATURE_DEGREE
     for index, term in enumerate(terms):

@@ -11,10 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
+from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, flag_text, is_switch
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats, Formula, closeness, rows_of
-from perfcal_runtime.models.schema import Entry, Exact, Link, ModelFile
+from perfcal_runtime.models.schema import (
+    BATCH,
+    NUMBER_TYPES,
+    TYPE_FLAG,
+    Entry,
+    Exact,
+    Link,
+    ModelFile,
+)
 from perfcal_runtime.records import MAX_SIZE
 
 _Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
@@ -35,11 +43,18 @@ class Prediction(NamedTuple):
     extrapolated: Any  # the shape is outside the measured range, or the variant was not measured
 
 
+def takes_batch(kernel: str) -> bool:
+    """Whether calls of the kernel may state a `batch`, as those of the built-in gemms may."""
+    found = kernels.find(kernel)
+    return found is not None and found.family == "gemm"
+
+
 class Cost:
     """An entry as it serves one variant.
 
     `stands_in` tells that the entry is of another variant, and `swapped` that it is of the other
-    side, so that m and n change places.
+    side, so that m and n change places. A gemm's `batch` is 1 where a call leaves it out, and an
+    entry without that dimension takes a batch as that many calls.
     """
 
     def __init__(self, entry: Entry, *, stands_in: bool = False, swapped: bool = False) -> None:
@@ -48,39 +63,53 @@ class Cost:
         self.swapped = swapped
         other = {"m": "n", "n": "m"} if swapped else {}
         self._dims = [other.get(dim, dim) for dim in entry.dims]
-        self._formula = Formula(entry)
-        self._exact: dict[tuple[float, ...], Exact] = {each.shape: each for each in entry.exact}
+        self._batched = takes_batch(entry.kernel)
+        self._repeats = self._batched and BATCH not in entry.dims
+
+    @cached_property
+    def _formula(self) -> Formula:
+        return Formula(self.entry)
+
+    @cached_property
+    def _exact(self) -> dict[tuple[float, ...], Exact]:
+        return {each.shape: each for each in self.entry.exact}
 
     def seconds(self, **dims: float) -> float:
         """The time of one shape. Sizes are not checked, and further dimensions are ignored."""
+        if self._batched:
+            dims.setdefault(BATCH, 1)
         try:
-            return self._formula.scalar(tuple([float(dims[dim]) for dim in self._dims]))
+            seconds = self._formula.scalar(tuple([float(dims[dim]) for dim in self._dims]))
         except KeyError:
             raise self._missing(dims) from None
+        return seconds * max(dims[BATCH], 1) if self._repeats else seconds
 
     def predict(self, dims: Mapping[str, Any]) -> Any:
         """Seconds: a float, or an array where sizes are arrays, which broadcast."""
         shape = []
         for dim in self._dims:
-            size = dims.get(dim)
+            size = dims.get(dim, 1 if dim == BATCH and self._batched else None)
             if not (isinstance(size, _NUMBERS) and 0 <= size <= MAX_SIZE):
-                columns, layout = self._columns(dims)
-                return _arranged(self._formula.array(columns), layout)
+                break
             shape.append(float(size))
-        return self._formula.scalar(tuple(shape))
+        if len(shape) == len(self._dims) and not (self._repeats and BATCH in dims):
+            return self._formula.scalar(tuple(shape))
+        columns, calls, layout = self._columns(dims)
+        return _arranged(self._formula.array(columns) * calls, layout)
 
     def estimate(self, dims: Mapping[str, Any]) -> Prediction:
         """As `predict`, with the interval and the mark."""
-        columns, layout = self._columns(dims)
+        columns, calls, layout = self._columns(dims)
         seconds = self._formula.array(columns)
         near = closeness(self.entry.range, dict(zip(self.entry.dims, columns, strict=True)))
-        low, high = (np.full(len(seconds), bound) for bound in self.entry.interval)
+        low, high = self._intervals(seconds)
         for row, shape in enumerate(rows_of(columns) if self._exact else ()):
             if exact := self._exact.get(shape):
                 near[row] = 1
                 if exact.deviation:
                     high[row] = 1 + _Z90 * exact.deviation / exact.seconds
                     low[row] = 1 / high[row]
+        near, seconds = near / calls, seconds * calls
         widening = near**-WIDENING_POWER * (STAND_IN_WIDENING if self.stands_in else 1)
         marked = (near < 1) | self.stands_in
         fields = seconds, seconds * low / widening, seconds * high * widening, marked
@@ -88,30 +117,45 @@ class Cost:
 
     def outside(self, dims: Mapping[str, Any]) -> list[str]:
         """The dimensions of the call that have a size outside the measured range."""
-        columns, _ = self._columns(dims)
+        columns, calls, _ = self._columns(dims)
         bounds = [self.entry.range[dim] for dim in self.entry.dims]
-        return [
+        found = [
             dim
             for dim, sizes, (low, high) in zip(self._dims, columns, bounds, strict=True)
             if ((sizes < low) | (sizes > high)).any()
         ]
+        return [*found, BATCH] if np.any(calls > 1) else found
+
+    def _intervals(self, seconds: Floats) -> tuple[Floats, Floats]:
+        """The low and the high factor on each of these predictions."""
+        bands = self.entry.bands
+        factors = np.array([band.interval for band in bands] or [self.entry.interval], dtype=float)
+        chosen = np.searchsorted([band.start for band in bands[1:]], seconds, side="right")
+        return factors[chosen, 0], factors[chosen, 1]
 
     def _missing(self, dims: Mapping[str, Any]) -> InputError:
-        absent = ", ".join(dim for dim in self.entry.dims if dim not in dims)
+        absent = ", ".join(dim for dim in self.entry.dims if dim not in self._filled(dims))
         example = " ".join(f"{dim}={self.entry.range[dim][1]}" for dim in self.entry.dims)
         return InputError(f"{self.entry.kernel} needs a size for {absent}, as in {example}")
 
-    def _columns(self, dims: Mapping[str, Any]) -> tuple[list[Floats], tuple[int, ...]]:
-        """Checked sizes as a flat array for each dimension, and the layout of the result."""
-        if not all(dim in dims for dim in self._dims):
+    def _filled(self, dims: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {BATCH: 1, **dims} if self._batched else dims
+
+    def _columns(self, dims: Mapping[str, Any]) -> tuple[list[Floats], Any, tuple[int, ...]]:
+        """Checked sizes as a flat array for each dimension, the calls, and the result's layout."""
+        names = [*self._dims, BATCH] if self._repeats and BATCH in dims else self._dims
+        dims = self._filled(dims)
+        if not all(dim in dims for dim in names):
             raise self._missing(dims)
-        arrays = [self._sizes(dim, dims[dim]) for dim in self._dims]
+        arrays = [self._sizes(dim, dims[dim]) for dim in names]
         try:
             layout = np.broadcast_shapes(*(array.shape for array in arrays))
         except ValueError:
-            found = ", ".join(f"{d} {a.shape}" for d, a in zip(self._dims, arrays, strict=True))
+            found = ", ".join(f"{d} {a.shape}" for d, a in zip(names, arrays, strict=True))
             raise InputError(f"{self.entry.kernel}: sizes do not broadcast: {found}") from None
-        return [np.broadcast_to(array, layout).ravel() for array in arrays], layout
+        columns = [np.broadcast_to(array, layout).ravel() for array in arrays]
+        calls = np.maximum(columns.pop(), 1) if len(names) > len(self._dims) else 1
+        return columns, calls, layout
 
     def _sizes(self, dim: str, value: Any) -> Floats:
         expected = f"{self.entry.kernel}: {dim} must be a size from 0 to 2^53"
@@ -130,7 +174,14 @@ def _arranged(values: np.ndarray[Any, Any], layout: tuple[int, ...]) -> Any:
 
 
 # How much a difference in each flag tends to change the time. Any other flag counts 1.
-_WEIGHTS = {IMPLEMENTATION_FLAG: 16.0, "side": 4.0, "trans": 2.0, "transa": 2.0, "transb": 2.0}
+_WEIGHTS = {
+    TYPE_FLAG: 32.0,
+    IMPLEMENTATION_FLAG: 16.0,
+    "side": 4.0,
+    "trans": 2.0,
+    "transa": 2.0,
+    "transb": 2.0,
+}
 
 
 def builtin_flags(kernel: str) -> Mapping[str, Sequence[str]]:
@@ -162,6 +213,16 @@ def builtin_value(kernel: str, flag: str, value: Any, allowed: Sequence[str]) ->
     return text
 
 
+def number_type(kernel: str, value: Any) -> str:
+    """A gemm's `dtype` as a variant spells it. It is empty for the kernel's own precision."""
+    text = str(value).strip().lower()
+    own = {"s": "fp32", "d": "fp64"}.get(kernels.get(kernel).precision, "")
+    if text not in (*NUMBER_TYPES, own, ""):
+        choices = ", ".join(filter(None, [own, *NUMBER_TYPES]))
+        raise InputError(f"{kernel}: {TYPE_FLAG} must be one of {choices}, not {value!r:.60}")
+    return "" if text == own else text
+
+
 class Variants:
     """The entries of one kernel on one device."""
 
@@ -169,6 +230,8 @@ class Variants:
         self._entries = entries
         self._kernel = entries[0].kernel
         self.dims = frozenset(dim for entry in entries for dim in entry.dims)
+        if takes_batch(self._kernel):
+            self.dims |= {BATCH}
         self._costs: dict[frozenset[tuple[str, str]], Cost] = {}
 
     @cached_property
@@ -177,7 +240,7 @@ class Variants:
 
     @cached_property
     def _defaults(self) -> dict[str, str]:
-        return {IMPLEMENTATION_FLAG: ""} | default_flags(self._kernel)
+        return {IMPLEMENTATION_FLAG: "", TYPE_FLAG: ""} | default_flags(self._kernel)
 
     @cached_property
     def main(self) -> Entry:
@@ -185,10 +248,17 @@ class Variants:
         if len(self._entries) == 1:
             return self._entries[0]
 
-        def rank(entry: Entry) -> tuple[bool, bool, int, float]:
+        def rank(entry: Entry) -> tuple[bool, bool, bool, int, float]:
             distance = self._distance(entry, self._defaults)
             first = bool(self._builtin) and distance == 0 and entry.source == "measured"
-            return not entry.variant.get(IMPLEMENTATION_FLAG), first, entry.samples, -distance
+            own_type = not entry.variant.get(TYPE_FLAG)
+            return (
+                own_type,
+                not entry.variant.get(IMPLEMENTATION_FLAG),
+                first,
+                entry.samples,
+                -distance,
+            )
 
         return max(self._entries, key=rank)
 
@@ -205,9 +275,11 @@ class Variants:
 
     def _checked_value(self, flag: str, value: Any) -> str:
         measured = [entry.variant[flag] for entry in self._entries if flag in entry.variant]
-        text = str(value).strip()
+        text = flag_text(value)
         if text in measured:
             return text
+        if flag == TYPE_FLAG and takes_batch(self._kernel):
+            return number_type(self._kernel, value)
         if flag in self._builtin:
             return builtin_value(self._kernel, flag, value, self._builtin[flag])
         if not measured and flag != IMPLEMENTATION_FLAG:
@@ -216,7 +288,7 @@ class Variants:
                 f"{self._kernel} has no dimension or flag {flag!r}; its dimensions are "
                 f"{', '.join(self.main.dims) or 'none'} and its flags {', '.join(flags) or 'none'}"
             )
-        if isinstance(value, (int, float, complex)) and set(measured) <= {"0", "1"}:
+        if isinstance(value, (int, float, complex)) and is_switch(measured):
             return "1" if value else "0"
         return next((each for each in measured if each.casefold() == text.casefold()), text)
 
@@ -231,7 +303,7 @@ class Variants:
         return total
 
     def _nearest(self, flags: Mapping[str, str]) -> Cost:
-        wanted = {IMPLEMENTATION_FLAG: "", **self.main.variant, **flags}
+        wanted = {IMPLEMENTATION_FLAG: "", TYPE_FLAG: "", **self.main.variant, **flags}
         entry = min(self._entries, key=lambda e: (self._distance(e, wanted), -e.samples))
         sides = {each.get("side", self._defaults.get("side")) for each in (entry.variant, wanted)}
         swapped = sides == {"L", "R"} and {"m", "n"} <= set(entry.dims) and bool(self._builtin)

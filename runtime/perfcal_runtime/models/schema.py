@@ -3,6 +3,8 @@
 Format history, kept beside the number because every version must stay readable:
 
 1. The first.
+2. Adds an entry's `boosting`, `bands` and `warning_codes`, and the file's `failures` and `label`.
+   A file of format 1 is one of format 2 without them.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.records import MAX_SIZE, Count, NonNegative, Positive, Real, Record
 
-VERSION = 1
+VERSION = 2
 Range = dict[str, tuple[Count, Count]]
 
 #: The dimension that counts the equal products of a batched gemm. It is 1 where it is left out.
@@ -64,6 +66,47 @@ class Correction(Record, frozen=True, kw_only=True):
     range: Range
 
 
+class Feature(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """A number that trees test: x, the coefficient times the factors.
+
+    With a `wave`, x counts tiles that a GPU computes that many at a time. The number is then how
+    full those waves are: x over x rounded up to a multiple of `wave`.
+    """
+
+    coefficient: Real = 1.0
+    factors: tuple[Factor, ...]
+    wave: Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)] = 0
+
+
+class Tree(Record, frozen=True, kw_only=True):
+    """A decision tree with one test for each level: whether a feature is above a threshold.
+
+    The answers are the binary digits of a leaf's index, the first being the highest.
+    """
+
+    features: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=12)]
+    thresholds: tuple[Real, ...]
+    leaves: tuple[Annotated[int, msgspec.Meta(ge=-(10**9), le=10**9)], ...]
+
+
+class Boosting(Record, frozen=True, kw_only=True):
+    """A factor on the polynomial: exp(fade * unit * the sum of the leaves that a shape reaches).
+
+    The trees are of one depth. `fade` is as for a `Correction`, over the entry's range.
+    """
+
+    features: Annotated[tuple[Feature, ...], msgspec.Meta(min_length=1)]
+    trees: Annotated[tuple[Tree, ...], msgspec.Meta(min_length=1)]
+    unit: Positive
+
+
+class Band(Record, frozen=True, kw_only=True):
+    """The interval of predictions from `start` seconds up to the start of the next band."""
+
+    start: NonNegative
+    interval: tuple[Positive, Positive]
+
+
 class Exact(Record, frozen=True, kw_only=True):
     """A time recorded for one shape, which stands in for the formula there."""
 
@@ -94,7 +137,7 @@ class Entry(Record, frozen=True, kw_only=True):
 
     A shape listed in `exact` takes that time. One where any of `formula.extents(entry)` is zero
     takes `formula.call_seconds(entry)`. Any other takes the sum of `terms` times the factor of
-    each of `corrections`, and at least `floor`.
+    each of `corrections` and of `boosting`, and at least `floor`.
     """
 
     kernel: str
@@ -106,6 +149,8 @@ class Entry(Record, frozen=True, kw_only=True):
     range: Range  # the least and greatest measured value of each dimension
     interval: tuple[Positive, Positive]  # a prediction times these bounds 90% of fresh timings
     corrections: tuple[Correction, ...] = ()
+    boosting: Boosting | None = None
+    bands: tuple[Band, ...] = ()  # `interval` by the length of the call; the first starts at 0
     exact: tuple[Exact, ...] = ()
     error: Spread | None = None  # on shapes held out of the fit
     noise: Spread | None = None  # between odd and even rounds
