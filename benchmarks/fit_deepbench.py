@@ -13,7 +13,7 @@ import baselines
 import numpy as np
 import pandas as pd
 from baselines import figures, percentages
-from sklearn.model_selection import KFold
+from releases import add_release_option, run_release
 
 import perfcal
 
@@ -33,7 +33,7 @@ def cross_validated(table: pd.DataFrame, seed: int) -> dict[str, np.ndarray]:
     shape = table.groupby(DIMS).ngroup()
     seconds = table.time_ms.to_numpy() / 1e3
     predicted = pd.DataFrame(np.nan, table.index, ["perfcal", *BASELINES])
-    for _, held in KFold(5, shuffle=True, random_state=seed).split(range(shape.nunique())):
+    for held in np.array_split(np.random.RandomState(seed).permutation(shape.nunique()), 5):
         out = shape.isin(held).to_numpy()
         train, test = table[~out], table[out]
         predicted.loc[out, "perfcal"] = by_perfcal(train, test)
@@ -47,7 +47,9 @@ def main() -> None:
     default = Path(__file__).resolve().parents[2] / "shared" / "data" / "deepbench"
     parser.add_argument("folder", nargs="?", type=Path, default=default, help="of CSV tables")
     parser.add_argument("--quick", action="store_true", help="one table, one draw")
+    add_release_option(parser)
     options = parser.parse_args()
+    run_release(options.release)
     paths = sorted(options.folder.glob("*.csv"))[: 1 if options.quick else None]
     if not paths:
         parser.error(f"{options.folder} holds no CSV table")

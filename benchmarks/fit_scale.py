@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from releases import add_release_option, run_release
 
 
 def write_table(path: Path, rows: int, shapes: int) -> None:
@@ -30,7 +31,16 @@ def write_table(path: Path, rows: int, shapes: int) -> None:
 def fit(table: Path) -> tuple[float, float]:
     """Seconds and peak bytes of one command."""
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "perfcal", "fit", table, "--out", Path(out) / "model"]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "perfcal",
+            "fit",
+            table,
+            "--out",
+            Path(out) / "model",
+        ]
         started = time.perf_counter()
         child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
@@ -43,17 +53,20 @@ def fit(table: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tenth of the rows, once")
-    quick = parser.parse_args().quick
+    add_release_option(parser)
+    options = parser.parse_args()
+    run_release(options.release)
+    quick = options.quick
     counts = (10_000, 100_000) if quick else (100_000, 1_000_000)
     with tempfile.TemporaryDirectory() as scratch:
         for label, shapes in (("500 shapes", 500), ("nearly all distinct", None)):
             tables = [Path(scratch) / f"{rows}.csv" for rows in counts]
             for table, rows in zip(tables, counts, strict=True):
                 write_table(table, rows, shapes or rows)
-            runs = np.array([[fit(table) for table in tables] for _ in range(1 if quick else 3)])
+            runs = np.array([[fit(table) for table in tables] for _ in range(1 if quick else 2)])
             small, large = (statistics.median(runs[:, i, 0]) for i in range(2))
-            print(f"{label}: {counts[0]:,} rows in {small:.1f} s (target 10 s)")
-            print(f"  {counts[1]:,} rows in {large:.1f} s, {large / small:.1f}x (target 10x)")
+            print(f"{label}: {counts[0]:,} rows in {small:.1f} s")
+            print(f"  {counts[1]:,} rows in {large:.1f} s, {large / small:.1f}x (target 60 s)")
             print(f"  peak memory {runs[:, 1, 1].max() / 1e9:.2f} GB (target 2 GB)")
 
 

@@ -14,7 +14,12 @@ from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
 
 VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("frozen/*/model.json"))
-pytestmark = pytest.mark.parametrize("frozen", VERSIONS, ids=lambda path: path.name)
+
+
+def pytest_generate_tests(metafunc):
+    """A later version holds only the files whose format it changed. So far that is the model."""
+    versions = VERSIONS if metafunc.function.__name__.startswith("test_a_model_") else VERSIONS[:1]
+    metafunc.parametrize("frozen", versions, ids=lambda path: path.name)
 
 
 def holds(whole, part):

@@ -67,14 +67,19 @@ def candidates(leading: Sequence[Monomial], bounds: Range, *, refined: bool) -> 
     octaves = tuple(
         (1 << low.bit_length(), 1 << high.bit_length()) for low, high in bounds.values()
     )
-    return _candidates(tuple(bounds), tuple(_distinct(leading)), octaves, refined)
+    offer = _candidates(tuple(bounds), tuple(_distinct(leading)), octaves, refined)
+    batch = Factor(dims=(BATCH,))
+    if leading and batch in leading[0] and bounds[BATCH][0] == bounds[BATCH][1]:
+        # With one batch size, all work but the call itself is taken to be done for each product.
+        kept = [i for i, each in enumerate(offer.monomials) if batch in each or not each]
+        leaders, plain = (sum(i < end for i in kept) for end in (offer.leading, offer.plain))
+        return Candidates(tuple(offer.monomials[i] for i in kept), leaders, plain)
+    return offer
 
 
 def _preference(monomial: Monomial) -> tuple[bool, float]:
-    """Lower degrees first. Of terms that one batch size cannot tell apart, that with the batch."""
-    batch = Factor(dims=(BATCH,))
-    total = sum(0.5 if f.op == "log" else abs(f.power) for f in monomial if f != batch)
-    return any(f.power < 0 for f in monomial), total - (0.1 if total and batch in monomial else 0)
+    """Products before quotients, and lower degrees first."""
+    return any(factor.power < 0 for factor in monomial), degree(monomial)
 
 
 def _distinct(monomials: Iterable[Monomial]) -> list[Monomial]:

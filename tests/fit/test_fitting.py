@@ -65,7 +65,9 @@ def test_short_and_long_calls_each_have_their_interval():
     def noisy(shapes, seed):
         samples = timed(gemm_law, shapes, noise=0, rounds=3)
         deviation = np.where(samples.time_s < 1e-5, 0.2, 0.02)
-        return samples.assign(time_s=samples.time_s * np.random.default_rng(seed).lognormal(0, deviation))
+        return samples.assign(
+            time_s=samples.time_s * np.random.default_rng(seed).lognormal(0, deviation)
+        )
 
     model = fitted(noisy(random_shapes(3000), 0))
     fresh = noisy(random_shapes(3000, seed=1), 1)
@@ -92,7 +94,7 @@ def test_large_tiles_alone_give_no_constant():
 
 
 def test_one_batch_size_is_shared_among_its_products():
-    samples = timed(lambda **dims: 32 * gemm_law(**dims), random_shapes(40), batch=32)
+    samples = timed(lambda **dims: 32 * (gemm_law(**dims) - 4e-7) + 4e-7, random_shapes(40), batch=32)
     found = fitted(samples).estimate("dgemm", m=300, n=200, k=100)
     assert found.seconds == pytest.approx(gemm_law(300, 200, 100), rel=0.05)
     assert found.extrapolated

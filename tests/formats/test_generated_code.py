@@ -16,7 +16,16 @@ from perfcal.formats.code.functions import OPERATIONS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.batch import unbatched
-from perfcal_runtime.models.schema import Band, Boosting, Correction, Exact, Factor, Feature, Term, Tree
+from perfcal_runtime.models.schema import (
+    Band,
+    Boosting,
+    Correction,
+    Exact,
+    Factor,
+    Feature,
+    Term,
+    Tree,
+)
 from support.c_programs import evaluate
 from support.made_up import GEMM, calibration, entry, model_file, samples
 from support.timings import fitted, gemm_law, model_of, random_shapes, timed
@@ -247,7 +256,9 @@ def test_classic_macros_are_microseconds_fitted_to_the_single_precision_samples(
 def test_the_trsm_macros_state_their_error_and_point_to_the_function(machine):
     header = " ".join((machine.folder / "generated_model.h").read_text().split("\n * "))
     comment = re.search(r"/\* (dtrsm on cpu.*)\*/\n#define TRSM_CPU_A", header)[1]
-    assert re.search(r"the samples.*median \d+\.\d%.*wrong dimension.*perfcal_dtrsm_rltn_cpu", comment)
+    assert re.search(
+        r"the samples.*median \d+\.\d%.*wrong dimension.*perfcal_dtrsm_rltn_cpu", comment
+    )
 
 
 def test_without_samples_the_macros_follow_the_predictions_and_say_so():

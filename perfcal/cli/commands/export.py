@@ -13,7 +13,8 @@ perfcal export calibrations/mybox --format starpu --tiles 320,960 --out sampling
 def command(
     model: options.ModelArgument,
     format: Annotated[
-        str, typer.Option("--format", metavar="c|fortran|python|starpu|pastix", help="What to write.")
+        str,
+        typer.Option("--format", metavar="c|fortran|python|starpu|pastix", help="What to write."),
     ],
     out: options.Out,
     device: Annotated[

@@ -68,5 +68,7 @@ def _statements(index: int, function: Function) -> Iterator[str]:
         for table in function.tables:
             own = f"table{index}_{table.name.removeprefix('perfcal_')}"
             statement = re.sub(rf"\b{table.name}\b", own, statement)
-        lines = statement.split("\n") if statement.startswith("if (") else [" ".join(statement.split())]
+        lines = (
+            statement.split("\n") if statement.startswith("if (") else [" ".join(statement.split())]
+        )
         yield from map(_continued, lines)

@@ -1,8 +1,8 @@
 """Each entry and link of a model as a function, in whichever language `Syntax` spells.
 
 The statements follow `perfcal_runtime.models.formula` step by step: a recorded shape, an empty
-call, the polynomial, its corrections and trees, the floor. They call only the helpers named in `HELPERS`,
-which the template of each language defines.
+call, the polynomial, its corrections and trees, the floor. They call only the helpers named in
+`HELPERS`, which the template of each language defines.
 """
 
 from __future__ import annotations
@@ -19,7 +19,17 @@ from perfcal.units import format_fraction
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.batch import is_batched
 from perfcal_runtime.models.formula import SWITCHES, call_seconds, extents
-from perfcal_runtime.models.schema import BATCH, Boosting, Correction, Entry, Factor, Feature, Link, Range, Term
+from perfcal_runtime.models.schema import (
+    BATCH,
+    Boosting,
+    Correction,
+    Entry,
+    Factor,
+    Feature,
+    Link,
+    Range,
+    Term,
+)
 
 OPERATIONS = get_args(get_type_hints(Factor)["op"])
 HELPERS = (*OPERATIONS, "min", "max", "fade", "factor", "lookup", "wave", "trees")

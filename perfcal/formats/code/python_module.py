@@ -13,7 +13,13 @@ from perfcal.formats.code.functions import Function, Syntax, lay_out, render
 from perfcal.formats.code.names import wrapped
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.model import STAND_IN_WIDENING, WIDENING_POWER, Cost, builtin_flags, takes_batch
+from perfcal_runtime.models.model import (
+    STAND_IN_WIDENING,
+    WIDENING_POWER,
+    Cost,
+    builtin_flags,
+    takes_batch,
+)
 from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Entry
 
 _MAX_CHOICES = 1024  # combinations of flags; past that, only measured ones are listed

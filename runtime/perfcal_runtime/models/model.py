@@ -64,6 +64,8 @@ class Cost:
         other = {"m": "n", "n": "m"} if swapped else {}
         self._dims = [other.get(dim, dim) for dim in entry.dims]
         self._batched = takes_batch(entry.kernel)
+        #: The dimensions that a call must state.
+        self.needed = tuple(dim for dim in entry.dims if not (self._batched and dim == BATCH))
         self._repeats = self._batched and BATCH not in entry.dims
 
     @cached_property

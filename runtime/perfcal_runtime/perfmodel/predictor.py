@@ -179,11 +179,11 @@ class Predictor:
         cost = model.find(kernel.name, profile.device, profile.variant) if model else None
         if (
             cost is not None
-            and set(cost.entry.dims) <= set(names)
+            and set(cost.needed) <= set(names)
             and cost.entry.variant.get(IMPLEMENTATION_FLAG)
             == profile.variant.get(IMPLEMENTATION_FLAG)
         ):
-            used = [(name, names.index(name)) for name in cost.entry.dims]
+            used = [(name, names.index(name)) for name in cost.needed]
             profile.work = lambda shape: cost.seconds(**{name: shape[at] for name, at in used})
             low, high = cost.entry.interval
             profile.spread = math.log(high / low) / _NORMAL_90

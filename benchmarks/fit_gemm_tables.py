@@ -1,0 +1,52 @@
+"""Prediction error on published GPU gemm tables, with a random fifth of the shapes held out.
+
+The figures depend on no clock. Every table gets the same settings.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from baselines import figures, percentages
+from releases import add_release_option, run_release
+
+import perfcal
+
+TARGET = (0.024, 0.135)
+
+
+def held_out_error(table: pd.DataFrame, seed: int) -> np.ndarray:
+    shape = table.groupby(["m", "n", "k"], sort=False).ngroup().to_numpy()
+    count = shape.max() + 1
+    out = (np.random.default_rng(seed).permutation(count) < count // 5)[shape]
+    model = perfcal.fit_tables(table[~out], kernel="sgemm", device="cuda").model
+    test = table[out]
+    predicted = model.predict("sgemm", device="cuda", m=test.m, n=test.n, k=test.k)
+    return figures(predicted, test.time_s.to_numpy())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = Path(__file__).resolve().parents[2] / "shared" / "data" / "gemm-tables"
+    parser.add_argument("folder", nargs="?", type=Path, default=default, help="of CSV tables")
+    parser.add_argument("--draws", type=int, default=3, help="of the held-out fifth")
+    add_release_option(parser)
+    options = parser.parse_args()
+    paths = sorted(options.folder.glob("*.csv"))
+    if not paths:
+        parser.error(f"{options.folder} holds no CSV table")
+    run_release(options.release)
+    rows = []
+    for path in paths:
+        table = pd.read_csv(path)
+        rows.append(np.mean([held_out_error(table, seed) for seed in range(options.draws)], axis=0))
+        print(f"{path.stem:24}{percentages(rows[-1]):>20}", flush=True)
+    for label, found, target in zip(("median", "p95"), np.mean(rows, axis=0), TARGET, strict=True):
+        print(f"{label} {found:.2%}, target {target:.1%}: {'met' if found <= target else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    main()
