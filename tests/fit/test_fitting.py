@@ -94,7 +94,9 @@ def test_large_tiles_alone_give_no_constant():
 
 
 def test_one_batch_size_is_shared_among_its_products():
-    samples = timed(lambda **dims: 32 * (gemm_law(**dims) - 4e-7) + 4e-7, random_shapes(40), batch=32)
+    samples = timed(
+        lambda **dims: 32 * (gemm_law(**dims) - 4e-7) + 4e-7, random_shapes(40), batch=32
+    )
     found = fitted(samples).estimate("dgemm", m=300, n=200, k=100)
     assert found.seconds == pytest.approx(gemm_law(300, 200, 100), rel=0.05)
     assert found.extrapolated
