@@ -301,3 +301,16 @@ def test_qr_is_exported_and_recovered_with_each_workspace_of_chameleon(tmp_path,
     (found,) = [each for each in cpu.histories if each.footprint == hashed]
     call = ShapeRecovery().call(KNOWN["dgeqrt"], found.size, hashed)
     assert (call.variant, call.dims) == ({}, {"m": 384, "n": 384, "ib": 32})
+
+
+def test_a_tile_and_one_column_give_no_constant(tmp_path):
+    def line(n, microseconds):
+        buffers = [Buffer(1600, 1600), Buffer(n, 1600), Buffer(1600, n)]
+        size = 8 * sum(each.nx * each.ny for each in buffers)
+        return f"{footprint(buffers, 8):08x} {size} 0 {microseconds} 10 1 1 100\n"
+
+    text = "45\n1\n" + block(0, 0, line(1, 5000), line(1600, 180000))
+    model = import_model(sampling(tmp_path, {"dgemm": text})).model
+    assert model.predict("dgemm", m=8, n=8, k=8) < 2e-6
+    assert model.predict("dgemm", m=1599, n=1599, k=1599) == pytest.approx(0.18, rel=0.01)
+    assert model.predict("dgemm", m=1599, n=1, k=1599) == pytest.approx(0.005, rel=0.01)

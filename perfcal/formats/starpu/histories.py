@@ -27,8 +27,8 @@ from perfcal.remarks import Remarks
 from perfcal.units import format_seconds
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
-from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.models.schema import Diagnostic, Entry, Exact, with_warnings
+from perfcal_runtime.models.formula import Formula, parse_monomial
+from perfcal_runtime.models.schema import Diagnostic, Entry, Exact, Term, with_warnings
 from perfcal_runtime.records import MAX_SIZE
 
 Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
@@ -194,11 +194,9 @@ def _entry(timings: Sequence[HistoryTiming]) -> tuple[Entry, pd.DataFrame]:
         for each in exact
     )
     (entry,) = fit_entries(rows)
-    if not any(term.factors for term in entry.terms):
-        # Two or three shapes can look like a constant, and a larger tile is surely slower.
-        largest = max(exact, key=lambda each: math.prod(size + 1 for size in each.shape))
-        (by_flops,) = fit_entries(rows.iloc[[exact.index(largest)]])
-        entry = msgspec.structs.replace(entry, terms=by_flops.terms)
+    if len(exact) == 2 or not any(term.factors for term in entry.terms):
+        # So few shapes can look like a constant, or like any one term.
+        entry = msgspec.structs.replace(entry, terms=_physical_terms(first.symbol, rows, exact))
     if first.symbol.name == GEMM_AS_SYRK and first.symbol.family == "syrk":
         remark = f"gemm's times stand in, since {GEMM_AS_SYRK} did the work of both"
         entry = with_warnings(entry, [Diagnostic("stand-in", remark)])
@@ -210,6 +208,33 @@ def _entry(timings: Sequence[HistoryTiming]) -> tuple[Entry, pd.DataFrame]:
         source=f"StarPU {names}",
     )
     return described, rows
+
+
+def _physical_terms(symbol: Symbol, rows: pd.DataFrame, exact: Sequence[Exact]) -> tuple[Term, ...]:
+    """A time for each flop and one for each entry of the operands, and no constant.
+
+    The second explains a call with one right-hand column, which only streams its matrix.
+    """
+    from scipy.optimize import nnls
+
+    largest = max(exact, key=lambda each: math.prod(size + 1 for size in each.shape))
+    (by_flops,) = fit_entries(rows.iloc[[exact.index(largest)]])
+    operands = symbol.layout.buffers(symbol.variant, **{dim: dim for dim in by_flops.dims})
+    by_entries = tuple(
+        Term(coefficient=1.0, factors=parse_monomial(f"{each.nx}*{each.ny}"))
+        for each in operands
+        if not each.scratch
+    )
+    parts = by_flops.terms, by_entries
+    formulas = [Formula(msgspec.structs.replace(by_flops, terms=terms)) for terms in parts]
+    shares = [[f.scalar(tuple(map(float, e.shape))) / e.seconds for f in formulas] for e in exact]
+    weights, _ = nnls(shares, [1.0] * len(exact))
+    return tuple(
+        msgspec.structs.replace(term, coefficient=term.coefficient * float(weight))
+        for terms, weight in zip(parts, weights, strict=True)
+        for term in terms
+        if weight > 0
+    )
 
 
 def _interval(entry: Entry, exact: Sequence[Exact]) -> tuple[float, float]:
