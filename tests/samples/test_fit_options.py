@@ -130,3 +130,16 @@ def test_a_published_file_fits_with_the_proposed_options(name, proposed, devices
     summaries = cli(*words, "second", *shlex.split(" ".join(proposed))).json
     assert {each["device"] for each in summaries} == devices
     assert all(each["median_error"] < 0.1 for each in summaries)
+
+
+def test_a_batch_and_a_type_are_predicted_from_a_table_of_shapes():
+    table = mixed("batch_count", {1: 1, 16: 16, 64: 64}).assign(dtype="float32")
+    table = pd.concat([table, table.assign(dtype="bfloat16", time_s=table.time_s / 4)])
+    model = fit_tables(table, **ON_GPU).model
+    shapes = pd.DataFrame([SHAPE] * 2).assign(dtype=["float32", "torch.bfloat16"])
+    one = seconds(**SHAPE)
+    assert [each.seconds for each in predict(model, shapes=shapes)] == pytest.approx(
+        [one, one / 4], rel=0.02
+    )
+    batched = predict(model, shapes=shapes.assign(batch_count=8))
+    assert batched[0].seconds == pytest.approx(8 * one, rel=0.02)
