@@ -7,7 +7,7 @@
  *     caller -> stub i -> enter() -> hooks[i].target
  *                            '-> the store, which all threads and processes share with perfcal
  *
- * The store is updated with atomic operations alone, so a process may die at any point.
+ * The store has no lock, so a process may die at any point.
  * `store.py` reads it, and `build.py` generates routines.h with the limits and the signatures.
  */
 #define _GNU_SOURCE
@@ -70,18 +70,62 @@ static __thread __attribute__((tls_model("initial-exec"))) struct {
     struct caller *caller;
 } thread;
 
-static uint64_t now(void) {
+/* Both clocks give nanoseconds since the same origin. */
+static uint64_t system_clock(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
+#if defined(__x86_64__)
+/* Reading the time-stamp counter ourselves costs a fraction of clock_gettime. */
+static uint64_t first_nanosecond, first_tick;
+static double tick_nanoseconds; /* 0 unless the kernel trusts the counter */
+
+static uint64_t now(void) {
+    if (!tick_nanoseconds)
+        return system_clock();
+    int64_t ticks = __builtin_ia32_rdtsc() - first_tick;
+    return first_nanosecond + (int64_t)(ticks * tick_nanoseconds);
+}
+
+/* The clock and the counter at one moment. A reading that was interrupted is taken again. */
+static uint64_t read_both(uint64_t *tick) {
+    uint64_t nanosecond, tries = 0;
+    do {
+        *tick = __builtin_ia32_rdtsc();
+        nanosecond = system_clock();
+    } while (__builtin_ia32_rdtsc() - *tick > 300 + 30 * tries++);
+    return nanosecond;
+}
+
+static void calibrate_clock(void) {
+    char source[4] = "";
+    int file = open("/sys/devices/system/clocksource/clocksource0/current_clocksource", O_RDONLY);
+    int is_trusted = read(file, source, 4) == 4 && !memcmp(source, "tsc\n", 4);
+    close(file);
+    if (!is_trusted)
+        return;
+    uint64_t tick, nanosecond;
+    first_nanosecond = read_both(&first_tick);
+    while ((nanosecond = read_both(&tick)) < first_nanosecond + 300000)
+        continue;
+    tick_nanoseconds = (double)(nanosecond - first_nanosecond) / (tick - first_tick);
+}
+#else
+#define now system_clock
+static void calibrate_clock(void) {}
+#endif
+
 /* The number of the call's entry, which is made if there are fewer than `limit`; otherwise 0. */
 static uint32_t find_entry(const struct call *call, uint64_t limit) {
     uint64_t words[sizeof *call / 8], hash = 0;
     memcpy(words, call, sizeof words);
+    /* The products do not wait for each other. */
+#pragma GCC unroll 8
     for (size_t i = 0; i < sizeof words / 8; i++)
-        hash = (hash ^ hash >> 29 ^ words[i]) * 0x9e3779b97f4a7c15;
+        hash += words[i] * (0x9e3779b97f4a7c15 * (2 * i * i * i * i * i + 1) ^ i << 33);
+    hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;
     uint64_t made = 0;
     for (hash >>= 40;; hash++) {
         uint32_t *slot = &store->index[hash % INDEX_SLOTS];
@@ -119,7 +163,7 @@ static struct caller *this_caller(uint64_t start) {
 }
 
 static void count_call(struct call *call, uint64_t start, uint64_t end) {
-    uint64_t nanoseconds = end - start > clock_cost ? end - start - clock_cost : 1;
+    uint64_t nanoseconds = end > start + clock_cost ? end - start - clock_cost : 1;
     uint64_t entry = find_entry(call, EXACT_ENTRIES);
     if (!entry) {
         for (size_t i = 0; i < sizeof call->sizes / 8; i++)
@@ -131,7 +175,7 @@ static void count_call(struct call *call, uint64_t start, uint64_t end) {
     }
     struct caller *caller = this_caller(start);
     caller->last = end;
-    ADD(caller->nanoseconds, nanoseconds);
+    caller->nanoseconds += nanoseconds;
     uint64_t owner = caller->own[entry % OWN_TALLIES].entry;
     if (!owner && CLAIM(caller->own[entry % OWN_TALLIES].entry, owner, entry))
         owner = entry;
@@ -171,7 +215,8 @@ static int64_t integer(const struct hook *hook, uintptr_t word) {
 }
 
 /* Describe a call from its arguments. Returns 0 for a workspace query or an invalid size. */
-static int describe(const struct hook *hook, const uintptr_t *word, const double *real, struct call *call) {
+static int describe(const struct hook *hook, const uintptr_t *word, const double *real,
+                    struct call *call) {
     const struct routine *routine = &ROUTINES[hook->routine];
     int flags = 0, sizes = 0, vectors = 0, by_value = hook->is_cblas || hook->is_lapacke;
     *call = (struct call){.routine = hook->routine};
@@ -323,8 +368,11 @@ static int is_thread_query(const char *symbol) {
 
 static void *dynamic_table(const struct link_map *library, ElfW(Sxword) tag) {
     for (const ElfW(Dyn) *each = library->l_ld; each->d_tag != DT_NULL; each++)
-        if (each->d_tag == tag) /* the linker has relocated it unless the section is read-only */
-            return (void *)(each->d_un.d_ptr + (each->d_un.d_ptr < library->l_addr ? library->l_addr : 0));
+        if (each->d_tag == tag) {
+            /* The linker has relocated the address, unless the section is read-only. */
+            uintptr_t address = each->d_un.d_ptr;
+            return (void *)(address < library->l_addr ? library->l_addr + address : address);
+        }
     return NULL;
 }
 
@@ -345,8 +393,11 @@ static size_t symbol_count(const struct link_map *library) {
 }
 
 /* Make the symbol table writable, or give it back the protection of its segment. */
-static int protect_symbols(const struct link_map *library, ElfW(Sym) *symbols, size_t count, int writable) {
+static int protect_symbols(const struct link_map *library, ElfW(Sym) *symbols, size_t count,
+                           int writable) {
     const ElfW(Ehdr) *header = (void *)library->l_addr;
+    if (memcmp(header->e_ident, ELFMAG, SELFMAG))
+        return -1;
     const ElfW(Phdr) *segments = (void *)(library->l_addr + header->e_phoff);
     uintptr_t start = (uintptr_t)symbols & -(uintptr_t)getpagesize();
     int protection = PROT_READ | (writable ? PROT_WRITE : 0);
@@ -453,6 +504,8 @@ unsigned la_version(unsigned version) {
         madvise(process_number, 8, MADV_WIPEONFORK);
         store = open_store();
     }
+    if (store)
+        calibrate_clock();
     clock_cost = UINT64_MAX;
     for (int i = 0; i < 50; i++) {
         uint64_t start = now(), cost = now() - start;
