@@ -24,8 +24,7 @@ def test_any_text_can_be_printed_and_json_stays_valid(monkeypatch, encoding):
     text, stream = "±5 µs → 😀", io.TextIOWrapper(io.BytesIO(), encoding)
     monkeypatch.setattr(sys, "stdout", stream)
     with_program(monkeypatch, lambda: print_json([text]))
-    with pytest.raises(SystemExit, match="0"):
-        app.main([])
+    app.main([])
     assert json.loads(stream.buffer.getvalue().decode(encoding)) == [text]
 
 

@@ -101,6 +101,7 @@ def _report(error: Exception) -> int:
 
 
 def _run(argv: list[str] | None) -> int | str | None:
+    """The exit status, or None if the program returned without one."""
     try:
         build_app()(args=argv, prog_name="perfcal")
     except SystemExit as stop:
@@ -109,10 +110,10 @@ def _run(argv: list[str] | None) -> int | str | None:
             return PIPE_CLOSED
         if stop.code == FAILED_CHECK and isinstance(stop.__context__, typer.Abort):
             return INTERRUPTED
-        return stop.code
+        return stop.code or 0
     except Exception as error:
         return _report(error)
-    return 0
+    return None
 
 
 def _flush(status: int | str | None) -> int | str | None:
@@ -137,4 +138,6 @@ def main(argv: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="perfcal-escape")
     with warnings.catch_warnings(), redirect_stderr(cast(TextIO, LenientStderr())):
         warnings.showwarning = _print_warning
-        sys.exit(_flush(_run(argv)))
+        status = _flush(_run(argv))
+    if status is not None:
+        sys.exit(status)
