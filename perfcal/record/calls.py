@@ -22,6 +22,7 @@ from perfcal_runtime.records import MAX_SIZE
 _TIME_COLUMNS = {"time_s": 1.0, "time_ms": 1e-3, "time_us": 1e-6, "time_ns": 1e-9}
 #: The columns that describe the run and not the call.
 _OF_THE_RUN = ("count", *_TIME_COLUMNS, "threads", "callers", "wall_s")
+_SUMMARY_ROWS = ("total", "totals", "subtotal", "grand total")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def read_calls(
     parts = []
     for name, rows in table.kernels(kernel, codelets).items():
         described = codelets.get(name) or kernels.find(name)
+        if described is None and name.casefold() in _SUMMARY_ROWS:
+            table.reject(rows, f"{name!r} sums up other rows, which would then count twice")
         cells = _call_cells(table, described, rows) if described else _other_cells(table, rows)
         parts.append(pd.DataFrame({"kernel": name, **cells}, index=rows))
     count = _numbers(table, "count", absent=1)

@@ -49,6 +49,7 @@ def test_a_table_needs_only_kernels_and_sizes():
     [
         ("kernel,n,count\ndpotrf,8,-1\n", "line 2: count is not a number"),
         ("kernel,n,count\ndpotrf,8,0\n", "holds no call"),
+        ("kernel,n,count\ndpotrf,8,2\nTotal,,2\n", "line 3: 'Total' sums up other rows"),
         ("kernel,n\n", "holds no call"),
         ("kernel,n\ndgemm,8\n", "there is no column m, k"),
         ("kernel,n,time_s,time_ms\ndpotrf,8,1,1\n", "both give the time"),
