@@ -123,7 +123,7 @@ class Fitter:
         """The entry with its terms, and the points that they were fitted to."""
         most = _QUICK_SHAPES if self.quick else _POLYNOMIAL_SHAPES
         points = points[linear.balanced(points.seconds, most)]
-        offer = candidates(self.leading, self.blank.range, refined=refined)
+        offer = candidates(self.leading, self.points.range, refined=refined)
         values = monomial_values(offer.monomials, points.shapes)
         points = _levelled(points, values[:, : offer.plain])
         terms = select_terms(points, values, offer, builtin=self.builtin, quick=self.quick)

@@ -178,9 +178,9 @@ def _simplest(
     if shown or not offer.leading or not (values[:, 0] > 0).all():
         return columns, coefficients
     top = degree(offer.monomials[0])
-    lower = [i for i in whole if 0 < degree(offer.monomials[i]) < top]
-    second = max(lower, key=lambda i: degree(offer.monomials[i]), default=0)
-    return fitted(0, second)[1:]
+    lower = [i for i in whole if 0 < degree(offer.monomials[i]) == top - 1]
+    fits = [fit for fit in (fitted(0, second) for second in lower) if fit[2][0] > 0]
+    return min([*fits, fitted(0)], key=lambda fit: round(fit[0], 2))[1:]
 
 
 def _is_volume(offer: Candidates, column: int, points: Points) -> bool:

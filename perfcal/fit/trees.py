@@ -22,6 +22,7 @@ from perfcal_runtime.models.schema import Boosting, Factor, Feature, Term, Tree
 class Settings(NamedTuple):
     most_trees: int
     shapes_per_tree: int
+    tried_shapes: int  # choose a tree's tests; all shapes set its leaves
     bins: int  # of a feature's values
     rate: float  # the part of its least-squares step that a tree takes
     shrinkage: float  # a leaf counts this many further shapes that need no correction
@@ -31,16 +32,33 @@ class Settings(NamedTuple):
 
 
 # A CPU's times are noisy and follow register blocks. A GPU's repeat closely and follow its tiles.
-CPU = Settings(100, 12, 32, 0.14, 4.0, 0, (2, 4, 8, 12, 16, 24, 32, 64), ())
+CPU = Settings(
+    most_trees=100,
+    shapes_per_tree=12,
+    tried_shapes=2000,
+    bins=32,
+    rate=0.14,
+    shrinkage=4.0,
+    passes=0,
+    blocks=(2, 4, 8, 12, 16, 24, 32, 64),
+    tiles=(),
+)
 GPU = Settings(
-    256, 3, 64, 0.2, 1.0, 2, (2, 4, 8, 32, 128, 256), ((128, 128), (256, 128), (128, 256), (64, 64))
+    most_trees=256,
+    shapes_per_tree=3,
+    tried_shapes=4000,
+    bins=64,
+    rate=0.15,
+    shrinkage=1.0,
+    passes=5,
+    blocks=(2, 4, 8, 32, 128, 256),
+    tiles=((128, 128), (256, 128), (128, 256), (64, 64)),
 )
 
 _LEAST_TREES = 24
 _MOST_DEPTH = 6
 _SHAPES_PER_LEAF = 8
 _TRIED_FEATURES = 10  # at each level
-_TRIED_SHAPES = 2000  # choose a tree's tests; all shapes set its leaves
 _UNIT = 1e-4
 _MULTIPROCESSORS = range(28, 321, 2)
 # Keeps a ratio such as 3/2 off a threshold, where the order of rounding would decide the test.
@@ -113,7 +131,7 @@ def _wave_features(points: Points, residuals: Floats, settings: Settings) -> Ite
         for m, n in settings.tiles
     ]
     yield from counts
-    rows = points.sample(_TRIED_SHAPES)
+    rows = points.sample(settings.tried_shapes)
     tiles = feature_values(counts, points[rows].shapes).T
     slower = np.clip(residuals[rows] - np.median(residuals[rows]), -0.3, 0.3)
 
@@ -193,7 +211,7 @@ class _Booster:
 
     def _tests(self, weights: Floats) -> list[tuple[int, int]]:
         """For each level, the test that most lowers the loss over all of its nodes."""
-        rows = self._random.permutation(len(weights))[:_TRIED_SHAPES]
+        rows = self._random.permutation(len(weights))[: self._settings.tried_shapes]
         bins = self._bins[:, rows]
         tried = min(len(bins), _TRIED_FEATURES)
         pulls = np.tile((weights * self._residuals)[rows], tried)

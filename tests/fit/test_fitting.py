@@ -93,6 +93,14 @@ def test_large_tiles_alone_give_no_constant():
     assert model.predict("dgemm", m=8, n=8, k=8) < 1e-5
 
 
+def test_two_large_shapes_are_both_met_and_keep_the_leading_term():
+    rows = {"m": 1600, "n": [1, 1600], "k": 1600, "time_s": [0.005, 0.18]}
+    model = fitted(pd.DataFrame(rows).assign(kernel="dgemm", device="cpu"))
+    found = model.predict("dgemm", m=1600, n=np.array([1, 1600]), k=1600)
+    assert found == pytest.approx(rows["time_s"], rel=0.02)
+    assert model.predict("dgemm", m=8, n=8, k=8) < 1e-6
+
+
 def test_one_batch_size_is_shared_among_its_products():
     samples = timed(
         lambda **dims: 32 * (gemm_law(**dims) - 4e-7) + 4e-7, random_shapes(40), batch=32
