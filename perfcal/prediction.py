@@ -197,7 +197,7 @@ def _predict_call(
     devices = [device] if device is not None else having or ["cpu"]
     if devices[0] not in having and (failed := _failures(model, [kernel], device)):
         raise InputError(f"{'; '.join(failed[:3])}. Mend that, and calibrate it again")
-    dims = {dim for entry in entries for dim in entry.dims}
+    dims = {dim for entry in entries for dim in Variants([entry]).dims}
     known = dims.union(*(entry.variant for entry in entries))
     spellings = {name.casefold(): name for name in known}
     named = {n if n in known else spellings.get(n.casefold(), n): v for n, v in call.items()}
@@ -274,12 +274,13 @@ def _estimate(
     variants = Variants([e for e in model.file.entries if (e.kernel, e.device) == (kernel, device)])
     cost = variants.cost(variants.checked(flags))
     own_name = {"m": "n", "n": "m"} if cost.swapped else {}
-    suspects = {dim: cost.entry.range[own_name.get(dim, dim)] for dim in cost.outside(sizes)}
+    bounds = {"batch": (1, 1), **cost.entry.range}
+    suspects = {dim: bounds[own_name.get(dim, dim)] for dim in cost.outside(sizes)}
     fields = [field.tolist() if sizes else [field] for field in estimate]
     results = []
     for seconds, low, high, extrapolated, *shape in zip(*fields, *sizes.values(), strict=True):
         call = dict(zip(sizes, shape, strict=True))
-        outside = {d: r for d, r in suspects.items() if not r[0] <= call[d] <= r[1]}
+        outside = {d: r for d, r in suspects.items() if not r[0] <= call.get(d, 1) <= r[1]}
         results.append(
             Predicted(
                 kernel=kernel,

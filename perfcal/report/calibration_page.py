@@ -134,7 +134,7 @@ def _classics(model: Model, series: Sequence[Series]) -> Iterator[tuple[Series, 
             terms = zip(ascii_uppercase, fit.group.terms, strict=False)
             formula = " + ".join(f"{name}*{term}".removesuffix("*1") for name, term in terms)
             values = dict(zip(ascii_uppercase, fit.microseconds, strict=False))
-            owner = next(each for each in series if each.entry is fit.refit.entry)
+            owner = next(each for each in series if Key.of(each.entry) == Key.of(fit.refit.entry))
             yield owner, Classic(fit.group.prefix, formula, values, fit.refit.describe())
 
 

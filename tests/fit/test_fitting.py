@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import perfcal
 from perfcal.fit.entries import fit_entries
 from perfcal.fit.linear import fit_terms
 from perfcal.fit.summary import summarise
@@ -265,3 +266,15 @@ def test_a_fixed_formula_keeps_every_term_in_order():
     terms, error = fit_terms(formula, shapes, gemm_law(**shapes))
     assert [t.coefficient for t in terms] == pytest.approx([5e-11, 0, 1e-9, 4e-7], 1e-4, 1e-15)
     assert error.p95 < 1e-5
+
+
+def test_the_commands_take_a_model_with_or_without_batches(tmp_path, cli):
+    samples = timed(gemm_law, random_shapes(12), noise=0)
+    for name, batch in (("single", 1), ("batched", 32)):
+        table = samples.assign(batch=batch, time_s=samples.time_s * batch)
+        perfcal.fit_tables(table, out=tmp_path / name)
+    for name, more, calls in (("single", ["batch=4"], 4), ("batched", [], 1)):
+        call = ["dgemm", "m=200", "n=200", "k=200", *more, "--json"]
+        (result,) = cli("predict", tmp_path / name, *call).json
+        assert result["seconds"] == pytest.approx(calls * gemm_law(200, 200, 200), rel=0.05)
+        assert result["extrapolated"]
