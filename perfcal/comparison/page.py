@@ -177,6 +177,7 @@ def _changes(comparison: Comparison) -> Iterator[Finding]:
         if rest := sum(change.significant for change in changes[_MOST_FINDINGS:]):
             yield Finding("", f"{rest} more {'is' if rest == 1 else 'are'} {way}: see the table.")
     if comparison.weighed:
+        yield from (Finding("", line) for line in text.extrapolations(comparison))
         yield from (Finding("Left out", line) for line in comparison.left_out)
     else:
         for change, region in text.ranked_regions(comparison)[:_MOST_FINDINGS]:

@@ -129,6 +129,8 @@ def _trend_sentence(comparison: Comparison) -> str:
     )
     change = f"is {verdict(worst)}" if worst.ratio > 1 else verdict(worst)
     found = f"{counted(len(steps), 'step')} in {extent}."
+    if worst.ratio > 1 and not comparison.regressions():
+        change += ", which a later step undoes"
     return f"{found} At {step_place(worst)}, {subject(worst)} {change}."
 
 
@@ -229,6 +231,16 @@ def _step_tables(comparison: Comparison) -> list[TextTable]:
     return [TextTable("Steps", columns, rows)] if rows else []
 
 
+def extrapolations(comparison: Comparison) -> list[str]:
+    """A line for each total that rests in good part on sizes or variants that were not measured."""
+    return [
+        f"Against {each.new}, {share_text(each.extrapolated)} of the workload is extrapolated; "
+        "measure its calls with perfcal calibrate --shapes."
+        for each in comparison.changes
+        if each.kernel == TOTAL and each.extrapolated and each.extrapolated > 1 - _MOST_OF_IT
+    ]
+
+
 def remarks(comparison: Comparison) -> list[str]:
     """What a reader should know before believing the tables."""
     lines = list(comparison.warnings)
@@ -242,6 +254,7 @@ def remarks(comparison: Comparison) -> list[str]:
             f"For {counted(blind, 'kernel')} the samples say nothing about drift, "
             "so a change under 10% is not significant."
         )
+    lines += extrapolations(comparison)
     if not comparison.differences:
         lines.append("No recorded fact of hardware, libraries or conditions differs.")
     return lines + [f"Left out: {line}." for line in comparison.left_out]

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from perfcal_runtime.models.schema import Key
 
 #: A page draws every figure of this many kernels, and a small chart for each of the others.
-FULL_KERNELS = 12
+FULL_KERNELS = 8
 
 # Seconds of one core: for loading matplotlib and the samples, for a picture, and for an entry.
-_START_SECONDS, _PICTURE_SECONDS, _ENTRY_SECONDS = 1.0, 0.055, 0.012
+_START_SECONDS, _PICTURE_SECONDS, _ENTRY_SECONDS = 1.3, 0.08, 0.005
 
 
 def estimated_seconds(keys: Iterable[Key]) -> float:

@@ -92,6 +92,11 @@ class Series:
         errors = np.sqrt(np.bincount(shape_of, residuals**2) / freedom / counts)
         return ShapeTimes(medians.sizes.astype(np.int64), medians.seconds, errors)
 
+    @cached_property
+    def errors(self) -> Floats:
+        """The model's relative error at each of `timings`."""
+        return self.predict(self.timings.shapes) / self.timings.seconds - 1
+
     def named(self, shapes: Shapes) -> dict[str, Any]:
         return dict(zip(self.entry.dims, shapes.T, strict=True))
 

@@ -147,6 +147,7 @@ def test_a_step_that_was_undone_passes_the_gate_and_a_spike_is_no_step():
     undone = perfcal.compare(*series(1, 1, 1, 1.3, 1.3, 1.3, 1, 1), trend=True)
     assert [step.ratio for step in undone.changes] == pytest.approx([1.3, 1 / 1.3])
     assert undone.gate(0.1) == []
+    assert text.headline(undone).endswith("30% slower, which a later step undoes.")
     spike = perfcal.compare(*series(1, 1, 1, 1.5, 1, 1), trend=True)
     assert (spike.changes, spike.timelines[0].spikes) == ((), ("calibration (4)",))
 

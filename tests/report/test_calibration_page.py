@@ -109,8 +109,8 @@ def test_many_kernels_draw_the_main_and_the_worst_in_full_and_report_progress(tm
     shown = Page(page)
     full = shown.text.partition("Drawn in full:")[2].partition("The other")[0].split()
     assert {"dtrsm", "zz"} <= set(full)
-    assert steps == [(n, 12) for n in range(1, 13)]
-    assert (len(shown.attributes("src")), len(shown.attributes("points"))) == (12, 10)
+    assert steps == [(n, 8) for n in range(1, 9)]
+    assert (len(shown.attributes("src")), len(shown.attributes("points"))) == (8, 14)
 
 
 def test_thinning_keeps_the_few_large_shapes():

@@ -55,7 +55,7 @@ def _errors(group: Sequence[Series], colours: Colours) -> list[Drawing]:
 
 def _worst_miss(series: Series) -> str:
     timings = series.timings
-    ratios = series.predict(timings.shapes) / timings.seconds
+    ratios = 1 + series.errors
     worst = np.argmax(np.abs(np.log(ratios)))
     shape = space.shape_text(series.entry.dims, timings.shapes[worst])
     lead = "The median error in each cell" if kernel.is_crowded(series) else "Where the error sits"

@@ -134,7 +134,7 @@ def draw_accuracy(ax: Axes, group: Sequence[Series], colours: Mapping[str, str])
 def draw_errors(ax: Axes, series: Series, colours: Mapping[str, str]) -> None:
     """A map of the shapes coloured by error, or error against size for one dimension."""
     dims, timings = series.entry.dims, series.timings
-    errors = series.predict(timings.shapes) / timings.seconds - 1
+    errors = series.errors
     reach = max(_LEAST_REACH, float(np.quantile(np.abs(errors), 0.95)))
     *across, up = space.size_dims(dims)
     if across:
