@@ -8,6 +8,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -146,10 +147,12 @@ def _predict_total(
 def _predict_table(
     model: Model, shapes: Source, kernel: str | None, device: str | None
 ) -> list[Predicted]:
+    from perfcal.record.mkl_log import is_mkl_log
     from perfcal.samples.calls import is_recording, read_shapes
 
     _device_classes(model, None)
-    if is_recording(shapes):
+    path = Path(shapes) if isinstance(shapes, str | os.PathLike) else None
+    if (path and path.is_file() and is_mkl_log(path)) or is_recording(shapes):
         batches = _recorded_batches(model, shapes, kernel, device)
     else:
         batches = read_shapes(shapes, model, kernel=kernel, device=device)

@@ -98,6 +98,13 @@ def test_the_rows_of_a_recording_are_predicted_on_any_class(calls):
     ]
 
 
+def test_the_calls_of_an_mkl_log_are_predicted(tmp_path):
+    log = tmp_path / "mkl.log"
+    log.write_text("MKL_VERBOSE DGEMM(N,T,30,20,10,0x1,0x2,30,0x3,20,0x4,0x5,30) 2.21us NThr:1\n")
+    [result] = perfcal.predict(bare(entry()), shapes=log)
+    assert result.seconds == pytest.approx(1.6e-6)
+
+
 def test_a_failed_kernel_is_named_and_never_the_best(calls):
     stale = bare(entry(), BLIS, failures=(FAILURE,))
     with pytest.warns(ModelWarning, match="off by 1. Its model is from an earlier"):
