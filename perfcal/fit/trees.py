@@ -19,7 +19,7 @@ from perfcal_runtime.models.formula import Floats, feature_values, term_values
 from perfcal_runtime.models.schema import Boosting, Factor, Feature, Term, Tree
 
 
-class Settings(NamedTuple):
+class TreeSettings(NamedTuple):
     most_trees: int
     shapes_per_tree: int
     tried_shapes: int  # choose a tree's tests; all shapes set its leaves
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
 
 # A CPU's times are noisy and follow register blocks. A GPU's repeat closely and follow its tiles.
-CPU = Settings(
+CPU = TreeSettings(
     most_trees=100,
     shapes_per_tree=12,
     tried_shapes=2000,
@@ -43,7 +43,7 @@ CPU = Settings(
     blocks=(2, 4, 8, 12, 16, 24, 32, 64),
     tiles=(),
 )
-GPU = Settings(
+GPU = TreeSettings(
     most_trees=256,
     shapes_per_tree=3,
     tried_shapes=4000,
@@ -65,7 +65,7 @@ _MULTIPROCESSORS = range(28, 321, 2)
 _OFF_THRESHOLD = 0.999999999
 
 
-def fit_trees(points: Points, terms: Sequence[Term], settings: Settings) -> Boosting | None:
+def fit_trees(points: Points, terms: Sequence[Term], settings: TreeSettings) -> Boosting | None:
     """A correction to `terms`, or None where the shapes give it nothing to test."""
     fitted = linear.positive(term_values(terms, points.shapes).sum(axis=1), points.seconds)
     residuals = np.log(points.seconds / fitted)
@@ -97,7 +97,7 @@ def _padded(dim: str, block: int) -> Factor:
     return Factor(dims=(dim,), op="pad", block=block)
 
 
-def _features(points: Points, settings: Settings) -> Iterator[Feature]:
+def _features(points: Points, settings: TreeSettings) -> Iterator[Feature]:
     """Sizes, their products and ratios, and how each size divides into blocks."""
     varied = [dim for dim, sizes in points.shapes.items() if np.ptp(sizes) > 0]
     divisors = [dim for dim in varied if points.shapes[dim].min() >= 1]
@@ -118,7 +118,7 @@ def _features(points: Points, settings: Settings) -> Iterator[Feature]:
         yield Feature(coefficient=_OFF_THRESHOLD, factors=(_padded(dim, 128), _size(dim, -1)))
 
 
-def _wave_features(points: Points, residuals: Floats, settings: Settings) -> Iterator[Feature]:
+def _wave_features(points: Points, residuals: Floats, settings: TreeSettings) -> Iterator[Feature]:
     """Counts of output tiles, and how well they fill a GPU's multiprocessors.
 
     Tables do not state the number of those, so it is the one that best explains the residuals.
@@ -172,7 +172,7 @@ class _Grown(NamedTuple):
 class _Booster:
     """Grows trees one after another. `bins` has a row for each feature."""
 
-    def __init__(self, bins: Indices, residuals: Floats, weights: Floats, settings: Settings):
+    def __init__(self, bins: Indices, residuals: Floats, weights: Floats, settings: TreeSettings):
         self._bins = bins
         self._last_bin = bins.max(axis=1)
         self._residuals = residuals.copy()

@@ -56,7 +56,7 @@ class Syntax:
     ignores_case: bool = False
 
 
-class Table(NamedTuple):
+class ConstantArray(NamedTuple):
     """An array of constants."""
 
     name: str
@@ -77,7 +77,7 @@ class Function:
     parameters: tuple[str, ...]
     remarks: tuple[str, ...]
     statements: Sequence[str]
-    tables: Sequence[Table] = ()
+    tables: Sequence[ConstantArray] = ()
     variables: Mapping[str, int] = field(default_factory=dict)  # lengths; 0 for a number
     entry: Entry | None = None  # set for the function that is an entry's whole model
     alias: str | None = None  # the name without flags, which the main variant also has
@@ -194,7 +194,7 @@ class _Body:
     def __init__(self, entry: Entry, sizes: Mapping[str, str], syntax: Syntax) -> None:
         self.sizes = sizes
         self.statements: list[str] = []
-        self.tables: list[Table] = []
+        self.tables: list[ConstantArray] = []
         self.variables: dict[str, int] = {}
         self._entry = entry
         self._syntax = syntax
@@ -242,7 +242,9 @@ class _Body:
 
     def _look_up(self) -> None:
         rows = {each.shape: (*each.shape, each.seconds) for each in self._entry.exact}
-        self.tables.append(Table("perfcal_recorded", [float(x) for r in rows.values() for x in r]))
+        self.tables.append(
+            ConstantArray("perfcal_recorded", [float(x) for r in rows.values() for x in r])
+        )
         self._vector("perfcal_shape", list(self.sizes.values()))
         self._store(
             f"perfcal_lookup(perfcal_shape, {len(self.sizes)}, perfcal_recorded, {len(rows)})"
@@ -266,7 +268,7 @@ class _Body:
     def _correct(self, correction: Correction, tag: str) -> None:
         point, centres = f"perfcal_point{tag}", f"perfcal_centres{tag}"
         pairs = zip(correction.centres, correction.weights, strict=True)
-        self.tables.append(Table(centres, [float(x) for at, w in pairs for x in (*at, w)]))
+        self.tables.append(ConstantArray(centres, [float(x) for at, w in pairs for x in (*at, w)]))
         self._vector(point, [_term(feature, self.sizes) for feature in correction.features])
         layout = f"{len(correction.features)}, {centres}, {len(correction.centres)}"
         fade = self._fade(correction.range)
@@ -275,9 +277,11 @@ class _Body:
     def _boost(self, boosting: Boosting) -> None:
         trees = boosting.trees
         self.tables += [
-            Table("perfcal_tested", [x for tree in trees for x in tree.features], whole=True),
-            Table("perfcal_limits", [float(x) for tree in trees for x in tree.thresholds]),
-            Table("perfcal_leaves", [x for tree in trees for x in tree.leaves], whole=True),
+            ConstantArray(
+                "perfcal_tested", [x for tree in trees for x in tree.features], whole=True
+            ),
+            ConstantArray("perfcal_limits", [float(x) for tree in trees for x in tree.thresholds]),
+            ConstantArray("perfcal_leaves", [x for tree in trees for x in tree.leaves], whole=True),
         ]
         self._vector("perfcal_features", [_feature(f, self.sizes) for f in boosting.features])
         arrays = ", ".join(f"perfcal_{name}" for name in _TREE_LOCALS)
