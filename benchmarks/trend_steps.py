@@ -43,7 +43,7 @@ def steps_found(model: Model, factors: np.ndarray, rng: np.random.Generator) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200, help="series of each kind")
-    parser.add_argument("--first-seed", type=int, default=1_000_000)
+    parser.add_argument("--first-seed", type=int, default=2_000_000)
     options = parser.parse_args()
     model = load_model(EXAMPLE)
     for length, shift in CASES:

@@ -57,10 +57,14 @@ def find_steps(levels: Floats, deviations: Floats, chance: float) -> list[LevelC
     found: list[LevelChange] = []
     for cuts in _best_cuts(levels):
         parts = np.split(levels, cuts)
-        freedom = _OWN_WEIGHT + len(levels) - len(parts)
-        squares = _OWN_WEIGHT * typical**2 + sum(part.var() * len(part) for part in parts)
-        variance = max(squares / freedom, LEAST_DRIFT**2)
-        quantile = stdtrit(freedom, 1 - chance / 2 / (len(levels) - 1))
+        squares, spare = sum(part.var() * len(part) for part in parts), len(levels) - len(parts)
+        freedom = _OWN_WEIGHT + spare
+        # A run cannot see all that shifts it, so its own estimate may raise the noise only.
+        blended = (_OWN_WEIGHT * typical**2 + squares) / freedom
+        variance = max(blended, squares / max(spare, 1), LEAST_DRIFT**2)
+        # A stretch between two steps was chosen among all pairs of places.
+        places = math.comb(len(levels) - 1, min(len(cuts), 2))
+        quantile = stdtrit(freedom, 1 - chance / 2 / places)
         of_means = [(variance + each.mean()) / len(each) for each in np.split(excess, cuts)]
         means = [float(part.mean()) for part in parts]
         steps = [
