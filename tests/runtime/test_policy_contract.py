@@ -82,6 +82,9 @@ class Restricted(Policy):
     def review(self):
         self.inner.review()
 
+    def prepare(self, *, waiting):
+        return self.inner.prepare(waiting=waiting)
+
     def flush(self):
         self.inner.flush()
 

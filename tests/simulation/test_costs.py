@@ -1,15 +1,18 @@
 """What a simulation adds to the kernels, and its agreement with `run`."""
 
+import threading
+
 import msgspec
 import pytest
 
 import perfcal
 from perfcal.measure.runtime_costs import measure_runtime_costs
-from perfcal_runtime import Model, R, W, codelet, devices, linalg, simulate
+from perfcal_runtime import Model, R, Runtime, W, codelet, devices, linalg, simulate
 from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.executors.task_costs import FLUSHING_BYTES
 from perfcal_runtime.models.schema import Device
 from perfcal_runtime.policies import plan
+from perfcal_runtime.runtime import session_of
 from perfcal_runtime.simulation import autotune
 from support.made_up import LINKS
 from support.matrices import made_up_model
@@ -121,3 +124,22 @@ def test_the_cached_tile_is_for_one_platform(monkeypatch, tmp_path):
     assert choose(lambda gpu, host: None) == choose(lambda gpu, host: None) == 1
     assert choose(lambda gpu, host: setattr(gpu, "size", 10**8)) == 2
     assert choose(lambda gpu, host: gpu.routes.update({host: (1.0, 1.0)})) == 3
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_plan_is_searched_for_once_and_outside_the_lock(monkeypatch, waits):
+    locked, searched, search = [], threading.Event(), plan.search
+
+    def watched(graph, _):
+        locked.append(session_of(rt).executor.lock._is_owned())
+        searched.set()
+        return search(graph, 100)
+
+    monkeypatch.setattr(plan, "search", watched)
+    plan.forget_plans()
+    with Runtime(workers={"cpu": 1}, policy="plan") as rt:
+        tasks = [rt.submit(scan, rt.register(shape=1)) for _ in range(3)]
+        assert waits or searched.wait(10)
+    plan.forget_plans()
+    assert locked == [False]
+    assert all(task.finished for task in tasks)

@@ -114,6 +114,14 @@ class Policy(ABC):
     def review(self) -> None:  # noqa: B027
         """Move queued tasks to idle workers, if that pays now that time has passed."""
 
+    def prepare(self, *, waiting: bool) -> Callable[[], object] | None:
+        """Before a `flush` (`waiting`) or a `review`: give any long work that it needs, or None.
+
+        That work is called without the scheduler's lock, maybe on two threads at once. So it may
+        use nothing of the tasks and workers.
+        """
+        return None
+
     def flush(self) -> None:  # noqa: B027
         """The program is waiting, so no task may be held back for more to come."""
 

@@ -5,8 +5,8 @@
                                   +--------------- a predecessor failed -----------------+
 
 The executor tells the scheduler what has ended, and the scheduler tells the executor what to
-start. Apart from the waits, `report` and `stop`, every method is called with the executor's lock
-held and returns at once.
+start. Apart from the waits, `prepare`, `report` and `stop`, every method is called with the
+executor's lock held and returns at once.
 """
 
 from __future__ import annotations
@@ -169,6 +169,13 @@ class Scheduler:
             self.policy.review()
             self._advance()
 
+    def prepare(self, *, waiting: bool) -> None:
+        """Without the lock held: do the long work that the policy needs for a flush or review."""
+        with self.executor.lock:
+            work = self.policy.prepare(waiting=waiting) if self.stopped is None else None
+        if work is not None:
+            work()
+
     def lose(self, workers: Sequence[Worker]) -> None:
         """Remove workers that have died, and restart the policy without them.
 
@@ -240,6 +247,7 @@ class Scheduler:
         """Block until the wait is over. False if it needs a release that can never come."""
         self.require_running()
         try:
+            self.prepare(waiting=True)
             with self.executor.lock:
                 self.waits[wait.thread] = wait
                 self.policy.flush()

@@ -155,6 +155,7 @@ class ThreadedExecutor(Executor):
 
     def _review(self, period: float) -> None:
         while not self._closing.wait(period):
+            self.scheduler.prepare(waiting=False)
             with self.lock:
                 if self.scheduler.stopped is None:
                     self.scheduler.review()

@@ -10,6 +10,8 @@ from __future__ import annotations
 import functools
 import heapq
 import statistics
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -34,6 +36,22 @@ class PlannedSlot(NamedTuple):
     end: float
 
 
+class PlanSearch:
+    """The search for one graph's schedule. It runs once, and reads no task, so it needs no lock."""
+
+    def __init__(self, tasks: Sequence[Task], graph: TaskDag) -> None:
+        self.tasks = tasks
+        self.found: Schedule | None = None
+        self._graph = graph
+        self._searching = threading.Lock()
+
+    def schedule(self) -> Schedule:
+        with self._searching:
+            if self.found is None:
+                self.found = _searched(self._graph)
+            return self.found
+
+
 class PlanPolicy(Dmdas):
     _submitted = 0
 
@@ -45,6 +63,8 @@ class PlanPolicy(Dmdas):
         self.review_seconds = 0.01
         self._held: list[Task] = []
         self._held_since = 0.0
+        self._prepared = False  # whether `_search` has been decided for them
+        self._search: PlanSearch | None = None
         self._slots: dict[Task, PlannedSlot] = {}
         # The tasks that are not yet handed out, in planned order.
         self._due: dict[WorkerQueue, dict[Task, PlannedSlot]] = {}
@@ -85,8 +105,14 @@ class PlanPolicy(Dmdas):
         elif self._moves_data:
             self._send_ahead(task)
 
+    def prepare(self, *, waiting: bool) -> Callable[[], object] | None:
+        due = waiting or self._now() - self._held_since > PATIENCE_SECONDS
+        if self._held and due and not self._prepared:
+            self._search, self._prepared = self._new_search(), True
+        return None if self._search is None else self._search.schedule
+
     def review(self) -> None:
-        if self._held and self._now() - self._held_since > PATIENCE_SECONDS:
+        if self._prepared and (self._search is None or self._search.found is not None):
             self.flush()
         if self._slots:
             next_end = min(slot.end for slot in self._slots.values())
@@ -98,18 +124,24 @@ class PlanPolicy(Dmdas):
     def flush(self) -> None:
         if not self._held:
             return
-        held, self._held = self._held, []
+        search = self._search if self._prepared else self._new_search()
+        if search is not None:
+            self._adopt(search.tasks, search.schedule())
+        held, self._held, self._search, self._prepared = self._held, [], None, False
         self._in_progress.update(held)
-        tasks = _reachable(held)
-        # On a cluster, all the workers that may run a task can have died.
-        stranded = any(task.workers and task.workers.isdisjoint(self._queue_of) for task in tasks)
-        if 1 < len(tasks) <= MAX_TASKS and not stranded:
-            self._adopt(tasks, _searched(_graph(tasks, self._queues)))
         for task in sorted(held, key=lambda task: -task.priority):
             if task in self._slots:
                 self._follow(task)
             else:
                 super().push(task)
+
+    def _new_search(self) -> PlanSearch | None:
+        tasks = _reachable(self._held)
+        # On a cluster, all the workers that may run a task can have died.
+        stranded = any(task.workers and task.workers.isdisjoint(self._queue_of) for task in tasks)
+        if 1 < len(tasks) <= MAX_TASKS and not stranded:
+            return PlanSearch(tasks, _graph(tasks, self._queues))
+        return None
 
     def _adopt(self, tasks: Sequence[Task], schedule: Schedule) -> None:
         self._origin, self._lag = self._now(), 0.0
@@ -125,7 +157,9 @@ class PlanPolicy(Dmdas):
 
     def _follow(self, task: Task) -> None:
         slot = self._slots[task]
-        slot.queue.add((-slot.start, -task.id, task.seconds(slot.queue.worker), task))
+        # Unlike the negative serial numbers of dmdas, so that no two entries tie.
+        serial = sys.maxsize - task.id
+        slot.queue.add((-slot.start, serial, task.seconds(slot.queue.worker), task))
         if self._moves_data:
             task.prefetch(slot.queue.worker)
 
