@@ -148,6 +148,7 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
     replaced = {_key(entry) for entry in new.entries}
     kept = [entry for entry in old.entries if _key(entry) not in replaced]
     _warn_of_mixture(folder, old, new, kept)
+    _warn_of_other_conditions(folder, old, new)
     if stale := "; ".join(library_changes(old.fingerprint, new.fingerprint)):
         # The fingerprint is about to name the new libraries, so the entries must remember.
         remark = f"measured before the libraries changed ({stale})"
@@ -191,6 +192,24 @@ def _warn_of_mixture(folder: Path, old: ModelFile, new: ModelFile, kept: list[En
         _warn(
             f"{folder} keeps {_names(others)}, measured with a {others[0].conditions.cache} cache, "
             "unlike the new entries; put warm and cold calibrations in two folders"
+        )
+
+
+def _warn_of_other_conditions(folder: Path, old: ModelFile, new: ModelFile) -> None:
+    """Warn where a new entry replaces one that answered a different question."""
+    earlier = {_key(entry): entry.conditions for entry in old.entries}
+    changes: dict[str, list[Entry]] = {}
+    for entry in new.entries:
+        for field in ("cache", "threads", "busy_workers") if _key(entry) in earlier else ():
+            was, now = getattr(earlier[_key(entry)], field), getattr(entry.conditions, field)
+            if None not in (was, now) and was != now:
+                change = f"{field.replace('_', ' ')} {was} by one with {now}"
+                changes.setdefault(change, []).append(entry)
+                break
+    for change, entries in changes.items():
+        _warn(
+            f"{folder} replaces a model with {change}, for {_names(entries)}; "
+            "to keep both, use two folders, or a list such as --threads 1,2"
         )
 
 

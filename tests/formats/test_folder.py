@@ -7,6 +7,8 @@ import stat
 import msgspec
 import pandas as pd
 import pytest
+from support import made_up
+from perfcal_runtime.models.schema import Conditions
 
 from perfcal.formats.folder import publish, require_compatible, require_writable
 from perfcal.samples.table import read_samples
@@ -169,3 +171,16 @@ def test_jobs_that_save_at_once_lose_nothing_and_a_reader_sees_whole_files(tmp_p
         assert {each["kernel"] for each in entries} <= set(counts.index)
     assert [job.exitcode for job in jobs] == [0, 0, 0]
     assert len(load_model(tmp_path).file.entries) == read_samples(tmp_path).kernel.nunique() == 13
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [("threads", 2, "threads 1 by one with 2"), ("cache", "warm", "cache cold by one with warm")],
+)
+def test_replacing_an_entry_by_one_of_other_conditions_warns(tmp_path, field, value, words):
+    usual = {"cache": "cold", "threads": 1}
+    for _ in range(2):  # the same conditions give no warning
+        made_up.calibration(tmp_path, [made_up.entry(conditions=Conditions(**usual))])
+    with pytest.warns(ModelWarning, match=f"{words}, for dgemm on cpu"):
+        other = Conditions(**usual | {field: value})
+        made_up.calibration(tmp_path, [made_up.entry(conditions=other)])

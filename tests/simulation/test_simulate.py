@@ -12,7 +12,7 @@ from perfcal_runtime.core.registry import stand_in
 from perfcal_runtime.policies import make_policy
 from perfcal_runtime.policies.plan import PlanPolicy
 from perfcal_runtime.simulation import autotune
-from perfcal_runtime.simulation.run import simulate_once
+from perfcal_runtime.simulation.run import modelled_platform, simulate_once
 from support.made_up import calibration, entry, model_file
 from support.programs import virtual_runtime, work, work_model, xpay
 
@@ -213,3 +213,9 @@ def test_a_huge_problem_gets_a_tile_within_the_limit_on_tasks(monkeypatch):
     monkeypatch.setattr(tune, "MOST_TASKS", 100)
     trials = perfcal.tune("cholesky", policy="dmdas", **options).trials
     assert sum(trial.tasks > 100 for trial in trials) == 1
+
+
+def test_thread_counts_of_the_same_cores_are_not_simulated_side_by_side():
+    classes = ("cpu-t2", "cpu", "cpu-t16")
+    model = Model(model_file([entry(device=name, slope=1e-10) for name in classes]))
+    assert [worker.device for worker in modelled_platform(model, None).workers] == ["cpu"] * 2

@@ -6,7 +6,8 @@ import gc
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +88,7 @@ def modelled_platform(model: Model, workers: Mapping[str, int] | None) -> Platfo
 
 def _counts(records: Mapping[str, Device], workers: Mapping[str, int] | None) -> dict[str, int]:
     if workers is None:
-        workers = {name: max(device.workers, 1) for name, device in records.items()}
+        workers = {name: max(records[name].workers, 1) for name in _on_separate_cores(records)}
     for name, count in workers.items():
         if not isinstance(count, numbers.Integral) or count < 0:
             raise InputError(f"{name} needs a whole number of workers, not {count!r}")
@@ -96,6 +97,14 @@ def _counts(records: Mapping[str, Device], workers: Mapping[str, int] | None) ->
     if not 0 < sum(workers.values()) <= MAX_WORKERS:
         raise InputError(f"a simulation needs from 1 to {MAX_WORKERS} workers")
     return {name: count for name, count in workers.items() if count}
+
+
+def _on_separate_cores(classes: Collection[str]) -> list[str]:
+    """Of classes such as `cpu`, `cpu-t2` and `cpu-t4`, which share their cores, only the first."""
+    first: dict[str, str] = {}
+    for name in sorted(classes, key=lambda name: (len(name), name)):
+        first.setdefault(re.sub(r"-t\d+$", "", name) if name.startswith("cpu") else name, name)
+    return [name for name in classes if name in first.values()]
 
 
 def _memories(device: Device, count: int, taken: set[str]) -> list[str]:

@@ -52,7 +52,7 @@ def blas_threads(machine: Machine) -> Iterator[dict[str, int]]:
             for each in ThreadpoolController().select(user_api="blas").lib_controllers:
                 pool = _pools.setdefault(each.filepath, _Pool(each, each.num_threads))
                 pool.limits[holder] = limit
-                each.set_num_threads(limit)
+                _set_threads(each, limit)
             observed = {w.device: _observed(libraries.get(w.device)) for w in machine.workers}
         yield observed
     finally:
@@ -77,6 +77,17 @@ def own_threads(library: Library, count: int) -> Iterator[None]:
         controller.set_num_threads(before)
 
 
+def _set_threads(controller: Any, count: int) -> None:
+    """Set a library's count from any thread.
+
+    From version 3.8, threadpoolctl ignores every thread but the first that set OpenBLAS's count.
+    """
+    forget_first_thread = getattr(controller, "clear_controlling_thread", lambda force: None)
+    forget_first_thread(force=True)
+    controller.set_num_threads(count)
+    forget_first_thread(force=True)
+
+
 def _observed(library: Library | None) -> int:
     if library is None or library.controller is None:
         return 1
@@ -89,6 +100,6 @@ def _release(holder: object) -> None:
     with _lock:
         for path, pool in list(_pools.items()):
             if pool.limits.pop(holder, None) is not None:
-                pool.controller.set_num_threads(next(reversed(pool.limits.values()), pool.original))
+                _set_threads(pool.controller, next(reversed(pool.limits.values()), pool.original))
             if not pool.limits:
                 del _pools[path]
