@@ -31,6 +31,7 @@ CASES = {
     "dtrsm": (["dtrsm"], False, f"--kernels dtrsm {WARM}", (0.6, 0.75)),
     "default": ([p + f for f in c_timer.DIMS for p in "sd"], True, "", (None, 0.7)),
 }
+MAIN_GEMM = {"transa": "N", "transb": "T", "beta": "1"}
 BASELINES = {"a*bytes^b": baselines.power_of_bytes, "classic": baselines.classic}
 
 
@@ -78,10 +79,11 @@ def leading_coefficients(folder: Path) -> dict[str, float]:
     found = {
         entry.kernel: max(entry.terms, key=lambda term: len(term.factors)).coefficient
         for entry in load_model(folder).file.entries
-        if entry.kernel.endswith("gemm")
+        if entry.kernel.endswith("gemm") and entry.variant == MAIN_GEMM
     }
     header = (folder / "generated_model.h").read_text()
-    return found | {"GEMM_CPU_A": float(header.partition("#define GEMM_CPU_A ")[2].split()[0])}
+    macro = float(header.partition("#define GEMM_CPU_A ")[2].split()[0])
+    return found | {"GEMM_CPU_A": macro} if found else {}
 
 
 def accuracy(case: str, release: Path | None, trials: int, scratch: Path) -> None:

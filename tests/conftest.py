@@ -1,5 +1,7 @@
 import json
 import os
+import signal
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +28,12 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("PERFCAL_MODEL_PATH", raising=False)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     return home
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts its background jobs with SIGINT ignored, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @dataclass
@@ -63,3 +71,10 @@ def pytest_runtest_makereport(item):
             report.outcome = "failed"
             report.longrepr = f"only GPU tests may skip in CI: {report.longrepr}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    for reason, count in Counter(report.longrepr[2] for report in skipped).most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")

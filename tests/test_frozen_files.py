@@ -13,13 +13,14 @@ from perfcal.formats.folder import publish
 from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
 
-VERSIONS = sorted(path.parent for path in Path(__file__).parent.glob("frozen/*/model.json"))
+FROZEN = Path(__file__).parent / "frozen"
 
 
-def pytest_generate_tests(metafunc):
-    """A later version holds only the files whose format it changed. So far that is the model."""
-    versions = VERSIONS if metafunc.function.__name__.startswith("test_a_model_") else VERSIONS[:1]
-    metafunc.parametrize("frozen", versions, ids=lambda path: path.name)
+def versions_with(name):
+    """Run a test on each version that has this file. A version holds the formats it changed."""
+    found = sorted(path.parent for path in FROZEN.glob(f"*/{name}"))
+    assert found
+    return pytest.mark.parametrize("frozen", found, ids=lambda path: path.name)
 
 
 def holds(whole, part):
@@ -30,6 +31,7 @@ def holds(whole, part):
     return whole == part
 
 
+@versions_with("model.json")
 def test_a_model_keeps_every_field_and_predicts_the_same(frozen):
     model = load_model(frozen)
     stored = json.loads((frozen / "model.json").read_text())
@@ -38,6 +40,7 @@ def test_a_model_keeps_every_field_and_predicts_the_same(frozen):
         assert model.predict(kernel, device=device, **dims) == pytest.approx(seconds, rel=1e-9)
 
 
+@versions_with("samples.csv")
 def test_samples_survive_another_save_into_their_folder(frozen, tmp_path):
     folder = shutil.copytree(frozen, tmp_path / "old")
     rows = list(csv.DictReader((frozen / "samples.csv").read_text().splitlines()))
@@ -58,19 +61,30 @@ def header_as_in(calibration, header):
     return json.dumps(json.loads(header) | {"fingerprint": fingerprint})
 
 
+def timings_in(lines):
+    timings = []
+    for record in map(json.loads, lines):
+        if "shapes" in record:
+            timings += zip(map(tuple, record["shapes"]), record["raw_s"], strict=True)
+        else:
+            timings.append((tuple(record["dims"].values()), record["raw_s"]))
+    return timings
+
+
 def assert_kept(lines, folder):
     kept = {
         (*(int(row[dim]) for dim in "mnk"), float(row["raw_s"]))
         for row in read_rows(folder / "samples.csv")
     }
-    for record in map(json.loads, lines):
-        shape, seconds = tuple(record["dims"].values()), float(f"{record['raw_s']:.5g}")
+    for shape, raw in timings_in(lines):
+        seconds = float(f"{raw:.5g}")
         quickest = min((each[3] for each in kept if each[:3] == shape), default=seconds)
         warming_up = seconds > 2.9 * quickest  # fitting leaves these out, resumed or not
         assert (*shape, seconds) in kept or warming_up
 
 
 @pytest.mark.filterwarnings("ignore::perfcal_runtime.ModelWarning")
+@versions_with("interrupted")
 def test_an_interrupted_calibration_resumes_with_every_whole_record(frozen, tmp_path, capfd):
     (journal,) = (frozen / "interrupted").glob("journal-*.jsonl")
     first, *whole, cut = journal.read_text().split("\n")
@@ -85,13 +99,14 @@ def test_an_interrupted_calibration_resumes_with_every_whole_record(frozen, tmp_
 
     model = perfcal.calibrate(out=folder, resume=True, report=False)
 
-    assert f"Resuming with {len(whole)} samples" in capfd.readouterr().err
+    assert f"Resuming with {len(timings_in(whole))} samples" in capfd.readouterr().err
     assert [entry.kernel for entry in model.measured] == ["dgemm"]
     assert not list(folder.glob("journal-*"))
     assert_kept(whole, folder)
 
 
 @pytest.mark.filterwarnings("ignore::perfcal_runtime.ModelWarning")
+@versions_with("interrupted_cluster")
 def test_a_cluster_resumes_without_measuring_a_finished_node_again(frozen, tmp_path, capfd):
     (journal,) = (frozen / "interrupted_cluster").glob("journal-*.jsonl")
     first, *samples, finished = journal.read_text().splitlines()
@@ -112,6 +127,7 @@ def test_a_cluster_resumes_without_measuring_a_finished_node_again(frozen, tmp_p
     assert_kept(samples, folder)
 
 
+@versions_with("trace.json")
 def test_traces_are_reported_with_every_task(frozen, tmp_path):
     real, simulated = frozen / "trace.json", frozen / "simulated_trace.json"
     page = perfcal.write_report(real, simulated=simulated, out=tmp_path).read_text()
@@ -122,6 +138,7 @@ def test_traces_are_reported_with_every_task(frozen, tmp_path):
     assert all(kernel in page for kernel in kernels)
 
 
+@versions_with("generated_model.h")
 def test_a_generated_header_still_loads_as_a_model(frozen):
     model = load_model(frozen / "generated_model.h")
     for kernel, device, dims, seconds in json.loads(
@@ -131,6 +148,7 @@ def test_a_generated_header_still_loads_as_a_model(frozen):
 
 
 @pytest.mark.parametrize("name", ["samples.csv", "unused_samples.csv", "run_samples.csv"])
+@versions_with("run_samples.csv")
 def test_every_row_of_a_stored_table_can_be_fitted(frozen, name):
     fitted = perfcal.fit_tables(frozen / name)
     assert not fitted.left_out

@@ -55,6 +55,11 @@ class ProgressBar:
         if time.perf_counter() - self._budget.origin >= self._due:
             self._draw(f"measuring, {self.samples} samples")
 
+    def count_figures(self, drawn: int, count: int) -> None:
+        """Note how far the report has come."""
+        if time.perf_counter() - self._budget.origin >= self._due:
+            self._draw(f"writing the report, {drawn} of {count} figures")
+
     def begin(self, stage: str) -> None:
         self._stages[stage] = time.perf_counter()
         if stage != "measuring":

@@ -111,7 +111,8 @@ class CalibrationRun:
                     from perfcal.report.page import write_report
 
                     progress.begin("writing the report")
-                    model.report = write_report(model, out=report_folder(self._out))
+                    folder, count = report_folder(self._out), progress.count_figures
+                    model.report = write_report(model, out=folder, progress=count)
         return model
 
     def _make_plan(

@@ -15,6 +15,7 @@ _CPU_THREAD_LIMIT = 5e12
 _DOUBLE_LIMIT = 2e14
 _SINGLE_LIMIT = 5e14
 _TYPE_LIMITS = {"tf32": 2.5e15, "fp16": 5e15, "bf16": 5e15, "fp8": 1e16}
+_QUICKEST_TYPE_LIMIT = max(_TYPE_LIMITS.values())
 #: An error within this multiple of the noise is the machine's and not the formula's.
 _NOISE_MULTIPLE = 1.5
 
@@ -26,13 +27,14 @@ def impossible_rate(
 ) -> str | None:
     """A warning if no hardware runs a BLAS kernel at `rate` flop/s, or else None."""
     limit = _DOUBLE_LIMIT if kernel.startswith(("d", "z")) else _SINGLE_LIMIT
-    limit = _TYPE_LIMITS.get(dtype, limit)
+    if dtype:  # a type that is unknown here may be as quick as any
+        limit = _TYPE_LIMITS.get(dtype, limit if dtype.startswith("fp") else _QUICKEST_TYPE_LIMIT)
     if device.startswith("cpu") and threads:
         limit = min(limit, _CPU_THREAD_LIMIT * threads)
     if rate <= limit:
         return None
     typeless = kernel == "sgemm" and not dtype and not device.startswith("cpu")
-    if typeless and rate <= max(_TYPE_LIMITS.values()):
+    if typeless and rate <= _QUICKEST_TYPE_LIMIT:
         return (
             f"the times imply {rate / 1e12:.0f} TFlop/s, which is too high for fp32: give the "
             f"number type in a column {TYPE_FLAG} ({', '.join(NUMBER_TYPES)}); if it is fp32, "
@@ -122,6 +124,8 @@ FLAGGED = Verdict("see warning", "warn", "")
 def verdict_of(entry: Entry) -> Verdict:
     """The entry's grade, unless it is a passing one and the entry has a warning."""
     grade = _grade(entry.error, entry.noise)
+    if "unused-column" in entry.warning_codes:  # it explains both the noise and the error
+        return FLAGGED
     return FLAGGED if grade in (GOOD, FAIR) and entry.warnings else grade
 
 

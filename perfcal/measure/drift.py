@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from perfcal.measure.records import SampleBatch
+from perfcal_runtime import kernels
 from perfcal_runtime.models.schema import Conditions, Key
 
 #: A worker's first samples count as warm-up while they take this many times what others do.
@@ -47,13 +48,14 @@ class Readings:
                 "target": number,
                 "device": key.device,
                 "threads": conditions[key].threads or 1,
+                "built_in": kernels.find(key.kernel) is not None,
             }
             parts.append(
                 pd.DataFrame({"shape": shapes + shape_of, "worker": workers, **labels, **columns})
             )
             self._rows[key] = slice(rows, rows + len(shape_of))
             rows, shapes = rows + len(shape_of), shapes + int(shape_of.max()) + 1
-        names = ["shape", "worker", "target", "device", "threads", *_COLUMNS]
+        names = ["shape", "worker", "target", "device", "threads", "built_in", *_COLUMNS]
         frame = (
             pd.concat(parts, ignore_index=True)
             if parts
@@ -136,6 +138,7 @@ def _sensitivity(frame: pd.DataFrame) -> pd.Series:
     """
     x, y = within_shape(frame, "speed"), within_shape(frame, "own_s")
     y = x + (y - x).clip(-0.7, 0.7)  # an interruption is no evidence
-    prior = 0.005  # draws the slope to 1 where there is little drift to learn from
-    moments = pd.DataFrame({"xy": x * y, "xx": x * x}).groupby(frame.target).sum() + prior
-    return (moments.xy / moments.xx).clip(0, 1.25)
+    moments = pd.DataFrame({"xy": x * y, "xx": x * x}).groupby(frame.target).sum()
+    # Where repeats show little drift, a built-in kernel is taken to follow the reference.
+    assumed, prior = frame.built_in.groupby(frame.target).mean(), 0.005
+    return ((moments.xy + prior * assumed) / (moments.xx + prior)).clip(0, 1.25)

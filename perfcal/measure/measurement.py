@@ -38,6 +38,8 @@ _DEPTH = 2
 #: Samples to aim at for each worker, up to so many workers, and the fewest for any target.
 _SAMPLES_PER_WORKER, _MOST_COUNTED_WORKERS, _FEWEST_SAMPLES = 60_000, 6, 2000
 _WARM_UP_PART, _LINK_PART = 0.2, 0.08
+#: The least part of the time that is left for kernels, however long the overheads took to measure.
+_KERNEL_PART = 0.6
 #: With a target error, a target first gets this part of its share, which doubles until it is met.
 _FIRST_TRIAL_PART = 1 / 16
 #: A call hangs if it takes over the longer of this time and this part of the measurement's.
@@ -93,6 +95,7 @@ def measure(plan: Plan, options: MeasurementOptions) -> Measurement:
         seconds = options.deadline(0, 0) - options.clock()
         found.runtime = measure_runtime_costs(stages[0].machine)
         found.links = _links(plan.machine, _LINK_PART * seconds, options.clock)
+        options = _ending_no_sooner(options, options.clock() + _KERNEL_PART * seconds)
     totals = _Totals(sum(map(len, options.earlier)))
     weights = [sum(target.weight for target in stage.targets) for stage in stages]
     for number, stage in enumerate(stages):
@@ -100,6 +103,13 @@ def measure(plan: Plan, options: MeasurementOptions) -> Measurement:
         run.run(afresh=False)
         _retry_afresh(run, options, found, totals)
     return found
+
+
+def _ending_no_sooner(options: MeasurementOptions, end: float) -> MeasurementOptions:
+    def deadline(samples: int, shapes: int) -> float:
+        return max(options.deadline(samples, shapes), end)
+
+    return dataclasses.replace(options, deadline=deadline)
 
 
 def _retry_afresh(

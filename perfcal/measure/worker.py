@@ -16,7 +16,14 @@ from typing import NamedTuple
 from threadpoolctl import threadpool_limits
 
 from perfcal.measure.checking import check_results
-from perfcal.measure.operands import HostMemory, OperandSource, StagedCall, filled_matrix
+from perfcal.measure.design import small_shape
+from perfcal.measure.operands import (
+    HostMemory,
+    OperandSource,
+    StagedCall,
+    filled_matrix,
+    uses_pools,
+)
 from perfcal.measure.records import (
     IN_REFERENCE,
     CheckRequest,
@@ -133,6 +140,7 @@ class MeasuringWorker:
         if not request.reference:
             return facts
         kind, backend = KINDS[self._spec.kind], self._timer.backend
+        self._fill_pools()
         self._reference = self._gemm(kind.reference_size)
         began, calls = time.perf_counter(), 0
         while (spent := time.perf_counter() - began) < request.warm_up:
@@ -150,6 +158,14 @@ class MeasuringWorker:
             dispatch_seconds=statistics.median(dispatches),
             launch_seconds=statistics.median(launches) if self._spec.is_accelerator else 0.0,
         )
+
+    def _fill_pools(self) -> None:
+        """Fill the first target's operand pools now, while the other workers fill theirs."""
+        target = next(filter(uses_pools, self._setup.targets.values()), None)
+        if target is not None and (shape := small_shape(target)):
+            with suppress(MemoryError):  # its first timing will say so
+                self._operands.stage(target, shape, 1, must_fit=True)
+                self._operands.release()
 
     def _gemm(self, size: int) -> StagedCall:
         gemm = kernels.get("sgemm" if self._spec.is_accelerator else "dgemm")

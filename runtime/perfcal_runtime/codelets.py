@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -163,12 +164,23 @@ def call_args(
     kernel: Codelet, function: Function, dims: Mapping[str, int], flags: Mapping[str, str]
 ) -> dict[str, Any]:
     """Keyword arguments that make one of the kernel's functions run at these sizes and flags."""
-    parameters = inspect.signature(function).parameters
+    parameters = _parameter_names(function)
     args: dict[str, Any] = {dim: size for dim, size in dims.items() if dim in parameters}
     for flag, value in flags.items():
         if flag != IMPLEMENTATION_FLAG:
             args[flag] = int(value) if is_switch(kernel.flags[flag]) else value
     return args
+
+
+def _parameter_names(function: Function) -> Collection[str]:
+    # A signature takes longer to inspect than many kernels take to run.
+    known = _known_parameters if isinstance(function, Hashable) else _known_parameters.__wrapped__
+    return known(function)
+
+
+@functools.lru_cache(maxsize=256)
+def _known_parameters(function: Function) -> Collection[str]:
+    return inspect.signature(function).parameters.keys()
 
 
 def is_switch(values: Iterable[str]) -> bool:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -74,6 +75,15 @@ except KeyError:
     print(counts() == users)
 """
     assert run_python(script, OPENBLAS_NUM_THREADS="4") == ["1", "1", "True"]
+
+
+def test_a_limit_applies_from_another_thread_than_the_one_that_set_the_last(worker):
+    def limited():
+        with blas_threads(Machine(workers=(worker,))):
+            return load_library(None).controller.num_threads
+
+    with threadpool_limits(3), ThreadPoolExecutor(1) as other:
+        assert other.submit(limited).result() == 1
 
 
 def test_overlapping_limits_may_end_in_any_order(worker):

@@ -7,8 +7,6 @@ import stat
 import msgspec
 import pandas as pd
 import pytest
-from support import made_up
-from perfcal_runtime.models.schema import Conditions
 
 from perfcal.formats.folder import publish, require_compatible, require_writable
 from perfcal.samples.table import read_samples
@@ -16,6 +14,7 @@ from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import load_model
 from perfcal_runtime.models.schema import Conditions
+from support import made_up
 from support.made_up import GEMM, calibration, entry, model_file, samples
 
 

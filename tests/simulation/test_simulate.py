@@ -197,6 +197,7 @@ def test_measured_overheads_and_the_tail_of_timings_add_to_a_run_but_not_to_its_
     assert run.lower_bound_seconds == pytest.approx(10)
 
 
+@pytest.mark.filterwarnings("ignore:the model given is of other hardware")
 def test_a_model_of_nodes_does_not_charge_dasks_cost_to_this_process():
     file = work_model(cpu=1.0).file
     devices = (msgspec.structs.replace(file.devices[0], task_seconds=5.0, memories=("node0",)),)

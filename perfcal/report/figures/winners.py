@@ -82,7 +82,8 @@ def draw_winners(
 
 def _edges(box: Box, dims: Sequence[str]) -> Floats:
     low = max(1, min(box[dim][0] for dim in dims))
-    return np.geomspace(low, max(2, *(box[dim][1] for dim in dims)), _CELLS + 1)
+    high = max(box[dim][1] for dim in dims)
+    return np.geomspace(low, high if high > low else 2 * low, _CELLS + 1)
 
 
 def _middles(edges: Floats) -> Floats:

@@ -105,7 +105,8 @@ def test_a_factor_larger_than_the_gpus():
     with fake_gpus(2, memory_bytes=400_000) as gpus, Runtime(workers={"cuda": 2}) as runtime:
         factor = check(runtime, a, tile=24)
         assert sum(store.nbytes for store in factor._stores) > 400_000
-        assert gpus.allocated() == 0
+        assert gpus.allocated() < 1000  # only the workers' workspaces are left
+    assert gpus.allocated() == 0
 
 
 def test_on_dask_workers(tmp_path):
