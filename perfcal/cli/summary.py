@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from perfcal.cli.output import print_json, print_table
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 
 _COLUMNS = ("kernel", "device", "shapes", "error", "error p95", "noise", "noise p95", "GFlop/s")
+_ABOUT_THE_TABLE = ("noisy", "poor")
+_MOST_NAMED = 4
 
 
 def print_summaries(summaries: Sequence[Summary], as_json: bool) -> None:
@@ -30,13 +33,25 @@ def print_summaries(summaries: Sequence[Summary], as_json: bool) -> None:
         print("\nTime in seconds, before any learned correction:")
         for label, each in pairs:
             print(f"  {label} on {each.device} = {_polynomial(each.formula)}")
-    subjects = defaultdict(list)
+    _print_warnings(pairs)
+
+
+def _print_warnings(pairs: Sequence[tuple[str, Summary]]) -> None:
+    """One line for each warning. Many that differ only in a figure of the table share a line."""
+    by_kind: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for label, each in pairs:
-        for warning in each.warnings:
-            subjects[warning].append(f"{label} on {each.device}")
-    for warning, names in subjects.items():
-        shown = ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} others"
-        print(f"warning: {shown}: {warning}", file=sys.stderr)
+        for warning, code in zip_longest(each.warnings, each.warning_codes):
+            kind = code if code in _ABOUT_THE_TABLE else warning
+            by_kind[kind].append((f"{label} on {each.device}", warning))
+    for found in by_kind.values():
+        if len(found) > _MOST_NAMED:
+            (name, warning), is_same = found[0], len({text for _, text in found}) == 1
+            joint = "and" if is_same else "and, likewise,"
+            lines = {warning: [f"{name} {joint} {len(found) - 1} others"]}
+        else:
+            lines = {text: [name for name, own in found if own == text] for _, text in found}
+        for warning, names in lines.items():
+            print(f"warning: {', '.join(names)}: {warning}", file=sys.stderr)
 
 
 def _polynomial(formula: str) -> str:

@@ -24,6 +24,7 @@ class Summary(Record, frozen=True, kw_only=True):
     shapes: int
     formula: str  # in seconds
     warnings: tuple[str, ...]
+    warning_codes: tuple[str, ...] = ()
 
 
 def summarise(entries: Iterable[Entry]) -> list[Summary]:
@@ -42,6 +43,7 @@ def summarise(entries: Iterable[Entry]) -> list[Summary]:
             shapes=entry.shapes,
             formula=describe(entry),
             warnings=entry.warnings,
+            warning_codes=entry.warning_codes,
         )
         for entry in entries
     ]

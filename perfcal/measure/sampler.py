@@ -34,7 +34,7 @@ from perfcal_runtime.codelets import Shape
 FEWEST_SHAPES, _LEAST_SECONDS = 16, 0.25
 _MOST_SHAPES = 8000
 #: The rounds to aim at. More shapes with few repeats make a better model than the reverse.
-_ROUNDS = 4
+_ROUNDS = 3
 #: The part of the time for new shapes that goes to large tiles, or to an application's shapes.
 _TILE_PART, _FOCUS_PART = 0.3, 0.85
 #: The part of the share that one timing may take: of any shape, and of an application's.
