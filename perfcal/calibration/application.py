@@ -152,7 +152,7 @@ def _try_both(
                 _, reply = workers.receive()
                 if isinstance(reply, TimingReply) and reply.timings:
                     ratios = [(t.seconds - t.preempted) / times[t.shape] for t in reply.timings]
-                    misses.append(abs(math.log(max(statistics.median(ratios), 1e-9))))
+                    misses.append(abs(statistics.median(ratios) - 1))  # as it counts in a total
             if len(misses) == len(modes):
                 is_warm[_call(target)] = misses[0] < misses[1]
     return is_warm
