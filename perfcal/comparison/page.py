@@ -19,14 +19,12 @@ from perfcal.report.effort import FULL_KERNELS
 from perfcal.report.figures.kernel import Curve, draw_curves
 from perfcal.report.rendering import Drawing, Gallery, write_page
 from perfcal.report.summary import Finding, PageSummary
-from perfcal.samples.series import Series, kernel_title
+from perfcal.samples.series import Series
 from perfcal.units import counted
 from perfcal_runtime.models.schema import Key
 
 _MOST_FINDINGS = 3  # each of slowdowns, gains and regions
 _OVERVIEW_ROWS, _MOST_TIMELINES = 30, 60
-#: A ratio past this is named at the top even where noise could explain it.
-_SUSPECT = 1.1
 
 
 def write_comparison_page(
@@ -43,9 +41,9 @@ def write_comparison_page(
     for pair in pairs:
         if pair.old.entry.dims:
             by_old.setdefault(pair.old, []).append(pair)
-    if not formats:  # whoever asks for the figures as files gets them all
-        drawn = sorted(by_old, key=lambda old: -_importance(comparison, by_old[old]))[:FULL_KERNELS]
-        by_old = {old: own for old, own in by_old.items() if old in drawn}
+    ranked = sorted(by_old, key=lambda old: -_importance(comparison, by_old[old]))
+    # Whoever asks for the figures as files gets them all.
+    by_old = {old: by_old[old] for old in (ranked if formats else ranked[:FULL_KERNELS])}
     shown = _in_overview(comparison)
     sections: list[tuple[str, list[Drawing]]] = []
     groups: list[tuple[str, Sequence[Curve]]] = []
@@ -118,7 +116,7 @@ def _write_trend_page(
 
     drawings = []
     for timeline in sorted(timelines, key=rank):
-        title = f"{kernel_title(timeline.kernel, timeline.variant)} on {timeline.device}"
+        title = text.timeline_name(timeline)
         draw = partial(draw_timeline, timeline=timeline, comparison=comparison, title=title)
         caption = f"{title}: {counted(len(comparison.steps_of(timeline)), 'step')}."
         drawings.append(Drawing(title, caption, draw, TIMELINE_SIZE))
@@ -143,7 +141,8 @@ def _failures(comparison: Comparison) -> list[Finding]:
 def _tone(comparison: Comparison) -> Tone:
     if comparison.failures or comparison.regressions():
         return "bad"
-    return "warn" if comparison.warnings or comparison.left_out else "good"
+    doubts = comparison.unconfirmed_slowdowns(text.SUSPECT)
+    return "warn" if doubts or comparison.warnings or comparison.left_out else "good"
 
 
 def _colours(sides: Sequence[Side]) -> dict[str, str]:
@@ -166,7 +165,7 @@ def _changes(comparison: Comparison) -> Iterator[Finding]:
 
     kernels = [c for c in comparison.changes if c.kernel != TOTAL and c.share != 0]
     kernels.sort(key=lambda change: (not change.significant, -size(change)))
-    slower = [c for c in kernels if c.ratio > (1 if c.significant else _SUSPECT)]
+    slower = [c for c in kernels if c.ratio > (1 if c.significant else 1 + text.SUSPECT)]
     quicker = [c for c in kernels if c.significant and c.ratio < 1]
     for changes, way in ((slower, "slower"), (quicker, "quicker")):
         for change in changes[:_MOST_FINDINGS]:

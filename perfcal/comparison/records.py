@@ -70,6 +70,8 @@ class Timeline(Record, frozen=True, kw_only=True):
     device: str
     ratios: tuple[float | None, ...]  # to the first level, for each side; None without a model
     spikes: tuple[str, ...]  # the sides that stand out alone
+    #: The first side and the ratio of the likeliest further step, which noise could explain.
+    unconfirmed: tuple[str, float] | None = None
 
 
 class Comparison(Record, frozen=True, kw_only=True):
@@ -108,7 +110,7 @@ class Comparison(Record, frozen=True, kw_only=True):
 
     def gate(self, above: float) -> list[str]:
         """Why a gate at this fraction fails, a line for each cause. Empty if it passes."""
-        from perfcal.comparison.text import subject
+        from perfcal.comparison.text import subject, timeline_name
 
         def names(changes: list[Change]) -> str:
             return ", ".join(dict.fromkeys(map(subject, changes)))
@@ -120,8 +122,20 @@ class Comparison(Record, frozen=True, kw_only=True):
             doubtful = [c for c in self._gated() if c not in slower and self._worst(c) > 1 + above]
             if doubtful:
                 causes.append(f"the interval allows a slowdown past {limit}: {names(doubtful)}")
+            unsure = [timeline_name(each) for each, *_ in self.unconfirmed_slowdowns(above)]
+            if unsure:
+                causes.append(f"the series allows a slowdown past {limit}: {', '.join(unsure)}")
             causes += [f"not compared: {line}" for line in self.left_out]
         return causes
+
+    def unconfirmed_slowdowns(self, above: float) -> list[tuple[Timeline, str, float]]:
+        """The slowdowns past this fraction that are too uncertain to be steps, the worst first."""
+        found = [
+            (each, *each.unconfirmed)
+            for each in self.timelines or ()
+            if each.unconfirmed and (each.kernel == TOTAL or not self.weighed)
+        ]
+        return sorted((each for each in found if each[2] > 1 + above), key=lambda each: -each[2])
 
     def _gated(self) -> list[Change]:
         changes = [each for each in self.changes if each.kernel == TOTAL or not self.weighed]

@@ -78,6 +78,16 @@ def find_steps(levels: Floats, deviations: Floats, chance: float) -> list[LevelC
     return found
 
 
+def likeliest_change(levels: Floats, start: int) -> tuple[int, float] | None:
+    """Where one more step would fit best from `start` on, and its size, significant or not."""
+    kept = np.flatnonzero(~find_spikes(levels))
+    kept = kept[kept >= start]
+    if len(kept) < 2:
+        return None
+    [cut] = next(_best_cuts(levels[kept]))
+    return int(kept[cut]), float(levels[kept[cut:]].mean() - levels[kept[:cut]].mean())
+
+
 def _best_cuts(levels: Floats) -> Iterator[list[int]]:
     """For 1, 2, 3... steps, the places that leave the least squared error (dynamic programming)."""
     count = len(levels)

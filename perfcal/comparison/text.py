@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from perfcal.comparison.records import TOTAL, Change, Comparison, Difference, Region, Step
+from perfcal.comparison.records import TOTAL, Change, Comparison, Difference, Region, Step, Timeline
 from perfcal.report.space import range_text
 from perfcal.report.summary import TextTable
 from perfcal.samples.series import kernel_title
@@ -17,6 +17,8 @@ _MOST_REGIONS = 12
 _MOST_OPEN_REMARKS = 5
 #: A total that covers less of the workload than this says so in the headline.
 _MOST_OF_IT = 0.95
+#: A slowdown past this fraction is named at the top even where noise could explain it.
+SUSPECT = 0.1
 
 
 def verdict(change: Change | Region) -> str:
@@ -45,6 +47,10 @@ def subject(change: Change) -> str:
     return f"{title} on {change.device}" if change.device == change.old_device else title
 
 
+def timeline_name(timeline: Timeline) -> str:
+    return f"{kernel_title(timeline.kernel, timeline.variant)} on {timeline.device}"
+
+
 def what_changed(step: Step) -> str:
     """The recorded facts that differ across a step, libraries first."""
     facts = sorted(step.differences, key=lambda each: each.topic != "libraries")
@@ -68,7 +74,7 @@ def headline(comparison: Comparison) -> str:
     if comparison.failures:
         sentences.append(f"{counted(len(comparison.failures), 'kernel')} failed.")
     if comparison.timelines is not None:
-        sentences.append(_trend_sentence(comparison))
+        sentences += [_trend_sentence(comparison), *_unconfirmed(comparison)[:1]]
     elif comparison.weighed and not comparison.failures:
         sentences += _decisions(comparison)
     elif not comparison.weighed:
@@ -123,7 +129,8 @@ def _trend_sentence(comparison: Comparison) -> str:
     extent = f"{counted(len(comparison.sides), 'calibration')} of {counted(len(kernels), 'kernel')}"
     steps = [each for each in comparison.changes if isinstance(each, Step)]
     if not steps:
-        return f"No step in {extent}."
+        clear = "clear " if comparison.unconfirmed_slowdowns(SUSPECT) else ""
+        return f"No {clear}step in {extent}."
     worst = max(
         steps, key=lambda step: (step.kernel == TOTAL, step.ratio > 1, abs(math.log(step.ratio)))
     )
@@ -132,6 +139,17 @@ def _trend_sentence(comparison: Comparison) -> str:
     if worst.ratio > 1 and not comparison.regressions():
         change += ", which a later step undoes"
     return f"{found} At {step_place(worst)}, {subject(worst)} {change}."
+
+
+def _unconfirmed(comparison: Comparison) -> list[str]:
+    lines = []
+    for timeline, side, ratio in comparison.unconfirmed_slowdowns(SUSPECT):
+        where = f"In the last one, {side}," if side == comparison.sides[-1] else f"From {side} on,"
+        lines.append(
+            f"{where} {timeline_name(timeline)} is {_ratio_text(ratio)}, "
+            "but the series is too short or too noisy to tell whether that is a step."
+        )
+    return lines
 
 
 def _sentence(comparison: Comparison, side: str) -> str:
@@ -243,10 +261,10 @@ def extrapolations(comparison: Comparison) -> list[str]:
 
 def remarks(comparison: Comparison) -> list[str]:
     """What a reader should know before believing the tables."""
-    lines = list(comparison.warnings)
+    lines = [*_unconfirmed(comparison)[1:], *comparison.warnings]
     for each in comparison.timelines or ():
         if each.spikes:
-            name = f"{kernel_title(each.kernel, each.variant)} on {each.device}"
+            name = timeline_name(each)
             lines.append(f"{name} stands out in {', '.join(each.spikes)} alone, which is no step.")
     blind = sum(not c.drift_known and c.kernel != TOTAL for c in comparison.changes)
     if blind and comparison.timelines is None:

@@ -13,7 +13,7 @@ from perfcal.comparison.differences import differences
 from perfcal.comparison.pairing import Side
 from perfcal.comparison.records import TOTAL, Change, Step, Timeline
 from perfcal.comparison.significance import run_deviation
-from perfcal.comparison.steps import find_spikes, find_steps
+from perfcal.comparison.steps import find_spikes, find_steps, likeliest_change
 from perfcal.comparison.workload import weigh
 from perfcal.totals.calls import CallMix
 from perfcal_runtime.models.schema import Key
@@ -78,12 +78,14 @@ def _search(history: _History, sides: Sequence[Side], chance: float) -> tuple[Ti
     spikes = find_spikes(levels)
     origin = found[0].before if found else levels[~spikes].mean()
     ratios = dict(zip(having, np.exp(levels - origin).tolist(), strict=True))
+    change = likeliest_change(levels, found[-1].first_after if found else 0)
     timeline = Timeline(
         kernel=history.kernel,
         variant=history.variant,
         device=history.device,
         ratios=tuple(map(ratios.get, sides)),
         spikes=tuple(side.label for side, spike in zip(having, spikes, strict=True) if spike),
+        unconfirmed=(having[change[0]].label, math.exp(change[1])) if change else None,
     )
     steps = []
     for each in found:

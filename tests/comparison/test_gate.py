@@ -152,6 +152,29 @@ def test_a_step_that_was_undone_passes_the_gate_and_a_spike_is_no_step():
     assert (spike.changes, spike.timelines[0].spikes) == ((), ("calibration (4)",))
 
 
+@pytest.mark.parametrize(
+    ("scales", "where"),
+    [((1, 1, 1, 1.4), "In the last one, calibration (4),"), ((1, 1, 1.4, 1.4), "(3) on,")],
+)
+def test_a_slowdown_too_noisy_to_be_a_step_is_named_and_fails_a_strict_gate(scales, where):
+    noisy = [bare(scaled(scale=s, noise=Spread(median=0.6, p95=1))) for s in scales]
+    comparison = perfcal.compare(*noisy, trend=True)
+    assert (comparison.changes, comparison.gate(0.1)) == ((), [])
+    assert text.headline(comparison).startswith("No clear step")
+    assert f"{where} dgemm NT on cpu is 40% slower, but the series" in text.headline(comparison)
+    strict = perfcal.compare(*noisy, trend=True, strict=True)
+    assert strict.gate(0.1) == ["the series allows a slowdown past 10%: dgemm NT on cpu"]
+    assert strict.gate(0.5) == []
+    flat = perfcal.compare(*series(1, 1.02, 1), trend=True, strict=True)
+    assert (text.headline(flat), flat.gate(0.1)) == ("No step in 3 calibrations of 2 kernels.", [])
+
+
+def test_the_kernel_that_matters_most_is_drawn_first(tmp_path, undrawn):
+    old, new = (bare(scaled("dpotrf", scale), scaled()) for scale in (1, 2))
+    perfcal.compare(old, new, shapes=WORKLOAD, out=tmp_path)
+    assert "Summary dgemm NT dpotrf L" in Page(tmp_path / "index.html").text
+
+
 def test_a_trend_follows_a_workload():
     total, gemm = perfcal.compare(*series(1, 1, 1, 2, 2), trend=True, shapes=WORKLOAD).changes
     assert (total.kernel, total.ratio, total.new) == ("total", pytest.approx(201 / 101), gemm.new)
