@@ -141,13 +141,14 @@ def _as_series(sides: Sequence[Side], mix: CallMix | None) -> Comparison:
     if not timelines and not failures:
         raise InputError("no kernel is in two of the calibrations; measure the same ones in each")
     earlier = [line for side in sides[:-1] for line in _failures(side, sides)]
+    coverage = workload.coverage_remarks(last, mix) if mix else ()
     return Comparison(
         sides=tuple(side.label for side in sides),
         labels=tuple(side.model.file.label for side in sides),
         changes=tuple(steps),
         differences=tuple(differences(sides)),
         left_out=tuple(gaps(sides)),
-        warnings=(*earlier, *_warnings([last], last.series)),
+        warnings=(*earlier, *coverage, *_warnings([last], last.series)),
         failures=failures,
         weighed=mix is not None,
         timelines=tuple(timelines),

@@ -22,6 +22,8 @@ from perfcal.totals.calls import CallGroup, CallMix, GroupTimes, predict_mix, un
 from perfcal.totals.text import share_text, shares_text
 
 _FALSE_ALARMS = 0.05
+#: A greater share of extrapolated calls gets a remark.
+_MOST_EXTRAPOLATED = 0.05
 #: The width of a 90% interval in standard deviations.
 _WIDTH_90 = 3.29
 
@@ -75,6 +77,20 @@ def unmodelled_remarks(sides: Sequence[Side], mix: CallMix) -> Iterator[str]:
         yield f"No side has a model of {share} of the workload: {shares_text(lacking)}."
 
 
+def coverage_remarks(side: Side, mix: CallMix) -> Iterator[str]:
+    """What one side's totals leave out, and how much of them is extrapolated."""
+    for device in side.devices:
+        times, where = _times(side, device, mix), f"on {device} in {side.label}"
+        if lacking := unmodelled(mix, list(times)):
+            yield f"The total {where} leaves out {shares_text(lacking)}, for lack of a model."
+        outside = float(sum(group.shares @ each.extrapolated for group, each in times.items()))
+        if outside > _MOST_EXTRAPOLATED:
+            yield (
+                f"{share_text(min(1, outside))} of the workload is extrapolated {where}; "
+                "measure its calls with perfcal calibrate --shapes."
+            )
+
+
 def _parts(
     old: Side, new: Side, before: dict[CallGroup, GroupTimes], after: dict[CallGroup, GroupTimes]
 ) -> Iterator[_Part]:
@@ -122,8 +138,8 @@ def _change(
     known = all(part.shift.known for part in parts)
     estimate = interval_around(after / before, margin, drift_known=known)
     share = min(1.0, sum(part.share for part in parts))
-    # The run was recorded on neither side, so its calls are taken to be as long as the old side's.
-    run = mix.run_seconds(share, estimate.ratio * share * (mix.summed_seconds or 0))
+    # The run may have been recorded on either side, or on neither, so both runs are predicted.
+    old_run, new_run = mix.run_seconds(share, before), mix.run_seconds(share, after)
     pair = parts[0].pair
     return Change(
         kernel=TOTAL if total else pair.new.entry.kernel,
@@ -138,7 +154,7 @@ def _change(
         regions=(),
         share=share,
         extrapolated=min(1.0, sum(part.extrapolated for part in parts)),
-        run_ratio=run / mix.wall_seconds if run and mix.wall_seconds else None,
+        run_ratio=new_run / old_run if new_run and old_run else None,
         significant=estimate.significant,
         **estimate._asdict(),
     )

@@ -83,6 +83,14 @@ def test_classes_are_weighed_on_like_terms_and_the_page_opens_with_the_decision(
     ) in Page(tmp_path / "index.html").text
 
 
+def test_the_whole_run_ratio_does_not_depend_on_which_side_comes_first():
+    quick, slow = series(1, 9)
+    forth = perfcal.compare(quick, slow, shapes=WORKLOAD).changes[0].run_ratio
+    back = perfcal.compare(slow, quick, shapes=WORKLOAD).changes[0].run_ratio
+    # 1.01 s of the run are outside BLAS, and potrf takes 10.1 ms.
+    assert (forth, 1 / back) == pytest.approx([10.1101 / 2.0301] * 2)
+
+
 def test_strict_stops_a_wide_interval_and_a_missing_model(tmp_path, cli):
     old = calibration(tmp_path / "old", [scaled(noise=NOISY)])
     new = calibration(tmp_path / "new", [scaled(scale=1.3)])
@@ -178,6 +186,14 @@ def test_the_kernel_that_matters_most_is_drawn_first(tmp_path, undrawn):
 def test_a_trend_follows_a_workload():
     total, gemm = perfcal.compare(*series(1, 1, 1, 2, 2), trend=True, shapes=WORKLOAD).changes
     assert (total.kernel, total.ratio, total.new) == ("total", pytest.approx(201 / 101), gemm.new)
+
+
+def test_a_trend_says_what_its_total_leaves_out_or_extrapolates():
+    assert perfcal.compare(*series(1, 1), trend=True, shapes=WORKLOAD).warnings == ()
+    gemms = [bare(scaled()) for _ in range(2)]
+    lacking, outside = perfcal.compare(*gemms, trend=True, shapes=WORKLOAD.assign(m=10**6)).warnings
+    assert "leaves out dpotrf (1%)" in lacking
+    assert outside.startswith("99% of the workload is extrapolated on cpu")
 
 
 def test_steps_are_found_in_noise_and_not_invented():
