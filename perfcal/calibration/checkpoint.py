@@ -48,6 +48,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     cpus: tuple[int, ...]
     fingerprint: Fingerprint
     warm: tuple[Key, ...] = ()  # where a table of calls has decided each kernel's cache mode
+    own: tuple[Key, ...] = ()  # of users' kernels, which may have the names of built-in ones
 
 
 class _Version1Sample(msgspec.Struct, frozen=True, kw_only=True):
@@ -171,6 +172,7 @@ def header_of(plan: Plan, settings: Settings) -> Header:
     if plan.cluster is not None:  # its nodes come and go
         settled, workers = replace(settled, workers=settings.workers), ()
     return Header(
+        own=tuple(target.key for target in plan.targets if not target.is_built_in),
         settings=settled,
         keys=tuple(target.key for target in plan.targets),
         cpus=tuple(sorted({cpu for worker in workers for cpu in worker.cpus})),
@@ -206,11 +208,23 @@ def find_resumable(
     return None
 
 
+def _own_keys(header: Header) -> set[Key]:
+    """The keys of users' kernels. In version 1, only the main families were built in."""
+    if header.version > 1:
+        return set(header.own)
+    found = {key: kernels.find(key.kernel) for key in header.keys}
+    return {
+        key
+        for key, kernel in found.items()
+        if not kernel or kernel.family not in kernels.MAIN_FAMILIES
+    }
+
+
 def _choices(header: Header) -> list[Choice]:
     choices = {}
     for key in header.keys:
         kernel = kernels.find(key.kernel)
-        if kernel is None:
+        if kernel is None or key in _own_keys(header):
             raise InputError(
                 f"it measures your kernel {key.kernel}; give --kernels or --command as before"
             )
@@ -244,6 +258,11 @@ def _require_same(old: Header, new: Header) -> None:
         key = min(different, key=str)
         verb = "measures" if key in old.keys else "does not measure"
         raise InputError(f"it {verb} {key}; give --kernels and --precisions as before")
+    if swapped := _own_keys(old) ^ _own_keys(new):
+        raise InputError(
+            f"it measures another kernel called {min(swapped, key=str).kernel}; "
+            "give --kernels as before"
+        )
     if old.cpus != new.cpus:
         # A batch system seldom gives a job the same cores twice, and these are of the same type.
         message = f"the calibration began on CPUs {old.cpus} and goes on with CPUs {new.cpus}"

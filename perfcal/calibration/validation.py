@@ -191,7 +191,7 @@ def run_validation(planned: ValidationPlan, budget: Budget, *, quiet: bool) -> l
 def _chosen(model: Model, choices: Sequence[Choice] | None) -> list[tuple[Entry, Codelet | None]]:
     """A kernel that is named without a variant stands for all of its entries."""
     if choices is None:
-        return [(entry, kernels.find(entry.kernel)) for entry in model.file.entries]
+        return [(entry, _built_in(entry)) for entry in model.file.entries]
     chosen: list[tuple[Entry, Codelet | None]] = []
     for entry in model.file.entries:
         own = [each for each in choices if each.kernel.name == entry.kernel]
@@ -200,6 +200,16 @@ def _chosen(model: Model, choices: Sequence[Choice] | None) -> list[tuple[Entry,
         ):
             chosen.append((entry, own[0].kernel))
     return chosen
+
+
+def _built_in(entry: Entry) -> Codelet | None:
+    """The built-in kernel that an entry models. A user's codelet may only share its name."""
+    kernel = kernels.find(entry.kernel)
+    if kernel is None or entry.built_in is False:
+        return None
+    # The versions that left `built_in` out could time only the main families themselves.
+    could_be = entry.source != "measured" or kernel.family in kernels.MAIN_FAMILIES
+    return kernel if entry.built_in is True or could_be else None
 
 
 def _flags(entry: Entry, kernel: Codelet) -> dict[str, str]:

@@ -127,6 +127,7 @@ def _blank(layout: KernelColumns, device: str, timings: VariantSamples) -> Entry
         samples=len(timings.singles),
         shapes=len(timings.points),
         conditions=timings.conditions,
+        built_in=layout.builtin,
     )
 
 

@@ -173,14 +173,29 @@ def _simplest(
         return fitted(growing[0])[1:]
     fits = [fitted(column, constant) for column in growing or [constant]]
     _, columns, coefficients = min(fits, key=lambda fit: fit[0])
+    if not builtin and not _separable(values[:, columns]):
+        alone = growing if offer.leading else [*growing, constant]
+        return min(map(fitted, alone), key=lambda fit: fit[0])[1:]
     call = float(coefficients[columns == constant][0])
     shown = call >= points.seconds.min() / 10 and not (builtin and call > _LONGEST_CALL)
     if shown or not offer.leading or not (values[:, 0] > 0).all():
         return columns, coefficients
     top = degree(offer.monomials[0])
     lower = [i for i in whole if 0 < degree(offer.monomials[i]) == top - 1]
+    lower = [i for i in lower if _separable(values[:, [0, i]])]
     fits = [fit for fit in (fitted(0, second) for second in lower) if fit[2][0] > 0]
     return min([*fits, fitted(0)], key=lambda fit: round(fit[0], 2))[1:]
+
+
+def _separable(values: Floats) -> bool:
+    """Whether the ratio of two terms at least doubles among the shapes.
+
+    Where it does not, the noise of the times decides how they share the cost.
+    """
+    if values.shape[1] < 2 or not (values > 0).all():
+        return True
+    ratios = values[:, 0] / values[:, 1]
+    return bool(ratios.max() >= 2 * ratios.min())
 
 
 def _is_volume(offer: Candidates, column: int, points: Points) -> bool:

@@ -102,6 +102,13 @@ def test_two_large_shapes_are_both_met_and_keep_the_leading_term():
     assert model.predict("dgemm", m=8, n=8, k=8) < 1e-6
 
 
+@pytest.mark.parametrize("kernel", ["dgemm", "my_product"])
+def test_two_shapes_of_nearly_one_size_give_no_second_term(kernel):
+    rows = dict.fromkeys("mnk", (4000, 5000)) | {"time_s": (3.1, 5.0)}
+    model = fitted(pd.DataFrame(rows).assign(kernel=kernel, device="cpu"))
+    assert model.predict(kernel, m=1600, n=1600, k=1600) == pytest.approx(0.18, rel=0.1)
+
+
 def test_one_batch_size_is_shared_among_its_products():
     samples = timed(
         lambda **dims: 32 * (gemm_law(**dims) - 4e-7) + 4e-7, random_shapes(40), batch=32

@@ -19,7 +19,7 @@ from perfcal.calibration.validation import plan_validation, time_fresh_shapes
 from perfcal.measure import measurement, plan, records
 from perfcal.measure.records import Fault
 from perfcal.report.rendering import Gallery, Picture
-from perfcal_runtime import load_model
+from perfcal_runtime import RW, codelet, load_model
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from support.damage import damaged
@@ -234,6 +234,18 @@ def test_resume_refuses_other_conditions(fake, change, words):
     assert calibrate(**QUICK, resume=True).measured
 
 
+def test_resume_does_not_take_a_users_kernel_for_the_built_in_of_its_name(fake):
+    @codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [rng.random(n)])
+    def ddot(x): ...
+
+    interrupt(fake, 1, kernels=[ddot], max_size=64)
+    with pytest.raises(InputError, match="your kernel ddot"):
+        calibrate(resume=True, report=False)
+    with pytest.raises(InputError, match="another kernel called ddot"):
+        calibrate(**QUICK | {"kernels": "ddot"}, resume=True)
+    assert calibrate(**QUICK | {"kernels": [ddot]}, resume=True).measured
+
+
 def test_an_unfinished_folder_says_how_to_go_on(fake):
     interrupt(fake, 1)
     with pytest.raises(InputError, match="calibrate --resume"):
@@ -322,6 +334,21 @@ def test_fresh_shapes_are_unseen_in_range_and_under_the_entrys_conditions(fake):
     assert len(sizes) > 16
     assert max(sizes) <= 600
     assert not sizes & set(old[old.kernel == "dpotrf"].n)
+
+
+@pytest.mark.parametrize("is_older_file", [False, True])
+def test_validate_does_not_take_a_users_kernel_for_the_built_in_of_its_name(fake, is_older_file):
+    @codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [rng.random(n)])
+    def ddot(x): ...
+
+    calibrate(**QUICK | {"kernels": [ddot, "sdot"], "max_size": 64})
+    if is_older_file:
+        stored = json.loads((OUT / "model.json").read_text())
+        del next(each for each in stored["entries"] if each["kernel"] == "ddot")["built_in"]
+        (OUT / "model.json").write_text(json.dumps(stored))
+    with pytest.warns(ModelWarning, match="ddot on cpu: not built in"):
+        assert [each.kernel for each in validate(OUT, budget=1, quiet=True)] == ["sdot"]
+    assert [each.kernel for each in validate(OUT, kernels=[ddot], budget=1, quiet=True)] == ["ddot"]
 
 
 def test_validate_fails_above_a_limit(fake, cli):

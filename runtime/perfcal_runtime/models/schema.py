@@ -162,6 +162,8 @@ class Entry(Record, frozen=True, kw_only=True):
     source: str = "measured"  # or `table`, or the format that it was imported from
     warnings: tuple[str, ...] = ()
     warning_codes: tuple[str, ...] = ()  # one for each warning; older files have none
+    # Whether it was fitted as a built-in kernel, not as a user's of the same name, if known.
+    built_in: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 class Diagnostic(NamedTuple):
