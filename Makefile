@@ -11,7 +11,10 @@ ARGS ?=
 calibrate: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/perfcal calibrate --out calibrations/local $(ARGS)
 
+# Many tests start a new interpreter, which would otherwise compile the source again where
+# PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q perfcal runtime
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/.installed-dev

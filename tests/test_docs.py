@@ -31,7 +31,7 @@ def run_line(line, cli):
     return done.returncode, done.stderr
 
 
-@pytest.mark.filterwarnings("ignore:the model .* is of other hardware")
+@pytest.mark.filterwarnings("ignore:the model .* is (stale|of other hardware)")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, cli, monkeypatch):
     shutil.copytree(ROOT / "calibrations", "calibrations", ignore=shutil.ignore_patterns("local"))

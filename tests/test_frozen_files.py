@@ -91,13 +91,13 @@ def test_an_interrupted_calibration_resumes_with_every_whole_record(frozen, tmp_
     assert cut and not cut.endswith("}")
     here = tmp_path / "here"
     perfcal.calibrate(
-        out=here, kernels="dgemm", workers={"cpu": 1}, max_size=32, budget=1, report=False
+        out=here, kernels="dgemm", workers={"cpu": 1}, max_size=32, budget=0.1, report=False
     )
     folder = tmp_path / "old"
     folder.mkdir()
     (folder / journal.name).write_text("\n".join([header_as_in(here, first), *whole, cut]))
 
-    model = perfcal.calibrate(out=folder, resume=True, report=False)
+    model = perfcal.calibrate(out=folder, resume=True, budget=1, report=False)
 
     assert f"Resuming with {len(timings_in(whole))} samples" in capfd.readouterr().err
     assert [entry.kernel for entry in model.measured] == ["dgemm"]
@@ -112,7 +112,7 @@ def test_a_cluster_resumes_without_measuring_a_finished_node_again(frozen, tmp_p
     first, *samples, finished = journal.read_text().splitlines()
     here = tmp_path / "here"
     (node,) = perfcal.calibrate(
-        out=here, cluster="local:1", kernels="dgemm", max_size=32, budget=1, report=False
+        out=here, cluster="local:1", kernels="dgemm", max_size=32, budget=0.1, report=False
     ).nodes
     place = f"{node.host}/{node.device}/{'+'.join(map(str, node.cpus))}"
     text = "\n".join([header_as_in(here, first), *samples, finished, ""])
