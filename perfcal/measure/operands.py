@@ -325,6 +325,7 @@ class OperandSource:
         self, target: Target, specs: Sequence[OperandSpec], args: dict[str, Any], strided: bool
     ) -> StagedCall:
         operands, changed = [], []
+        compounds = any(spec.content == "dominant" for spec in specs)
         for spec, mode in zip(specs, target.kernel.modes, strict=True):
             if spec.content not in ("random", "dominant"):
                 operands.append(self._workspace(spec))
@@ -335,11 +336,14 @@ class OperandSource:
             if view.diagonal is not None:
                 self._set_diagonal(view)
                 self._to_refill.append((pool.noise, view.diagonal))
-            if mode.writes and view.array.size and not target.kernel.repeatable:
+            if not (mode.writes and view.array.size):
+                continue
+            if not target.kernel.repeatable:
                 changed.append((pool.noise, view))
-                self._to_refill.append((pool.noise, view.array))
-            elif mode.writes and view.array.size and view.array.size < 2**12 and not strided:
-                # Short calls are looped, so their sums would grow in the same few places.
+            # Short calls are looped, so their sums would grow in the same few places. Products
+            # with a matrix near the identity compound, so they would overflow in a long run.
+            is_looped = view.array.size < 2**12 and not strided
+            if not target.kernel.repeatable or is_looped or compounds:
                 self._to_refill.append((pool.noise, view.array))
 
         def renew() -> None:

@@ -106,6 +106,17 @@ def test_operands_stay_random_finite_and_normal_when_repeated_in_place(answers, 
         assert abs(operand[operand != 0]).min() > np.finfo("f4").tiny
 
 
+@pytest.mark.parametrize(
+    ("kernel", "loops"),
+    [(name, name != "dgetrf") for name in ("dtrsm", "dtrmm", "dtrsv", "dtrmv", "dpotrf", "dgetrf")],
+)
+def test_a_kernel_whose_time_cannot_depend_on_its_last_result_may_be_looped(kernel, loops):
+    """A call that has to be renewed is timed alone, which adds to the time of a very short one."""
+    target = make_plan(kernel, max_size=64, cache="warm").targets[0]
+    (call,) = OperandSource(SmallCache(), 0).stage(target, small_shape(target), 1, must_fit=True)
+    assert (call.renew is None) == loops
+
+
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_a_users_kernel_meets_its_own_inputs_at_every_call(answers, cache):
     firsts = []

@@ -101,6 +101,7 @@ def trsv(precision: Precision) -> Codelet:
         flags=(UPLO, op_a, DIAG),
         sizes=sizes,
         operands=lambda n, **_: [OperandSpec((n, n), dtype, "dominant"), OperandSpec((n,), dtype)],
+        repeatable=True,
         flops=lambda n, **_: 1.0 * precision.weight * n * n,
         terms=lambda **_: ["n*n"],
         check=check,

@@ -184,6 +184,7 @@ def _triangular(precision: Precision, family: str, check: Any) -> Codelet:
         mirror=mirror,
         sizes=sizes,
         operands=operands,
+        repeatable=True,
         flops=flops,
         terms=lambda side="R", **_: ["m*m*n" if _SIDE[side] == b"L" else "m*n*n"],
         check=check,

@@ -73,6 +73,7 @@ def potrf(precision: Precision) -> Codelet:
         flags=(UPLO,),
         mirror=lambda a, uplo="L", **_: ((a,), {"uplo": OTHER_TRIANGLE[UPLO[uplo]]}),
         operands=lambda n, **_: [OperandSpec((n, n), dtype, "dominant")],
+        repeatable=True,
         sizes=sizes,
         inputs=inputs,
         flops=lambda n, **_: precision.weight * (n + 1.0) * (n + 0.5) * n / 3,

@@ -171,6 +171,7 @@ def trmv(precision: Precision) -> Codelet:
         flags=(UPLO, precision.transposes("trans", "N"), DIAG),
         sizes=lambda a, *_, **__: a[:1],
         operands=operands,
+        repeatable=True,
         flops=lambda n, **_: 1.0 * precision.weight * n * n,
         terms=["n*n"],
         check=check,
