@@ -3,6 +3,9 @@
 Both versions calibrate in turn, in fresh processes and for the same budget. `timer.c` then times
 log-uniform shapes in 8..1024. A shared machine changes speed between passes, so one common speed
 factor is removed from each model's errors. Figures are the medians of some trials.
+
+Models are held to two statistics of each shape's rounds. The median is what they predict. The first
+decile is the time when no neighbour disturbs the machine, and is far less noisy on a busy host.
 """
 
 from __future__ import annotations
@@ -32,6 +35,9 @@ CASES = {
     "default": ([p + f for f in c_timer.DIMS for p in "sd"], True, "", (None, 0.7)),
 }
 MAIN_GEMM = {"transa": "N", "transb": "T", "beta": "1"}
+#: The quantiles of a shape's rounds that are taken as its true time.
+TRUTHS = {"median": 0.5, "first decile": 0.1}
+ROUNDS = 16
 BASELINES = {"a*bytes^b": baselines.power_of_bytes, "classic": baselines.classic}
 
 
@@ -51,14 +57,31 @@ def figures(ratios: np.ndarray) -> tuple[float, float]:
     return tuple(np.quantile(np.abs(ratios / np.median(ratios) - 1), [0.5, 0.95]))
 
 
+def predictions(
+    kernel: str, cold: bool, folders: dict[str, Path], shapes: pd.DataFrame
+) -> dict[str, np.ndarray]:
+    """By each version, and for a warm kernel by the other methods on our samples."""
+    sizes = {dim: shapes[dim].to_numpy() for dim in shapes}
+    found = {name: load_model(folder).predict(kernel, **sizes) for name, folder in folders.items()}
+    if not cold:
+        fitted = read_samples(folders["ours"]).groupby(list(shapes), as_index=False).time_s.median()
+        known = fitted[list(shapes)].astype(float), fitted.time_s.to_numpy()
+        for name, baseline in BASELINES.items():
+            found[name] = baseline(kernel[1:], *known, shapes.astype(float))
+    return found
+
+
 def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[str, tuple]:
     shapes = c_timer.log_uniform_shapes(kernel, 300 if kernel.endswith("potrf") else 800, seed + 99)
-    rounds = c_timer.time_shapes(kernel, shapes, cold=cold, rounds=8)
-    truth = np.median(rounds, axis=0)
-    found = {"noise": figures(np.median(rounds[::2], axis=0) / np.median(rounds[1::2], axis=0))}
-    sizes = {dim: shapes[dim].to_numpy() for dim in shapes}
-    for name, folder in folders.items():
-        found[name] = figures(load_model(folder).predict(kernel, **sizes) / truth)
+    rounds = c_timer.time_shapes(kernel, shapes, cold=cold, rounds=ROUNDS)
+    predicted, found = predictions(kernel, cold, folders, shapes), {}
+    for statistic, quantile in TRUTHS.items():
+        truth, odd, even = (
+            np.quantile(part, quantile, axis=0) for part in (rounds, rounds[1::2], rounds[::2])
+        )
+        found[f"noise, {statistic}"] = figures(even / odd)
+        found |= {f"{name}, {statistic}": figures(each / truth) for name, each in predicted.items()}
+    sizes, truth = {dim: shapes[dim].to_numpy() for dim in shapes}, np.median(rounds, axis=0)
     seconds, low, high, _ = load_model(folders["ours"]).estimate(kernel, **sizes)
     level = rounds / np.median(truth / seconds)
     inside = (level >= low) & (level <= high)
@@ -66,11 +89,6 @@ def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[
     found["inside the interval, under 10 us and over 1 ms"] = tuple(
         inside[:, part].mean() if part.any() else np.nan for part in parts
     )
-    if not cold:
-        fitted = read_samples(folders["ours"]).groupby(list(shapes), as_index=False).time_s.median()
-        known = fitted[list(shapes)].astype(float), fitted.time_s.to_numpy()
-        for name, baseline in BASELINES.items():
-            found[name] = figures(baseline(kernel[1:], *known, shapes.astype(float)) / truth)
     return found
 
 
@@ -100,17 +118,20 @@ def accuracy(case: str, release: Path | None, trials: int, scratch: Path) -> Non
         )
         leading.append(leading_coefficients(folders["ours"]))
         shapes = [sum(e.shapes for e in load_model(f).file.entries) for f in folders.values()]
-        names = ["noise", *versions]
-        line = ", ".join(f"{name} {baselines.percentages(rows[-1][name])}" for name in names)
+        names = [f"{name}, {statistic}" for statistic in TRUTHS for name in ("noise", *versions)]
+        line = "; ".join(f"{name} {baselines.percentages(rows[-1][name])}" for name in names)
         print(f"{case}, seed {seed}: {line}; shapes {shapes}", flush=True)
     typical = {name: np.median([row[name] for row in rows], axis=0) for name in rows[0]}
     print(f"{case}, the medians of {trials} trials (median / p95 over the shapes):")
     for name, pair in typical.items():
         print(f"  {name}: {baselines.percentages(pair)}")
-    for label, index in (("median", 0), ("p95", 1)) if release else ():
-        ratio = np.median([row["ours"][index] / row["release"][index] for row in rows])
-        if targets[index]:
-            print(verdict(f"our {label} over the release's", ratio, at_most=targets[index]))
+    for statistic in TRUTHS if release else ():
+        ratios = [row[f"ours, {statistic}"] / row[f"release, {statistic}"] for row in rows]
+        typical_ratios = np.median(ratios, axis=0)
+        for label, ratio, target in zip(("median", "p95"), typical_ratios, targets, strict=True):
+            if target:
+                what = f"our {label} over the release's, against the {statistic}"
+                print(verdict(what, ratio, at_most=target))
     for name, values in pd.DataFrame(leading).items() if trials > 1 else ():
         step = np.median(np.abs(np.diff(np.log(values))))
         print(verdict(f"change of {name}'s leading coefficient between trials", step, at_most=0.05))
