@@ -100,6 +100,10 @@ class _RoundLogLocator(Locator):
 def log_axis(
     ax: Axes, which: str, label: str, form: Callable[[float], str] = number, most: int = 6
 ) -> None:
+    """Make an axis logarithmic, after its data are drawn. A lone value is put in the middle."""
+    low, high = ax.dataLim.intervalx if which == "x" else ax.dataLim.intervaly
+    if 0 < low <= high < 1.01 * low:
+        ax.set(**{f"{which}lim": (low / 2, low * 2)})
     ax.set(**{f"{which}scale": "log", f"{which}label": plain(label, 60)})
     axis: Axis = ax.xaxis if which == "x" else ax.yaxis
     axis.set_major_locator(_RoundLogLocator(most))

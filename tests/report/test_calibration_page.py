@@ -163,6 +163,13 @@ def test_recorded_times_without_samples_get_a_report_and_figure_files(tmp_path):
         assert (tmp_path / "figures" / f"dpotrf-l-rate.{suffix}").read_bytes().startswith(start)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("kernel", "size"), [("dgemm", 100), ("dpotrf", 1000)])
+def test_a_model_of_one_shape_is_drawn_without_warnings(tmp_path, kernel, size):
+    folder = calibration(tmp_path / "a", [entry(kernel, sizes=(size, size))])
+    assert Page(perfcal.write_report(folder, out=tmp_path / "out")).attributes("src")
+
+
 def test_a_model_with_no_entries_gets_a_page_that_says_so(tmp_path):
     assert "holds no models" in Page(perfcal.write_report(Model(model_file([])), out=tmp_path)).text
 

@@ -65,8 +65,7 @@ def draw_curves(ax: Axes, curves: Sequence[Curve], title: str, *, bare: bool = F
 
     style.log_axis(ax, "x", space.size_label(dims))
     if ax.dataLim.x1 < 1.01 * ax.dataLim.x0:
-        only = round(ax.dataLim.x0)
-        ax.set(xlim=(only / 2, only * 2), xticks=[only])
+        ax.set_xticks([round(ax.dataLim.x0)])
     if not has_rate:
         style.log_axis(ax, "y", "time", style.seconds)
     elif max(peaks) > 5 * min(peaks):
