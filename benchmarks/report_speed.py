@@ -39,8 +39,9 @@ print(time.process_time() - start)
 
 
 def samples_of(entry: Entry, shapes: int, rng: np.random.Generator) -> pd.DataFrame:
+    # log1p, because the range of tpqrt's `l` starts at 0.
     sizes = {
-        dim: np.tile(np.rint(np.exp(rng.uniform(*np.log(entry.range[dim]), shapes))), ROUNDS)
+        dim: np.tile(np.rint(np.expm1(rng.uniform(*np.log1p(entry.range[dim]), shapes))), ROUNDS)
         for dim in entry.dims
     }
     seconds = Cost(entry).predict(sizes) * rng.lognormal(0, 0.05, shapes * ROUNDS)
