@@ -8,7 +8,7 @@ import os
 import statistics
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -48,6 +48,8 @@ from perfcal_runtime.devices import (
     open_backend,
     open_memory,
 )
+from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.devices.cpu.threads import one_thread
 
 #: The part of the time that goes to the reference gemm.
 _REFERENCE_PART = 0.05
@@ -128,7 +130,8 @@ class MeasuringWorker:
 
     def answer(self, request: Request, facts: WorkerFacts) -> Reply:
         if isinstance(request, StartRequest):
-            return self._start(request, facts)
+            with self._reference_threads():
+                return self._start(request, facts)
         target = self._setup.targets[request.target]
         self._progress.begin(0)
         if isinstance(request, CheckRequest):
@@ -158,6 +161,16 @@ class MeasuringWorker:
             dispatch_seconds=statistics.median(dispatches),
             launch_seconds=statistics.median(launches) if self._spec.is_accelerator else 0.0,
         )
+
+    def _reference_threads(self) -> AbstractContextManager[None]:
+        """Keep the reference gemm on one thread where a user's kernel has threads of its own.
+
+        BLAS's threads spin after a call. They would take the cores from the kernel's threads,
+        whose every barrier then waits some milliseconds for the operating system's scheduler.
+        """
+        if self._spec.threads == 1 or all(t.is_built_in for t in self._setup.targets.values()):
+            return nullcontext()
+        return one_thread(load_library(self._spec.blas))
 
     def _fill_pools(self) -> None:
         """Fill the first target's operand pools now, while the other workers fill theirs."""
@@ -272,7 +285,8 @@ class MeasuringWorker:
         began = time.perf_counter()
         if self._reference is not None and began >= self._due:
             self._progress.begin(IN_REFERENCE)
-            self._reading = min(self._timer.time(self._reference.run).seconds for _ in range(2))
+            with self._reference_threads():
+                self._reading = min(self._timer.time(self._reference.run).seconds for _ in range(2))
             # By the quickest reading, or a disturbed one would serve the most samples.
             self._reading_cost = min(self._reading_cost, time.perf_counter() - began)
             self._due = began + self._reading_cost / _REFERENCE_PART

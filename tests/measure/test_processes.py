@@ -14,7 +14,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from perfcal import calibrate, validate
 from perfcal.measure import measurement, quality
+from perfcal.measure.timer import Timer
 from perfcal_runtime import RW, InputError, ModelWarning, codelet, load_model
+from perfcal_runtime.devices.cpu.library import load_library
 
 SMALL = {"budget": 0.3, "max_size": 64, "report": False, "quiet": True, "cache": "warm"}
 vector_kernel = codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [rng.random(n)])
@@ -115,6 +117,23 @@ def test_openmp_obeys_the_threads_even_after_the_caller_has_used_it(threads):
         calibrate(kernels=parallel, threads=threads, **SMALL)
         assert {e["num_threads"] for e in threadpool_info() if e["user_api"] == "openmp"} == {3}
     assert [path.name for path in Path().glob("team[0-9]")] == [f"team{threads}"]
+
+
+def test_the_reference_gemm_wakes_no_blas_threads_beside_a_users_kernel(monkeypatch):
+    blas, time_built_in = load_library(None).controller, Timer.time
+
+    def spy(*arguments):
+        Path(f"threads-reference-{blas.num_threads}").touch()
+        return time_built_in(*arguments)
+
+    @vector_kernel
+    def mine(x):
+        Path(f"threads-kernel-{blas.num_threads}").touch()
+
+    monkeypatch.setattr(Timer, "time", spy)
+    calibrate(kernels=mine, threads=2, **SMALL)
+    seen = {path.name for path in Path().glob("threads-*")}
+    assert seen == {"threads-reference-1", "threads-kernel-2"}
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
