@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
@@ -60,6 +61,8 @@ _MOST_CALLS = 32
 #: A shorter call notices whether its code (cold) or its data (warm) is in the caches, and so
 #: follows a call that is not counted.
 _SHORT_CALL = {"cold": 2e-4, "warm": 1e-3}
+#: Intel's OpenMP spins the longest after a call, for 0.2 s.
+_LONGEST_SPIN = 0.25
 #: The variables by which libraries that are loaded later learn their number of threads.
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
@@ -127,6 +130,11 @@ class MeasuringWorker:
         self._reading = self._due = 0.0
         self._reading_cost = float("inf")
         self._limited: set[Target] = set()
+        # A pool's threads spin after a call. They take the cores from another pool's threads,
+        # whose every barrier then waits some milliseconds for the operating system's scheduler.
+        has_users = not all(target.is_built_in for target in setup.targets.values())
+        self._mixes_pools = has_users and self._spec.threads > 1
+        self._last_target: int | None = None
 
     def answer(self, request: Request, facts: WorkerFacts) -> Reply:
         if isinstance(request, StartRequest):
@@ -134,6 +142,9 @@ class MeasuringWorker:
                 return self._start(request, facts)
         target = self._setup.targets[request.target]
         self._progress.begin(0)
+        if self._mixes_pools and self._last_target not in (None, request.target):
+            _wait_for_idle_threads()
+        self._last_target = request.target
         if isinstance(request, CheckRequest):
             return self._check(target, request)
         return self._time(target, request)
@@ -163,14 +174,8 @@ class MeasuringWorker:
         )
 
     def _reference_threads(self) -> AbstractContextManager[None]:
-        """Keep the reference gemm on one thread where a user's kernel has threads of its own.
-
-        BLAS's threads spin after a call. They would take the cores from the kernel's threads,
-        whose every barrier then waits some milliseconds for the operating system's scheduler.
-        """
-        if self._spec.threads == 1 or all(t.is_built_in for t in self._setup.targets.values()):
-            return nullcontext()
-        return one_thread(load_library(self._spec.blas))
+        """Keep the reference gemm on one thread where a user's kernel may have its own threads."""
+        return one_thread(load_library(self._spec.blas)) if self._mixes_pools else nullcontext()
 
     def _fill_pools(self) -> None:
         """Fill the first target's operand pools now, while the other workers fill theirs."""
@@ -291,6 +296,19 @@ class MeasuringWorker:
             self._reading_cost = min(self._reading_cost, time.perf_counter() - began)
             self._due = began + self._reading_cost / _REFERENCE_PART
         return self._reading
+
+
+def _wait_for_idle_threads() -> None:
+    """Wait, within a limit, until the calling thread is the only one of this process that runs."""
+    deadline = time.perf_counter() + _LONGEST_SPIN
+    while time.perf_counter() < deadline:
+        states = []
+        for path in Path("/proc/self/task").glob("*/stat"):
+            with suppress(OSError):  # the thread has ended
+                states.append(path.read_bytes().rpartition(b") ")[2][:1])
+        if states.count(b"R") <= 1:
+            return
+        time.sleep(0.002)
 
 
 def _error_at(shape: Shape, error: Exception) -> tuple[Shape, str]:

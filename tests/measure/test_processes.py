@@ -13,7 +13,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from perfcal import calibrate, validate
-from perfcal.measure import measurement, quality
+from perfcal.measure import measurement, quality, worker
 from perfcal.measure.timer import Timer
 from perfcal_runtime import RW, InputError, ModelWarning, codelet, load_model
 from perfcal_runtime.devices.cpu.library import load_library
@@ -134,6 +134,29 @@ def test_the_reference_gemm_wakes_no_blas_threads_beside_a_users_kernel(monkeypa
     calibrate(kernels=mine, threads=2, **SMALL)
     seen = {path.name for path in Path().glob("threads-*")}
     assert seen == {"threads-reference-1", "threads-kernel-2"}
+
+
+def test_a_kernel_waits_for_the_threads_that_another_has_left_spinning(monkeypatch):
+    source = """#include <pthread.h>
+    #include <time.h>
+    volatile int spinning;
+    static void *spin(void *none) { clock_t end = clock() + CLOCKS_PER_SEC / 20;
+        while (clock() < end); spinning = 0; return none; }
+    void start(void) { pthread_t thread; if (spinning) return;
+        spinning = 1; pthread_create(&thread, 0, spin, 0); pthread_detach(thread); }"""
+    library = ctypes.CDLL(compiled("spin.so", source, "-shared", "-fPIC", "-pthread"))
+
+    @vector_kernel
+    def spins(x):
+        library.start()
+
+    @vector_kernel
+    def looks(x):
+        Path(f"spinning{ctypes.c_int.in_dll(library, 'spinning').value}").touch()
+
+    monkeypatch.setattr(worker, "_LONGEST_SPIN", 10)
+    calibrate(kernels=[spins, looks], threads=2, **SMALL)
+    assert [path.name for path in Path().glob("spinning?")] == ["spinning0"]
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
