@@ -15,7 +15,7 @@ calibrate: $(VENV)/.installed-$(EXTRAS)
 # PYTHONDONTWRITEBYTECODE is set.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q perfcal runtime
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -8,9 +9,15 @@ from pathlib import Path
 import pytest
 
 from perfcal.cli.app import main
+from perfcal.measure import worker
 from support.gpu_double import gpu  # noqa: F401
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all the imported modules and tests."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +35,20 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("PERFCAL_MODEL_PATH", raising=False)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     return home
+
+
+class SmallCache(worker.HostMemory):
+    def cache_bytes(self):
+        return 2**20
+
+
+@pytest.fixture(autouse=True)
+def small_operand_pools(monkeypatch):
+    """Filling pools for the real last-level cache takes longer than most tests measure.
+
+    Workers that are new interpreters, and commands in a subprocess, still use the real size.
+    """
+    monkeypatch.setattr(worker, "HostMemory", SmallCache)
 
 
 @pytest.fixture(scope="session", autouse=True)
