@@ -191,7 +191,7 @@ def main() -> None:
         ("one with the reference BLAS", {"ref": options.reference}, 6144, [512, 1024], 1.5),
     ]
     for title, blas, size, tiles, target in cases:
-        rounds, budget = (1, 4) if options.quick else (3, 10)
+        rounds, budget = (1, 4) if options.quick else (7, 10)
         if options.quick:
             size, tiles = 768, [192]
         medians = compare(blas, size, tiles, rounds, budget)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -61,8 +62,10 @@ class Bench:
 
     def timed(self, runs: Mapping[Any, Callable[[], T]]) -> dict[Any, list[T]]:
         times: dict[Any, list[T]] = {name: [] for name in runs}
-        for name in [*runs] * self.rounds:
-            times[name].append(runs[name]())
+        rng = random.Random(0)
+        for _ in range(self.rounds):
+            for name in rng.sample([*runs], len(runs)):  # so that none always follows the same one
+                times[name].append(runs[name]())
         return times
 
 
