@@ -11,6 +11,7 @@ import pytest
 from perfcal.cli.app import main
 from perfcal.measure import worker
 from support.gpu_double import gpu  # noqa: F401
+from support.memories import SmallCache
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -35,11 +36,6 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("PERFCAL_MODEL_PATH", raising=False)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     return home
-
-
-class SmallCache(worker.HostMemory):
-    def cache_bytes(self):
-        return 2**20
 
 
 @pytest.fixture(autouse=True)

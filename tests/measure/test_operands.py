@@ -20,11 +20,7 @@ from perfcal_runtime import RW, R, codelet
 from perfcal_runtime.devices import open_backend
 from perfcal_runtime.devices.cpu import topology
 from support.fake_workers import make_plan
-
-
-class SmallCache(HostMemory):
-    def cache_bytes(self):
-        return 2**20
+from support.memories import SmallCache
 
 
 @pytest.fixture
