@@ -52,6 +52,28 @@ def test_a_class_name_means_one_thing():
     assert [name for name, count in counts.items() if count > 1] == []
 
 
+WITHOUT_EXTRAS = """
+import importlib, sys
+sys.modules.update(dict.fromkeys("cupy cupyx dask distributed openpyxl pyarrow pymetis".split()))
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+"""
+
+
+def test_only_the_cluster_modules_need_an_extra_to_be_imported():
+    modules = [
+        ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])
+        for package, folder in PACKAGES.items()
+        for path in (ROOT / folder).rglob("*.py")
+        if not {"cluster", "dask"} & {*path.relative_to(ROOT).parts} and "__" not in path.name
+    ]
+    assert "perfcal.measure.processes" in modules
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_EXTRAS, *modules], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
 NEW_KERNEL = """
 from perfcal_runtime.codelets import RW, OperandSpec
 from perfcal_runtime.devices import current_backend

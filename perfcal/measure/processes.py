@@ -42,7 +42,7 @@ from perfcal.measure.records import (
 from perfcal.measure.timer import native_loop
 from perfcal.measure.worker import Progress, WorkerSetup, serve
 from perfcal_runtime.devices import KINDS, WorkerSpec
-from perfcal_runtime.executors.dask.remote import serialise
+from perfcal_runtime.serialisation import serialise
 
 _POLL_SECONDS = 0.2
 #: A call also gets this many times what it is expected to take before it counts as hung.

@@ -37,9 +37,10 @@ from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask
 from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
-from perfcal_runtime.executors.dask.remote import as_machine, serialise
+from perfcal_runtime.executors.dask.remote import as_machine
 from perfcal_runtime.models import load_model
 from perfcal_runtime.models.schema import Diagnostic, with_warnings
+from perfcal_runtime.serialisation import serialise
 
 _NETWORK_PART = 0.08
 #: A guess at a node's samples for each second of the budget, to keep time for fitting them.

@@ -26,8 +26,9 @@ from perfcal_runtime.errors import ModelWarning
 from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import members
 from perfcal_runtime.executors.dask.nodes import Node
-from perfcal_runtime.executors.dask.remote import MEASURING, PREFIX, serialise
+from perfcal_runtime.executors.dask.remote import MEASURING, PREFIX
 from perfcal_runtime.models.schema import Key
+from perfcal_runtime.serialisation import serialise
 
 # A node's part of a calibration. This runs on the nodes.
 

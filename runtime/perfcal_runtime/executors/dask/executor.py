@@ -49,8 +49,8 @@ from perfcal_runtime.executors.dask.members import (
     members,
 )
 from perfcal_runtime.executors.dask.nodes import Fleet
-from perfcal_runtime.executors.dask.remote import serialise
 from perfcal_runtime.executors.wall_clock import ThreadedExecutor
+from perfcal_runtime.serialisation import serialise
 
 #: How long a run waits for a new worker once it has lost them all.
 NO_WORKER_SECONDS = 20.0

@@ -1,9 +1,13 @@
-"""Sends code to a node, and runs one task there."""
+"""Runs one task on a node.
+
+Dask may read an input again, send it elsewhere, or run the task a second time. So a task gets its
+inputs read-only, and works on copies of those that it writes, which become its result. How long
+it took and what it returned or raised go to the client as an event, which spares a round trip.
+"""
 
 from __future__ import annotations
 
 import functools
-import io
 import pickle
 import threading
 import traceback
@@ -14,57 +18,16 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 from distributed import Worker, get_worker
 from numpy.typing import NDArray
 
-from perfcal_runtime import devices, kernels
-from perfcal_runtime.codelets import Codelet, Function
+from perfcal_runtime import devices
+from perfcal_runtime.codelets import Function
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.executors.dask import compat
-from perfcal_runtime.kernels import built_in_kernels
-
-# Pickles code for the nodes. Built-in kernels travel by name, and the user's code by value.
-
-
-def serialise(value: object) -> bytes:
-    """What `pickle.loads` turns back into the value wherever perfcal is installed."""
-    with io.BytesIO() as buffer:
-        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-        return buffer.getvalue()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Codelet) and kernels.find(value.name) is value:
-            return kernels.get, (value.name,)
-        if found := _built_in_functions().get(id(value)):
-            return _built_in_function, found
-        return super().reducer_override(value)
-
-
-@functools.cache
-def _built_in_functions() -> dict[int, tuple[str, int]]:
-    return {
-        id(each.function): (kernel.name, position)
-        for kernel in built_in_kernels()
-        for position, each in enumerate(kernel.implementations)
-        if each.function.__module__.startswith(kernels.__name__)
-    }
-
-
-def _built_in_function(kernel: str, position: int) -> Function:
-    return kernels.get(kernel).implementations[position].function
-
-
-# Runs one task on a node.
-#
-# Dask may read an input again, send it elsewhere, or run the task a second time. So a task gets its
-# inputs read-only, and works on copies of those that it writes, which become its result. How long
-# it took and what it returned or raised go to the client as an event, which spares a round trip.
-
+from perfcal_runtime.serialisation import serialise
 
 #: Opens every key of ours, and is the name under which Dask's dashboard shows them.
 PREFIX = "perfcal"
