@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 
 import baselines
+import c_timer
 import numpy as np
 import pandas as pd
 from baselines import figures, percentages
-from releases import add_release_option, run_release
 
 import perfcal
 
@@ -30,8 +30,6 @@ TABLES = {
 
 
 def measure(name: str, path: Path) -> None:
-    import c_timer  # needs this checkout's packages, which a release run does not have
-
     count, low, high, rounds = TABLES[name]
     kernel = name.removesuffix("_large")
     dims = list(c_timer.DIMS[kernel[1:]])
@@ -71,14 +69,12 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=300, help="in a small table")
     parser.add_argument("--draws", type=int, default=10, help="of each small table")
     parser.add_argument("--quantile", type=float, default=0, help="of the rounds, as the truth")
-    add_release_option(parser)
     options = parser.parse_args()
     options.tables.mkdir(parents=True, exist_ok=True)
     paths = {name: options.tables / f"{name}.csv" for name in options.only}
     for name, path in paths.items():
         if not path.exists():
             measure(name, path)
-    run_release(options.release)
     print(f"{'median / p95':14}{'shapes':>8}{'perfcal':>18}{'scikit-learn':>18}{'our fit':>12}")
     for name, path in paths.items():
         draws = range(1 if name.endswith("_large") else options.draws)

@@ -13,7 +13,6 @@ import baselines
 import numpy as np
 import pandas as pd
 from baselines import figures, percentages
-from releases import add_release_option, run_release
 
 import perfcal
 
@@ -47,9 +46,7 @@ def main() -> None:
     default = Path(__file__).resolve().parents[2] / "shared" / "data" / "deepbench"
     parser.add_argument("folder", nargs="?", type=Path, default=default, help="of CSV tables")
     parser.add_argument("--quick", action="store_true", help="one table, one draw")
-    add_release_option(parser)
     options = parser.parse_args()
-    run_release(options.release)
     paths = sorted(options.folder.glob("*.csv"))[: 1 if options.quick else None]
     if not paths:
         parser.error(f"{options.folder} holds no CSV table")

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from baselines import boosted, figures, percentages
-from releases import add_release_option, run_release
 
 import perfcal
 
@@ -36,12 +35,10 @@ def main() -> None:
     default = Path(__file__).resolve().parents[2] / "shared" / "data" / "gemm-tables"
     parser.add_argument("folder", nargs="?", type=Path, default=default, help="of CSV tables")
     parser.add_argument("--draws", type=int, default=3, help="of the held-out fifth")
-    add_release_option(parser)
     options = parser.parse_args()
     paths = sorted(options.folder.glob("*.csv"))
     if not paths:
         parser.error(f"{options.folder} holds no CSV table")
-    run_release(options.release)
     rows = []
     print(f"{'median / p95':24}{'perfcal':>20}{'scikit-learn':>20}")
     for path in paths:

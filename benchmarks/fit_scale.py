@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from releases import add_release_option, run_release
 
 
 def write_table(path: Path, rows: int, shapes: int) -> None:
@@ -53,9 +52,7 @@ def fit(table: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tenth of the rows, once")
-    add_release_option(parser)
     options = parser.parse_args()
-    run_release(options.release)
     quick = options.quick
     counts = (10_000, 100_000) if quick else (100_000, 1_000_000)
     with tempfile.TemporaryDirectory() as scratch:

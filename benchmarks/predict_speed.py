@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from releases import add_release_option, run_release
 
 import perfcal
 from perfcal_runtime.models import Model, load_model
@@ -93,9 +92,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="one round")
     example = Path(__file__).resolve().parents[1] / "calibrations" / "example"
     parser.add_argument("--model", type=Path, default=example, help="a default calibration")
-    add_release_option(parser)
     options = parser.parse_args()
-    run_release(options.release)
     rounds = 1 if options.quick else 9
     models = {"a default calibration": load_model(options.model)}
     models |= {f"a table of {count} shapes": heavy_model(count) for count in (5000, 100)}
