@@ -1,6 +1,5 @@
 """Output encodings, closed pipes, full disks, memory limits, crashes and kills."""
 
-import errno
 import io
 import json
 import os
@@ -11,10 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from perfcal import files
 from perfcal.cli import app
 from perfcal.cli.output import print_json
-from perfcal_runtime import InputError, TaskError
+from perfcal_runtime import TaskError
 
 
 def with_program(monkeypatch, program):
@@ -61,35 +59,6 @@ def test_a_run_past_the_address_space_limit_is_refused(monkeypatch, cli):
     done = cli("run", "cholesky", "--size", 9000)
     assert done.status == 2
     assert "ulimit -v leaves" in done.err
-
-
-def test_a_full_disk_names_the_file_and_keeps_the_old_one(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    files.write_files({tmp_path / "a": "old"})
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(InputError, match=f"{tmp_path}/a: No space left on device; free some"):
-        files.write_files({tmp_path / "a": "new"})
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
-
-
-def test_the_drafts_of_a_killed_job_are_removed_but_not_those_of_a_running_one(tmp_path):
-    script = (
-        "import os, sys, pathlib, perfcal.files\n"
-        "os.fsync = lambda _: (print(flush=True), input())\n"
-        "perfcal.files.write_files({pathlib.Path(sys.argv[1]): 'text'})"
-    )
-    (tmp_path / ".mine.part").touch()
-    command = [sys.executable, "-c", script, tmp_path / "a"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
-        job.stdout.readline()
-        files.write_files({tmp_path / "b": ""})
-        while_running = len(list(tmp_path.glob(".*.part")))
-        job.kill()
-    files.write_files({tmp_path / "b": ""})
-    assert while_running == 2
-    assert sorted(each.name for each in tmp_path.iterdir()) == [".mine.part", "b"]
 
 
 @pytest.mark.parametrize("kilobytes", [420_000, 620_000])

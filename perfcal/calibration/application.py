@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from perfcal.files import write_files
 from perfcal.formats.folder import CALLS, back_up
 from perfcal.installed_blas import installed_libraries
 from perfcal.measure.kernel_spec import Choice
@@ -25,6 +24,7 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.schema import BATCH
+from perfcal_runtime.publishing import ANY_FILE, write_files
 
 #: The least weight of a variant, where the one with all the time has 1.
 _LEAST_WEIGHT = 0.02
@@ -46,7 +46,7 @@ def keep_calls(calls: RecordedCalls, out: Path) -> None:
             if read_calls(path).to_csv() == text:
                 return
         back_up(path)
-    write_files({path: text})
+    write_files({path: text}, ANY_FILE)
 
 
 def with_library(

@@ -18,18 +18,23 @@ from perfcal.calibration.budget import Budget, ProgressBar
 from perfcal.calibration.checkpoint import Journal, find_resumable, header_of
 from perfcal.calibration.results import UNUSABLE, Results, conclude, fit_all, trial_error
 from perfcal.calibration.settings import DEFAULT_BUDGET, Settings, make_plan, require_known_dims
-from perfcal.files import write_files
-from perfcal.formats.folder import MODEL, publish, require_compatible, require_writable
+from perfcal.formats.folder import MODEL, publish, require_compatible
 from perfcal.measure.command import warn_of_thread_dimensions
 from perfcal.measure.kernel_spec import Choice, choose
 from perfcal.measure.measurement import Measurement, MeasurementOptions, measure
 from perfcal.measure.records import Plan, SampleBatch
 from perfcal.messages import MeasurementError
 from perfcal.record.calls import RecordedCalls
+from perfcal.report.page import require_page, write_report
 from perfcal.samples.table import format_samples
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.schema import Entry, FailedKernel, Key, ModelFile
+from perfcal_runtime.publishing import (
+    ANY_FILE,
+    require_writable,
+    write_files,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +115,6 @@ class CalibrationRun:
                 if calls is not None:
                     keep_calls(calls, self._out)
                 if report:
-                    from perfcal.report.page import write_report
-
                     progress.begin("writing the report")
                     folder, count = report_folder(self._out), progress.count_figures
                     model.report = write_report(model, out=folder, progress=count)
@@ -133,7 +136,7 @@ class CalibrationRun:
         try:
             require_compatible(self._out, self._plan.fingerprint)
             if report:
-                require_writable(report_folder(self._out))
+                require_page(report_folder(self._out))
         except BaseException:
             if self._journal is not None:
                 self._journal.close()
@@ -210,5 +213,5 @@ class CalibrationRun:
         if table.empty:
             return []
         kept = journal.path.with_name(f"rejected-{journal.path.stem[-8:]}.csv")
-        write_files({kept: format_samples(table)})
+        write_files({kept: format_samples(table)}, ANY_FILE)
         return [f"the samples are kept in {kept}"]

@@ -18,12 +18,11 @@ import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
-from filelock import FileLock, Timeout
 from msgspec.structs import asdict, replace
 
 from perfcal.calibration.settings import Settings, checked
@@ -34,6 +33,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.locks import InUseError, exclusive_use
 from perfcal_runtime.models.schema import Key
 from perfcal_runtime.records import Count, NonNegative
 
@@ -85,16 +85,15 @@ class Journal:
     """A journal that this job has to itself."""
 
     def __init__(self, path: Path) -> None:
-        """Raises `Timeout` if a running job holds it."""
+        """Raises `InUseError` if a running job holds it."""
         self.path = path
-        self._lock_path = path.with_name(f".{path.stem}.lock")
-        self._lock = FileLock(self._lock_path, thread_local=False)
-        self._lock.acquire(blocking=False)
-        self._file = path.open("ab", buffering=0)
+        with ExitStack() as stack:
+            stack.enter_context(exclusive_use(path))
+            self._file = stack.enter_context(path.open("ab", buffering=0))
+            self._held = stack.pop_all()
 
     @classmethod
     def create(cls, folder: Path, header: Header) -> Journal:
-        folder.mkdir(parents=True, exist_ok=True)
         journal = cls(folder / f"journal-{uuid.uuid4().hex[:8]}.jsonl")
         journal.append(header)
         return journal
@@ -132,13 +131,11 @@ class Journal:
         return records
 
     def close(self) -> None:
-        self._file.close()
-        self._lock.release()
+        self._held.close()
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
         self.close()
-        self._lock_path.unlink(missing_ok=True)
 
 
 def abandoned(folder: Path) -> Iterator[Journal]:
@@ -150,7 +147,7 @@ def abandoned(folder: Path) -> Iterator[Journal]:
     for path in sorted(changed, key=changed.__getitem__, reverse=True):
         try:
             journal = Journal(path)
-        except Timeout:
+        except (InUseError, PermissionError):  # it is running, or it is another user's
             continue
         if path.stat().st_size:
             yield journal

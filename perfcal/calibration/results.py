@@ -19,7 +19,6 @@ from msgspec.structs import replace
 
 from perfcal.calibration.budget import fit_seconds
 from perfcal.calibration.cold_shares import blended, solved_conditions
-from perfcal.files import write_files
 from perfcal.fit.diagnostics import OLD_KERNELS
 from perfcal.fit.entries import LONGEST_TAIL, fit_entries, widened
 from perfcal.machine_speed import DISTURBED
@@ -49,6 +48,7 @@ from perfcal_runtime.models.schema import (
     with_warnings,
 )
 from perfcal_runtime.perfmodel.history import home
+from perfcal_runtime.publishing import ANY_FILE, write_files
 
 Fit = Callable[[Mapping[Key, pd.DataFrame]], list[Entry]]
 #: The code of a failure that is the machine's, and not the kernel's.
@@ -262,7 +262,7 @@ def against_known_speeds(entries: Sequence[Entry], hardware: Mapping[str, str]) 
         judged.append(with_warnings(wide, _warnings(entry.speed, speeds)))
     if latest:
         with suppress(InputError):
-            write_files({path: msgspec.json.encode(known | latest).decode()})
+            write_files({path: msgspec.json.encode(known | latest)}, ANY_FILE)
     return judged
 
 

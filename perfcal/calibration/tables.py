@@ -16,7 +16,7 @@ import pandas as pd
 
 from perfcal.fit.diagnostics import NOISY, POOR, UNUSED_COLUMN, Summary, explain_spread, summarise
 from perfcal.fit.entries import fit_entries
-from perfcal.formats.folder import Folder, publish, require_compatible, require_writable
+from perfcal.formats.folder import Folder, publish, require_compatible
 from perfcal.messages import Remark
 from perfcal.record.calls import is_mkl_log, read_mkl_log
 from perfcal.samples.columns import Source
@@ -42,6 +42,7 @@ from perfcal_runtime.models.schema import (
     diagnostics_of,
     with_warnings,
 )
+from perfcal_runtime.publishing import require_writable
 
 #: Two shapes may take equally long by chance, or by symmetry.
 _MOST_EQUAL_TIMES = 2

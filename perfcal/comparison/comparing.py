@@ -25,9 +25,9 @@ from perfcal.comparison.sides import (
     read_history,
 )
 from perfcal.comparison.trend import follow, followed_pairs
-from perfcal.formats.folder import require_writable
 from perfcal.prediction.calls import failure_text
 from perfcal.prediction.mix import CallMix, read_mix, recorded_class
+from perfcal.report.page import require_page
 from perfcal.report.summary import group_remarks
 from perfcal.samples.columns import Source as TableSource
 from perfcal.samples.series import Series, name_of
@@ -72,7 +72,7 @@ def compare(
         from perfcal.report.rendering import check_formats
 
         figures = check_formats(figures)
-        require_writable(out)
+        require_page(out)
     elif figures:
         raise InputError("--figures needs a folder to write to; add --out DIR")
     devices = [devices] if isinstance(devices, str) else devices

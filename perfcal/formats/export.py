@@ -11,7 +11,6 @@ from pathlib import Path
 
 import msgspec
 
-from perfcal.files import write_files
 from perfcal.fit.classic import PRECISIONS, fit_classic
 from perfcal.formats.base import ExportFiles
 from perfcal.formats.code.languages import (
@@ -21,7 +20,7 @@ from perfcal.formats.code.languages import (
     format_module,
     macros_warning,
 )
-from perfcal.formats.folder import HEADER, Folder, require_writable
+from perfcal.formats.folder import HEADER, Folder
 from perfcal.formats.pastix.formulas import write_pastix
 from perfcal.formats.starpu.writing import format_cost_header, write_histories
 from perfcal.record.calls import read_calls
@@ -29,6 +28,11 @@ from perfcal.samples.columns import Source
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.batch import unbatched
+from perfcal_runtime.publishing import (
+    ANY_FILE,
+    require_writable,
+    write_files,
+)
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ def export_model(
     files = {Path(out, name): text for name, text in output.texts.items()}
     if not force:
         _require_no_loss(files)
-    write_files(files)
+    write_files(files, ANY_FILE)
     for text in output.warnings:
         warnings.warn(text, ModelWarning, stacklevel=2)
     return Exported(list(files), output.notes)

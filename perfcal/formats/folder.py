@@ -8,15 +8,12 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tempfile
 import warnings
 from pathlib import Path
 
 import msgspec
 import pandas as pd
-from filelock import FileLock
 
-from perfcal.files import write_files
 from perfcal.formats.code.languages import format_header
 from perfcal.samples.table import (
     SAMPLES,
@@ -27,6 +24,7 @@ from perfcal.samples.table import (
 )
 from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.locks import folder_lock
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.loading import HEADER_NAME, MODEL_NAME
 from perfcal_runtime.models.model import default_flags
@@ -38,6 +36,11 @@ from perfcal_runtime.models.schema import (
     Key,
     ModelFile,
     with_warnings,
+)
+from perfcal_runtime.publishing import (
+    ANY_FILE,
+    require_writable,
+    write_files,
 )
 
 MODEL, HEADER = MODEL_NAME, HEADER_NAME
@@ -52,17 +55,6 @@ _NUMBER_LIST = re.compile(r"\[\n[-+.,\de\s]+\]")
 Folder = str | os.PathLike[str]
 
 
-def require_writable(folder: Folder) -> None:
-    """Refuse a folder that results could not be written to. Nothing is created."""
-    target = Path(folder).absolute()
-    nearest = next(path for path in (target, *target.parents) if os.path.lexists(path))
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        cause = error.strerror if nearest.is_dir() else f"{nearest} is not a folder"
-        raise InputError(f"cannot write to {folder}: {cause}; choose another --out") from error
-
-
 def require_compatible(folder: Folder, fingerprint: Fingerprint) -> None:
     """Refuse a folder that `publish` would: damaged, of a newer version, or of another machine."""
     earlier = _read_model(Path(folder))
@@ -75,10 +67,9 @@ def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Mo
     """Add a calibration to the folder: its keys replace what is there, and the rest is kept."""
     folder = Path(folder)
     require_writable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     samples = pd.DataFrame() if samples is None else samples
     used = rows_of(samples, file.entries)
-    with FileLock(folder / ".lock"):
+    with folder_lock(folder):
         earlier = _read_model(folder)
         if earlier is None:
             _keep_foreign_files(folder)
@@ -96,7 +87,7 @@ def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Mo
             texts[folder / UNUSED] = format_samples(unused)
         texts[folder / HEADER] = format_header(model)
         texts[folder / MODEL] = _format_model(merged)
-        write_files(texts)
+        write_files(texts, ANY_FILE)
     return model
 
 

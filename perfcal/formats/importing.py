@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from perfcal.fit.diagnostics import Summary, summarise
 from perfcal.formats.base import ForeignModel
-from perfcal.formats.folder import HEADER, MODEL, Folder, publish, require_writable
+from perfcal.formats.folder import HEADER, MODEL, Folder, publish
 from perfcal.formats.pastix import reading as pastix
 from perfcal.formats.pastix.formulas import CPU_FILE, GPU_FILE
 from perfcal.formats.starpu.reading import codelet_files, read_starpu
@@ -19,6 +19,7 @@ from perfcal.messages import Remark
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.classic import read_classic_header
+from perfcal_runtime.publishing import require_writable
 
 _SNIFFED = 200_000  # characters: PaStiX's header opens with a long licence
 _CLASSIC = re.compile(r"define\s+(?:GEMM|TRSM)_[CG]PU_[A-F]\b")

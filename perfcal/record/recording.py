@@ -20,7 +20,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from perfcal.files import write_files
 from perfcal.machine_speed import SpeedMonitor
 from perfcal.record.routines import DistinctCall, Tally
 from perfcal.record.store import EXACT_ENTRIES, OTHER_ROUTE, Store, recorder_library
@@ -29,6 +28,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.devices.signatures import DIMENSIONS
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.schema import MachineSpeed
+from perfcal_runtime.publishing import ANY_FILE, write_files
 from perfcal_runtime.records import escape_cell
 
 #: The table is saved this often, in case perfcal is killed with the program...
@@ -151,7 +151,7 @@ class _Table:
             "memory_s": speed and f"{speed.memory_seconds:.6g}",
             "run": self._run,
         }
-        write_files({self._path: _format_calls(self.tallies, run)})
+        write_files({self._path: _format_calls(self.tallies, run)}, ANY_FILE)
         self.is_saved = True
 
 

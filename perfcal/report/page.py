@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from perfcal.formats.folder import require_writable
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.schema import Key
+from perfcal_runtime.publishing import FileKind, require_replaceable
 
+INDEX = "index.html"
+PAGE = FileKind("a report", "<!DOCTYPE html>.{0,400}<title>[^<]* · perfcal</title>".encode())
 #: A page draws every figure of this many kernels, and a small chart for each of the others.
 FULL_KERNELS = 8
 
@@ -25,6 +27,11 @@ def estimated_seconds(keys: Iterable[Key]) -> float:
     # A kernel has its rate, its accuracy, an error map for each device, and a map of winners.
     pictures = sum(2 + count + (count > 1) for _, count in devices.most_common(FULL_KERNELS))
     return _START_SECONDS + _PICTURE_SECONDS * pictures + _ENTRY_SECONDS * devices.total()
+
+
+def require_page(out: str | os.PathLike[str]) -> None:
+    """Refuse a folder that a report could not be written to, or whose page is not a report."""
+    require_replaceable(Path(out, INDEX), PAGE)
 
 
 def write_report(
@@ -50,7 +57,7 @@ def write_report(
     from perfcal.report.trace import is_trace, read_trace
 
     formats = check_formats(figures)
-    require_writable(out)
+    require_page(out)
     if not isinstance(source, Model) and is_trace(Path(source)):
         paths = [source] if simulated is None else [source, simulated]
         traces = [read_trace(Path(path)) for path in paths]

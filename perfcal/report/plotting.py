@@ -8,14 +8,14 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from perfcal.formats.folder import require_writable
 from perfcal.report import style
 from perfcal.report.figures.drawings import OF_CHOICES, OF_KERNEL, OF_MACHINE
-from perfcal.report.rendering import FILE_DPI, FORMATS, Drawing, house_style
+from perfcal.report.rendering import FORMATS, Drawing, house_style, save_figure
 from perfcal.samples.series import Series, by_kernel, load_series, name_of
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.model import Variants
+from perfcal_runtime.publishing import require_writable
 
 _SAMPLES = "the samples that the model was fitted to"
 _NEEDS = {
@@ -59,8 +59,7 @@ def plot(
     with house_style():
         ax = ax or drawing.figure().axes[0]
         if out is not None:
-            Path(out).parent.mkdir(parents=True, exist_ok=True)
-            ax.figure.figure.savefig(out, dpi=FILE_DPI)
+            save_figure(ax.figure.figure, Path(out))
     return ax
 
 

@@ -20,17 +20,21 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from perfcal.files import write_files
 from perfcal.prediction import space
 from perfcal.report import style
+from perfcal.report.page import INDEX, PAGE
 from perfcal.report.totals import share_text
 from perfcal.units import format_bytes, format_fraction
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.publishing import FileKind, write_files
 
 FILE_DPI = 300
 _DPI, _LEAST_DPI = 168, 96
 #: Up to this many pictures are sharp on a dense screen; more share the same number of bytes.
 _SHARP_PICTURES = 130
+
+_FIGURE_CREDIT = "perfcal, with Matplotlib"
+_FIGURE = FileKind("a figure", rb"(?:\x89PNG|<\?xml|%PDF).*" + _FIGURE_CREDIT.encode())
 
 FORMATS = ("png", "svg", "pdf")
 #: Inches. Three of these fill a row of a page, and one fills a telephone or a paper's column.
@@ -112,6 +116,14 @@ def check_formats(formats: Sequence[str]) -> list[str]:
     return chosen
 
 
+def save_figure(figure: Figure, path: Path) -> None:
+    """Write the figure in the format that the path's suffix names."""
+    suffix, content = path.suffix.lower().lstrip("."), io.BytesIO()
+    credit = {"Software" if suffix == "png" else "Creator": _FIGURE_CREDIT}
+    figure.savefig(content, format=suffix, dpi=FILE_DPI, metadata=credit)
+    write_files({path: content.getvalue()}, _FIGURE)
+
+
 class Gallery:
     """Draws the pictures of one page, and writes each to `figures/` in the chosen formats."""
 
@@ -143,8 +155,7 @@ class Gallery:
         with house_style():
             figure = drawing.figure()
             for address in files.values():
-                (self._out / "figures").mkdir(parents=True, exist_ok=True)
-                figure.savefig(self._out / address, dpi=FILE_DPI)
+                save_figure(figure, self._out / address)
             uri = self._embed(figure)
         if self._progress is not None:
             self._progress(len(self._taken), self._count)
@@ -196,6 +207,5 @@ def write_page(template: str, out: Path, **values: object) -> Path:
         ranges=space.range_text,
     )
     text = environment.get_template(template).render(version=version("perfcal"), **values)
-    page = out / "index.html"
-    write_files({page: text})
-    return page
+    write_files({out / INDEX: text}, PAGE)
+    return out / INDEX

@@ -9,7 +9,6 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from perfcal.files import write_files
 from perfcal.messages import LenientStderr
 from perfcal.report.rendering import write_page
 from perfcal.report.summary import Finding, PageSummary, TextTable
@@ -31,6 +30,7 @@ from perfcal.speedup.settings import (
     shell_lines,
 )
 from perfcal.units import counted, format_seconds
+from perfcal_runtime.publishing import ANY_FILE, write_files
 from perfcal_runtime.records import Record
 
 #: Kept back from the budget, for writing the report.
@@ -257,7 +257,7 @@ class SpeedupSession:
         summary = [headline, *explanation, *self._cautions(advice), *self._notes]
         commands, script = shell_lines(dict(advice.variables)), self._out / "env.sh"
         lines = [f"# perfcal speedup: {headline}", *commands]
-        write_files({script: "\n".join(lines) + "\n"})
+        write_files({script: "\n".join(lines) + "\n"}, ANY_FILE)
         tried = []
         for setting in self._tried_settings():
             each = search.tried[setting]

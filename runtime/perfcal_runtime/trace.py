@@ -6,7 +6,6 @@ Process 1 has one for each link. Times are microseconds since the runtime starte
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,13 @@ from perfcal_runtime.core.handles import Transfer
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
 from perfcal_runtime.devices.base import HOST
-from perfcal_runtime.errors import InputError
 from perfcal_runtime.policies import policy_name
+from perfcal_runtime.publishing import FileKind, require_replaceable, write_files
 
 VERSION = 1
+_TRACE = FileKind(
+    "a trace", rb'\{"traceEvents":.*"otherData":\{"producer":"perfcal"', "name another file"
+)
 _WORKERS, _LINKS = 0, 1
 _HOST_LANE = -1  # until the workers have been counted
 
@@ -37,8 +39,7 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
 
 class Trace:
     def __init__(self, path: Path) -> None:
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"cannot write the trace to {path}: name a file in a writable folder")
+        require_replaceable(path, _TRACE)
         self._path = path.absolute()
         self._events: list[Event] = []
         self._before: dict[int, list[int]] = {}
@@ -96,7 +97,4 @@ class Trace:
             "workers": [{"name": worker.name, "device": worker.device} for worker in workers],
         }
         whole = {"traceEvents": labels + self._events, "displayTimeUnit": "ms", "otherData": about}
-        try:
-            self._path.write_bytes(msgspec.json.encode(whole))
-        except OSError as error:
-            raise InputError(f"cannot write the trace to {self._path}: {error.strerror}") from error
+        write_files({self._path: msgspec.json.encode(whole)}, _TRACE)

@@ -8,12 +8,13 @@ import msgspec
 import pandas as pd
 import pytest
 
-from perfcal.formats.folder import publish, require_compatible, require_writable
+from perfcal.formats.folder import publish, require_compatible
 from perfcal.samples.table import read_samples
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import load_model
 from perfcal_runtime.models.schema import Conditions
+from perfcal_runtime.publishing import require_writable
 from support import made_up
 from support.made_up import GEMM, calibration, entry, model_file, samples
 

@@ -91,7 +91,7 @@ def test_codelets_of_one_function_keep_their_own_dimensions(rt, tmp_path):
     rt.wait()
     rt.save_samples(tmp_path / "run.csv")
     assert "size,cpu,2,3," in (tmp_path / "run.csv").read_text()
-    with pytest.raises(InputError, match="cannot write the samples"):
+    with pytest.raises(InputError, match="it is a folder"):
         rt.save_samples(tmp_path)
 
 

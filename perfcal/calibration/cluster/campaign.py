@@ -26,7 +26,7 @@ from perfcal.calibration.cluster.jobs import Finished, Part, plan_node, run_part
 from perfcal.calibration.cluster.network import Network, measure_network
 from perfcal.calibration.results import Results
 from perfcal.calibration.settings import Settings
-from perfcal.formats.folder import MODEL, require_writable
+from perfcal.formats.folder import MODEL
 from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.measurement import Measurement
 from perfcal.measure.overheads import RuntimeCosts
@@ -40,6 +40,7 @@ from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 from perfcal_runtime.executors.dask.remote import as_machine
 from perfcal_runtime.models import load_model
 from perfcal_runtime.models.schema import Diagnostic, with_warnings
+from perfcal_runtime.publishing import require_writable
 from perfcal_runtime.serialisation import serialise
 
 _NETWORK_PART = 0.08

@@ -12,6 +12,7 @@ import csv
 import functools
 import hashlib
 import inspect
+import io
 import os
 import sys
 import warnings
@@ -27,7 +28,9 @@ from perfcal_runtime.codelets import Function
 from perfcal_runtime.core.estimates import RECENT, Profile
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.locks import folder_lock
 from perfcal_runtime.models.schema import Key
+from perfcal_runtime.publishing import ANY_FILE, FileKind, write_files
 from perfcal_runtime.records import Record, escape_cell
 
 #: Shapes stored for each profile, the latest ones.
@@ -37,6 +40,7 @@ STORED_FUNCTIONS = 1024
 MAX_SIZE = 2**62
 #: The origin of perfcal's own kernels, which all programs share, and of entries of version 1.
 BUILT_IN, UNKNOWN = "perfcal", ""
+_SAMPLES = FileKind("a table of samples", rb"kernel,device,[^\n]*time_s\r\n", "name another file")
 
 
 class ShapeHistory(Record, frozen=True, kw_only=True):
@@ -98,19 +102,15 @@ class History:
         learned = [each for each in profiles if each.trusted and not each.modelled and each.warm]
         if self._path is None or not learned:
             return
-        from filelock import FileLock
-
-        path = self._path
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(".lock"), timeout=5):
+            with folder_lock(self._path.parent):
                 entries = _updated(self._read(), map(_history_of, learned))
                 if self._path is not None:
                     file = HistoryFile(version=2, entries=entries)
-                    path.with_suffix(".new").write_bytes(msgspec.json.encode(file))
-                    path.with_suffix(".new").replace(path)
-        except OSError as error:
-            message = f"the history was not saved ({error}): set PERFCAL_HOME to a writable folder"
+                    write_files({self._path: msgspec.json.encode(file)}, ANY_FILE)
+        except InputError as error:
+            cause = str(error).partition("; ")[0]
+            message = f"the history was not saved ({cause}): set PERFCAL_HOME to a writable folder"
             warnings.warn(message, ModelWarning, stacklevel=2)
 
     def _read(self) -> dict[_Identity, KernelHistory]:
@@ -199,10 +199,8 @@ def write_samples(path: Path, profiles: Iterable[Profile]) -> None:
             ]
     named = (column for row in rows for column in row if column != "time_s")
     columns = [*dict.fromkeys(["kernel", "device", *named]), "time_s"]
-    try:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            table = csv.DictWriter(file, columns)
-            table.writeheader()
-            table.writerows(rows)
-    except OSError as error:
-        raise InputError(f"cannot write the samples to {path}: {error.strerror}") from error
+    text = io.StringIO()
+    table = csv.DictWriter(text, columns)
+    table.writeheader()
+    table.writerows(rows)
+    write_files({path: text.getvalue()}, _SAMPLES)
