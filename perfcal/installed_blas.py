@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from perfcal_runtime.records import Record
@@ -41,10 +41,10 @@ class InstalledLibrary(Record, frozen=True, kw_only=True):
     files: tuple[str, ...]  # `path`, and the other files of this build that a program may call
 
 
-def installed_libraries() -> list[InstalledLibrary]:
-    """The libraries of the system, of the active conda and Python environments, and of MKLROOT."""
+def installed_libraries(also: Iterable[Path] = ()) -> list[InstalledLibrary]:
+    """Those of the system, the active conda and Python environments, MKLROOT, and these folders."""
     found: dict[str, InstalledLibrary] = {}
-    for source, folder in _folders():
+    for source, folder in [*_folders(), *(("program", folder) for folder in also)]:
         files = _files_in(folder)
         main = [(m[1], file) for file in files if (m := _MAIN_FILE.fullmatch(file.name))]
         others = [(m[1], file) for file in files if (m := _INTERFACE_FILE.fullmatch(file.name))]

@@ -15,6 +15,10 @@ class MeasurementError(RuntimeError):
     """Nothing that was measured can be used. The message says why."""
 
 
+class Notice(UserWarning):
+    """Something that perfcal did, which its user should know of though nothing is wrong."""
+
+
 # Progress and warnings, which are not worth a job's results.
 
 

@@ -1,30 +1,23 @@
-"""`calibrate --shapes`: the kernels, library, threads and strides of an application's calls."""
+"""`calibrate --shapes`: the kernels, threads and strides of an application's calls."""
 
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from perfcal.formats.folder import CALLS, back_up
-from perfcal.installed_blas import installed_libraries
 from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.records import Plan, RecordedUse
-from perfcal.record.calls import RecordedCalls, read_calls, recorded_library
+from perfcal.record.calls import RecordedCalls, read_calls
 from perfcal.samples.columns import Source
 from perfcal.samples.table import STRIDED
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
-from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models.schema import BATCH
-from perfcal_runtime.publishing import ANY_FILE, write_files
 
 #: The least weight of a variant, where the one with all the time has 1.
 _LEAST_WEIGHT = 0.02
@@ -38,59 +31,22 @@ def application_calls(source: Source, named: Sequence[Choice] | None) -> Recorde
     return read_calls(source, codelets=own, kernel=only)
 
 
-def keep_calls(calls: RecordedCalls, out: Path) -> None:
-    """Save the calls in the calibration's folder for its report, unless they are there already."""
-    path, text = out / CALLS, calls.to_csv()
-    if path.is_file():
-        with suppress(InputError):
-            if read_calls(path).to_csv() == text:
-                return
-        back_up(path)
-    write_files({path: text}, ANY_FILE)
-
-
-def with_library(
-    calls: RecordedCalls, blas: Mapping[str, str] | None, *, may_add: bool
-) -> tuple[Mapping[str, str] | None, str | None]:
-    """`blas`, with the recorded library if that is missing, and the device class that has it.
-
-    A table only chooses among the installed libraries. No path in it is ever loaded.
-    """
-    path, version = recorded_library(calls.table)
-    if not path:
-        return blas, None
-    path = os.path.realpath(path)
-    installed = next((each for each in installed_libraries() if path in each.files), None)
-    files = installed.files if installed else (path,)
-    classes = {"cpu": None} | {f"cpu-{name}": file for name, file in (blas or {}).items()}
-    for device, file in reversed(classes.items()):
-        if (file and os.path.realpath(file) in files) or load_library(file).describe() == version:
-            return blas, device
-    if not may_add:
-        return blas, None
-    if installed and f"cpu-{installed.name}" not in classes:
-        with suppress(InputError):  # as for a library with 64-bit integers
-            load_library(installed.path)
-            return {**(blas or {}), installed.name: installed.path}, f"cpu-{installed.name}"
-    if not installed:
-        message = f"the program called a library that is not calibrated; add --blas recorded={path}"
-        warnings.warn(message, ModelWarning, stacklevel=2)
-    return blas, None
-
-
 def application_choices(
-    calls: RecordedCalls, named: Sequence[Choice] | None, device: str | None = None
+    calls: RecordedCalls, named: Sequence[Choice] | None, device: str | None, *, alone: bool
 ) -> list[Choice]:
     """A choice for each variant in a table of calls. Kernels that are `named` narrow them down.
 
-    `device` is the class that has the recorded library.
+    `device` is the class that has the recorded library. With `alone`, SciPy's is not timed too.
     """
     codelets = {choice.kernel.name: choice.kernel for choice in named or ()}
     table = calls.table
     is_timed = table["time_s"].notna().all() and table["time_s"].any()
     speed = table["arithmetic_s"].median() if "arithmetic_s" in table else 0
     run = RecordedUse(
-        callers=calls.callers, device=device, arithmetic_seconds=float(speed) if speed > 0 else None
+        callers=calls.callers,
+        device=device,
+        is_alone=alone,
+        arithmetic_seconds=float(speed) if speed > 0 else None,
     )
     choices: list[Choice] = []
     unknown = []

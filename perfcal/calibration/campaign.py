@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 from msgspec.structs import replace
 
-from perfcal.calibration.application import describe_conditions, keep_calls
+from perfcal.calibration.application import describe_conditions
 from perfcal.calibration.budget import Budget, ProgressBar
 from perfcal.calibration.checkpoint import Journal, find_resumable, header_of
 from perfcal.calibration.results import UNUSABLE, Results, conclude, fit_all, trial_error
@@ -96,7 +96,7 @@ class CalibrationRun:
         self, started: float, calls: RecordedCalls | None, *, report: bool, quiet: bool
     ) -> Calibration:
         """`started` is the reading of `time.perf_counter` that the budget counts from."""
-        with closing(self._open_journal(report)) as journal:
+        with closing(self._open_journal(calls, report)) as journal:
             dims = {target.key: target.kernel.dims for target in self._plan.targets}
             batches = [each for each in journal.samples() if dims.get(each.key) == each.dims]
             budget = Budget(self._settings.budget or DEFAULT_BUDGET, started, self._spent(batches))
@@ -111,9 +111,7 @@ class CalibrationRun:
                         f"Interrupted. {journal.path} keeps the samples; add --resume to go on."
                     )
                     raise
-                model = self._publish(results, journal)
-                if calls is not None:
-                    keep_calls(calls, self._out)
+                model = self._publish(results, journal, calls)
                 if report:
                     progress.begin("writing the report")
                     folder, count = report_folder(self._out), progress.count_figures
@@ -132,9 +130,9 @@ class CalibrationRun:
     def _retire(self, journal: Journal) -> None:
         journal.remove()
 
-    def _open_journal(self, report: bool) -> Journal:
+    def _open_journal(self, calls: RecordedCalls | None, report: bool) -> Journal:
         try:
-            require_compatible(self._out, self._plan.fingerprint)
+            require_compatible(self._out, self._plan.fingerprint, calls)
             if report:
                 require_page(report_folder(self._out))
         except BaseException:
@@ -188,14 +186,16 @@ class CalibrationRun:
         deadline = budget.fitting_deadline(sum(map(len, batches)))
         return conclude(self._plan, batches, found, partial(fit_all, self._plan, deadline=deadline))
 
-    def _publish(self, results: Results, journal: Journal) -> Calibration:
+    def _publish(
+        self, results: Results, journal: Journal, calls: RecordedCalls | None
+    ) -> Calibration:
         file = replace(results.file, label=self._settings.label or "")
         reasons = [f"{Key.of(each)}: {each.reason}" for each in file.failures]
         try:
             if not file.entries:
                 reasons += self._keep_failures(file, results.table, journal)
             else:
-                model = Calibration(publish(self._out, file, results.table).file, self._out)
+                model = Calibration(publish(self._out, file, results.table, calls).file, self._out)
         except InputError as error:
             raise InputError(f"{error}. {journal.path} keeps the samples for --resume") from error
         self._retire(journal)

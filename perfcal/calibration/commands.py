@@ -41,6 +41,7 @@ def calibrate(
     command: str | Sequence[str] | None = None,
     time_pattern: str | None = None,
     label: str | None = None,
+    program: Sequence[str | os.PathLike[str]] | None = None,
 ) -> Calibration:
     """Time kernels on this machine, fit them, add them to the folder `out`, and return its model.
 
@@ -63,6 +64,8 @@ def calibrate(
     command: a program to time as the kernel that `kernels` names, such as `"./prog {n}"`.
     time_pattern: finds the time in the program's output, such as `"Elapsed: (.+) us"`.
     label: a text to save with the calibration, such as a commit.
+    program: an application and its arguments. It is run once, outside the budget, and the
+        libraries that it ran on are then calibrated for its calls.
 
     A kernel that crashes, hangs or computes a wrong result gets a warning and is listed in the
     result's `failed`. The others are published.
@@ -73,8 +76,9 @@ def calibrate(
     started = time.perf_counter()
     load_blas_within_limit()
     # The budget covers these imports, which take a second or two.
-    from perfcal.calibration.application import application_calls, application_choices, with_library
+    from perfcal.calibration.application import application_calls, application_choices
     from perfcal.calibration.campaign import CalibrationRun
+    from perfcal.calibration.programs import record_program, with_installed_library
     from perfcal.calibration.settings import checked
     from perfcal.measure.command import command_codelet
     from perfcal.measure.kernel_spec import Choice, choose
@@ -89,7 +93,7 @@ def calibrate(
         workers=workers,
         range=range,
         label=label,
-        has_shapes=True if shapes is not None else None,
+        has_shapes=None if shapes is None and program is None else True,
     )
     _require_command(command, time_pattern)
     choices = None
@@ -99,10 +103,19 @@ def calibrate(
         ]
     elif kernels is not None or precisions is not None:
         choices = choose(kernels, precisions)
-    calls = None if shapes is None else application_calls(shapes, choices)
-    if calls is not None:
-        blas, device = with_library(calls, blas, may_add=workers is None and cluster is None)
-        choices = application_choices(calls, choices, device)
+    calls = None
+    if program is not None:
+        _require_program_alone(shapes=shapes, command=command, cluster=cluster)
+        paused = time.perf_counter()
+        run = record_program(program, Path(out), blas, report=report, quiet=quiet)
+        started += time.perf_counter() - paused
+        calls, blas, settings = run.calls, run.blas, run.with_own_workers(settings)
+        choices = application_choices(calls, choices, run.device, alone=not run.uses_scipy)
+    elif shapes is not None:
+        calls = application_calls(shapes, choices)
+        may_add = workers is None and cluster is None
+        blas, device = with_installed_library(calls, blas, may_add=may_add)
+        choices = application_choices(calls, choices, device, alone=False)
     if cluster is not None:
         from perfcal_runtime.executors.dask.connection import connect
 
@@ -117,6 +130,14 @@ def calibrate(
         require_buffers(library)
     campaign = CalibrationRun(Path(out), settings, choices, blas=blas, resume=resume)
     return campaign.run(started, calls, report=report, quiet=quiet)
+
+
+def _require_program_alone(**others: object) -> None:
+    from perfcal_runtime.errors import InputError
+
+    for name in (name for name, value in others.items() if value is not None):
+        advice = "use perfcal record, and then --shapes" if name == "cluster" else "give one"
+        raise InputError(f"--{name} does not go with a program to record; {advice}")
 
 
 def _require_command(command: object, time_pattern: str | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 
 import msgspec
@@ -145,10 +145,16 @@ def make_plan(
 ) -> Plan:
     """What to measure on this machine. Refuses what it cannot do."""
     callers = round(max(choice.recorded.callers or 0 for choice in choices)) or None
+    without_scipy = any(choice.recorded.is_alone for choice in choices)
+
+    def machines(workers: Mapping[str, int] | None, threads: int) -> list[Machine]:
+        found = machines_for(workers, blas, threads, callers)
+        return _without_scipy(found) if without_scipy and workers is None else found
+
     if isinstance(settings.threads, tuple):
         plans = [
             plan_for(machine, settings, choices)
-            for machine in _machines_for_each_count(settings, settings.threads, blas, callers)
+            for machine in _machines_for_each_count(settings.workers, settings.threads, machines)
         ]
     else:
         cores = read_topology().quota
@@ -159,13 +165,20 @@ def make_plan(
         plans = [
             plan_for(machine, settings, chosen)
             for threads, chosen in sorted(by_threads.items())
-            for machine in machines_for(settings.workers, blas, threads, callers)
+            for machine in machines(settings.workers, threads)
         ]
     plan = taking_turns(plans)
     if settings.workers is None:
-        plan = dataclasses.replace(plan, libraries=1 + len(blas or {}))
+        plan = dataclasses.replace(plan, libraries=len(blas or {}) + (not without_scipy))
     require_covered(choices, plan)
     return plan
+
+
+def _without_scipy(machines: Sequence[Machine]) -> list[Machine]:
+    """The workers for each library, with the second library's in place of the first one's."""
+    first, second, *others = machines
+    gpus = [worker for worker in first.workers if worker.is_accelerator]
+    return [dataclasses.replace(first, workers=(*second.workers, *gpus)), *others]
 
 
 def plan_for(machine: Machine, settings: Settings, choices: Sequence[Choice]) -> Plan:
@@ -188,17 +201,19 @@ def require_known_dims(settings: Settings, choices: Sequence[Choice]) -> None:
 
 
 def _machines_for_each_count(
-    settings: Settings, counts: Sequence[int], blas: Mapping[str, str] | None, callers: int | None
+    asked: Mapping[str, int] | None,
+    counts: Sequence[int],
+    machines: Callable[[Mapping[str, int] | None, int], list[Machine]],
 ) -> Iterator[Machine]:
     """The classes `cpu`, `cpu-t2`, and so on. GPUs belong to the first count alone."""
     for threads in counts:
-        workers = settings.workers
+        workers = asked
         if workers is not None:
             most = max(read_topology().quota // threads, 1)
             workers = {
                 name: min(n, most) if kind_name(name) == CPU.name else n
                 for name, n in workers.items()
             }
-        for machine in machines_for(workers, blas, threads, callers):
+        for machine in machines(workers, threads):
             kept = (w for w in machine.workers if threads == counts[0] or not w.is_accelerator)
             yield with_threaded_classes(dataclasses.replace(machine, workers=tuple(kept)))

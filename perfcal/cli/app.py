@@ -15,7 +15,7 @@ import typer
 from perfcal.address_space import load_blas_within_limit
 from perfcal.cli import calibrating, files, predicting, programs, reporting, workloads
 from perfcal.cli.output import restore_stdout
-from perfcal.messages import LenientStderr
+from perfcal.messages import LenientStderr, Notice
 
 FAILED_CHECK, BAD_INPUT, CRASHED = 1, 2, 3
 #: What a shell reports for a program that SIGINT or SIGPIPE has ended.
@@ -63,7 +63,7 @@ def build_app() -> typer.Typer:
 
 
 def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(message if isinstance(message, Notice) else f"warning: {message}", file=sys.stderr)
 
 
 def _as_json_escapes(error: UnicodeError) -> tuple[str, int]:

@@ -9,6 +9,7 @@ import typer
 
 from perfcal.cli import options
 from perfcal.cli.output import measuring, print_json, print_table
+from perfcal.cli.ranks import own_output
 from perfcal.units import format_bytes, format_fraction
 
 app = typer.Typer()
@@ -17,12 +18,20 @@ _CALIBRATE_EXAMPLE = """\
 perfcal calibrate --out calibrations/mybox
 perfcal calibrate --kernels gemm:NN,trsm --precisions d --budget 20 --out calibrations/mybox
 perfcal calibrate --kernels my_file.py:fft --out calibrations/mybox
+perfcal calibrate --out calibrations/solver -- ./solver input.dat
 perfcal calibrate --shapes calls.csv --out calibrations/app
 perfcal calibrate --kernels mine --command "./prog {n} {bs}" --range n=64:4096 --range bs=16,32"""
 
 
 @app.command("calibrate", epilog=options.example(_CALIBRATE_EXAMPLE))
 def calibrate_command(
+    application: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- PROGRAM ARGS...]",
+            help="Record this program once, and calibrate its libraries for its calls.",
+        ),
+    ] = None,
     kernels: options.Kernels = None,
     precisions: Annotated[
         str | None, typer.Option(metavar="s,d,c,z", help="Precisions of families.  [default: s,d]")
@@ -89,6 +98,8 @@ def calibrate_command(
     """
     from perfcal.calibration.commands import calibrate
 
+    if cluster is None:
+        out = own_output(out, "calibrate")
     with measuring(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no new model of ")  # the summary merges these
         model = calibrate(
@@ -111,6 +122,7 @@ def calibrate_command(
             target_error=target_error,
             resume=resume,
             report=not no_report,
+            program=application or None,
         )
 
     from perfcal.calibration.results import UNUSABLE

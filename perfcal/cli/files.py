@@ -180,18 +180,20 @@ def export_command(
     ] = None,
     precision: Annotated[
         str | None,
-        typer.Option("--precision", metavar="s|d|c|z", help="C: that of the classic macros."),
+        typer.Option(
+            "--precision", metavar="s|d|c|z", help="C, PaStiX: that of the fixed formulas."
+        ),
     ] = None,
     shapes: Annotated[
         Path | None,
-        typer.Option("--shapes", metavar="TABLE", help="C: fit the macros to these calls."),
+        typer.Option("--shapes", metavar="TABLE", help="C, PaStiX: fit those to these calls."),
     ] = None,
     trsm_order: Annotated[
         str | None,
         typer.Option(
             "--trsm-order",
             metavar="rows|triangle",
-            help="C: what i is in the macros' trsm formula. Default: rows.",
+            help="C: what i is in the macros' trsm formula. Default: triangle.",
         ),
     ] = None,
     host: Annotated[
@@ -206,6 +208,10 @@ def export_command(
             metavar="SET|NAME=KERNEL,...",
             help="StarPU: cholesky (the default), chameleon, or your own symbols.",
         ),
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Option("--prefix", metavar="NAME", help="Start every generated name with this."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
     json: options.Json = False,
@@ -225,6 +231,7 @@ def export_command(
         host=host,
         tiles=options.parse_tiles(tiles),
         symbols=options.parse_pairs(own, "--symbols", "NAME=KERNEL") or symbols,
+        prefix=prefix,
         force=force,
     )
     if json:

@@ -13,7 +13,7 @@ from typing import TextIO
 import typer
 
 from perfcal.address_space import address_space
-from perfcal.messages import MeasurementError, merge_alike
+from perfcal.messages import MeasurementError, Notice, merge_alike
 
 #: While standard output is reserved: the stream that leads to it, and the steps that restore it.
 _json_stream: TextIO | None = None
@@ -105,7 +105,9 @@ def warnings_last(verbose: bool) -> Iterator[None]:
         with warnings.catch_warnings(record=True) as held:
             yield
     finally:
-        lines = [str(each.message) for each in held]
+        for notice in (each.message for each in held if each.category is Notice):
+            print(notice, file=sys.stderr)
+        lines = [str(each.message) for each in held if each.category is not Notice]
         print_warnings(lines if verbose else merge_alike(lines))
 
 

@@ -9,6 +9,7 @@ import typer
 
 from perfcal.cli import options
 from perfcal.cli.output import print_json, print_table
+from perfcal.cli.ranks import own_output
 from perfcal.speedup import DEFAULT_BUDGET, speed_up
 from perfcal.units import counted, format_fraction, format_seconds
 
@@ -36,16 +37,18 @@ def record_command(
 
     The program must be dynamically linked. Its input, output, signals and exit status are passed
     through, and the profile goes to standard error. With --json, so does the program's output.
+    If the program succeeds but no table is written, the status is 2.
     """
     from perfcal.record.recording import record_calls
 
+    out = own_output(out, "record")
     recording = record_calls(program, out=out, stdout=sys.__stderr__ if json else None)
     if json:
         print_json(recording)
     elif recording.kernels:
         with redirect_stdout(sys.stderr):
             _print_profile(recording)
-    raise typer.Exit(recording.status)
+    raise typer.Exit(recording.status or (0 if recording.out else 2))
 
 
 def _print_profile(recording: "Recording") -> None:
@@ -127,7 +130,7 @@ def speedup_command(
         keep=",".join(keep or ()),
         check=check,
         budget=budget,
-        out=out,
+        out=own_output(out, "speedup"),
     )
     if as_json:
         print_json(result)

@@ -9,9 +9,11 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
 from perfcal.cli.output import print_json, print_table, print_warnings
-from perfcal.fit.classic import fit_classic
 from perfcal.fit.diagnostics import NOISY, OLD_KERNELS, POOR, Summary, summarise
+from perfcal.formats.code.header import macros_warning
+from perfcal.formats.folder import header_fits
 from perfcal.messages import merge_alike, merged_line, without_figures
+from perfcal.record.libraries import library_of
 from perfcal.report.summary import verdict_sentence
 from perfcal.report.totals import MINOR_SHARE
 from perfcal.report.workload import read_workload
@@ -53,9 +55,7 @@ def print_calibration(model: Calibration, out: Path, *, as_json: bool, verbose: 
         print_warnings(warnings)
         return
     head = [*_devices(model), verdict_sentence(model.file.entries, model.file.failures)]
-    # An application's shapes are seldom the tiles and panels that the macros are for.
-    has_calls = any(entry.conditions.cold_shares is not None for entry in model.measured)
-    macros, biases = ([], []) if has_calls else _gemm_macros(model)
+    macros, biases = _macros(model)
     report = f", and {model.report}" if model.report else ""
     tail = [*macros, f"Wrote model.json, samples.csv and generated_model.h in {out}{report}"]
     warnings += biases
@@ -87,10 +87,10 @@ def print_summaries(
 
 def _devices(model: Calibration) -> Iterator[str]:
     """The hardware and the library of each class that was measured."""
-    libraries, measured = model.file.fingerprint.libraries, {e.device for e in model.measured}
+    measured = {entry.device for entry in model.measured}
     for device in model.file.devices:
         if device.name in measured:
-            library = libraries.get(device.name, libraries.get("cpu", "an unknown library"))
+            library = library_of(model, device.name) or "an unknown library"
             # A class that took turns with other libraries had all the cores in its turn.
             own = next(e.conditions for e in model.measured if e.device == device.name)
             timed = min(own.busy_workers or 1, len(own.cpus or ()))
@@ -98,22 +98,21 @@ def _devices(model: Calibration) -> Iterator[str]:
             yield f"{device.name}: {workers} on {device.hardware}, with {library}"
 
 
-def _gemm_macros(model: Model) -> tuple[list[str], list[str]]:
-    """The lines that give the header's gemm coefficients, and the warnings about them."""
-    lines: list[str] = []
-    warnings = []
-    for fit in fit_classic(model):
-        if fit.group.family != "gemm" or fit.refit is None:
-            continue
-        if not lines:
-            terms = zip(ascii_uppercase, fit.group.terms, strict=False)
-            formula = " + ".join(f"{name}*{term}".removesuffix("*1") for name, term in terms)
-            lines.append(f"In the header, gemm takes {formula} microseconds:")
+def _macros(model: Model) -> tuple[list[str], list[str]]:
+    """The lines that give the header's coefficients, and the warnings about them."""
+    fits = [(fit, fit.refit) for fit in header_fits(model) if fit.refit is not None]
+    formulas = {fit.group.family: fit.formula for fit, _ in fits}
+    takes = " and ".join(f"{family} takes {formula}" for family, formula in formulas.items())
+    lines, warnings = [f"In the header, {takes} microseconds:"] if fits else [], []
+    for fit, refit in fits:
+        macros = f"{fit.group.prefix}_A..{ascii_uppercase[len(fit.group.terms) - 1]}"
         values = ", ".join(f"{value:.3g}" for value in fit.microseconds)
-        entry, macros = fit.refit.entry, f"{fit.group.prefix}_A..F"
-        lines.append(f"  {macros} = {values}; {entry.kernel}, {fit.refit.describe()}")
-        if fit.refit.warning:
-            warnings.append(f"{macros}: {fit.refit.warning}")
+        library = library_of(model, refit.entry.device) or refit.entry.device
+        lines.append(
+            f"  {macros} = {values}; {refit.entry.kernel} of {library}, {refit.describe()}"
+        )
+        if warning := macros_warning(fit):
+            warnings.append(f"{macros}: {warning}")
     return lines, warnings
 
 

@@ -14,6 +14,7 @@ from statistics import median
 
 from perfcal import machine_speed
 from perfcal.comparison.results import Difference
+from perfcal.formats.folder import REPLACED
 from perfcal.prediction import space
 from perfcal.samples.series import Box, Series, by_kernel, load_series, name_of
 from perfcal.samples.table import shape_medians, undisturbed
@@ -92,6 +93,7 @@ def read_history(folder: Path) -> tuple[list[Model], list[Path]]:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}; calibrate with --out {folder / 'NAME'}")
     inside = [each for each in folder.iterdir() if each.is_dir() and each.name[0] != "."]
+    inside = [each for each in inside if each.name != REPLACED or (each / MODEL_NAME).exists()]
     # Dates are in whole seconds, so names decide a tie, with 2 before 10.
     inside.sort(key=lambda each: re.sub(r"\d+", lambda digits: digits[0].zfill(32), each.name))
     models = {each: load_model(each) for each in inside if (each / MODEL_NAME).exists()}

@@ -7,8 +7,10 @@ small shapes, which are cheap to time, and a fit to those would be far too high 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,6 @@ import pandas as pd
 
 from perfcal.fit.linear import solve
 from perfcal.units import format_fraction
-from perfcal_runtime.errors import InputError
 from perfcal_runtime.kernels import family_of
 from perfcal_runtime.models import Cost, Model
 from perfcal_runtime.models.batch import unbatched
@@ -41,6 +42,8 @@ _LEAST_SPAN = 4  # between the greatest and the least size, so that the terms ca
 # Weights beside a panel's 1. Solvers call gemm on tiles more than they do their other
 # kernels. Shapes from the whole range settle the terms that tiles and panels leave open.
 _GEMM_TILE_WEIGHT, _TILE_WEIGHT, _OTHER_WEIGHT = 0.75, 0.5, 0.1
+#: The weight of all those together beside a program's calls, which may be too few to do that.
+_BESIDE_CALLS = 0.002
 #: A formula whose median error is greater than this can send work to the wrong device.
 _WARN_ABOVE = 0.25
 
@@ -67,16 +70,21 @@ class Error(NamedTuple):
 class Refit:
     """Seconds for each term of a fixed formula, and how far that formula is off."""
 
-    entry: Entry
+    cost: Cost
     coefficients: tuple[float, ...]
     errors: tuple[Error, ...] = ()  # none where the model is that very formula
+
+    @property
+    def entry(self) -> Entry:
+        return self.cost.entry
 
     def describe(self) -> str:
         if not self.errors:
             return "with the coefficients that the model was given"
-        return "bias " + " and ".join(
+        biases = " and ".join(
             f"{each.bias:+z.0%} on {each.shapes} (p95 error {each.p95:.0%})" for each in self.errors
         )
+        return f"bias {biases} against the model"
 
     @property
     def warning(self) -> str | None:
@@ -97,6 +105,12 @@ class ClassicFit:
     refit: Refit | None
 
     @property
+    def formula(self) -> str:
+        """Such as `A*m*n^2 + B*n + C`."""
+        terms = zip(ascii_uppercase, self.group.terms, strict=False)
+        return " + ".join(f"{letter}*{term}".removesuffix("*1") for letter, term in terms)
+
+    @property
     def microseconds(self) -> tuple[float, ...]:
         """The values of A, B, C, ..., for the terms in `group.terms`."""
         if self.refit is None:
@@ -105,31 +119,14 @@ class ClassicFit:
 
 
 def fit_classic(
-    model: Model,
-    *,
-    precision: str | None = None,
-    calls: pd.DataFrame | None = None,
-    trsm_order: str = "rows",
+    model: Model, precisions: str, calls: pd.DataFrame | None, trsm_order: str
 ) -> list[ClassicFit]:
-    """The four groups of macros.
-
-    precision: by default the one that `calls` spend most time in, or else the first measured of
-        s, d, c and z.
-    calls: a table of calls. A group whose kernel it holds is fitted to those calls alone.
-    """
-    model, groups = unbatched(model), macro_groups(trsm_order)
-    letters = precision or PRECISIONS
-    if calls is not None:
-        letters = _main_precision(model, calls, groups, letters)
-    fits = []
-    for group in groups:
-        cost = first_cost(model, [each + group.family for each in letters], group.kind, group.dims)
-        if cost is None:
-            fits.append(ClassicFit(group, None))
-        elif calls is not None and (target := _called(model, cost.entry, calls)):
-            fits.append(ClassicFit(group, fit_formula(cost.entry, group.terms, [target])))
-        else:
-            fits.append(ClassicFit(group, refit(cost, group.terms)))
+    """The four groups of macros, each in the first of these precisions that was measured."""
+    model, fits = unbatched(model), []
+    for group in macro_groups(trsm_order):
+        names = [letter + group.family for letter in precisions]
+        cost = first_cost(model, names, group.kind, group.dims)
+        fits.append(ClassicFit(group, refit(model, cost, group.terms, calls) if cost else None))
     return fits
 
 
@@ -149,14 +146,24 @@ def first_cost(model: Model, kernels: Sequence[str], kind: str, dims: Sequence[s
     return None
 
 
-def refit(cost: Cost, terms: Sequence[str], *, square: bool = False) -> Refit:
-    """Fit terms in the dimensions of the call. With `square`, every dimension equals n."""
+def refit(
+    model: Model,
+    cost: Cost,
+    terms: Sequence[str],
+    calls: pd.DataFrame | None,
+    *,
+    square: bool = False,
+) -> Refit:
+    """Fit terms in the dimensions of the call, to the kernel's rows in `calls` if it has any.
+
+    With `square`, every dimension equals n.
+    """
     entry = cost.entry
     monomials = [frozenset(parse_monomial(term)) for term in terms]
     own = {frozenset(term.factors): term.coefficient for term in entry.terms}
     bare = not (entry.samples or entry.exact or entry.corrections or entry.boosting or cost.swapped)
     if bare and own.keys() <= set(monomials):
-        return Refit(entry, tuple(own.get(each, 0.0) for each in monomials))
+        return Refit(cost, tuple(own.get(each, 0.0) for each in monomials))
     bounds = {dim: entry.range[own] for dim, own in zip(cost.dims, entry.dims, strict=True)}
     targets = []
     for name, sizes, weight in solver_shapes(bounds, family_of(entry.kernel)):
@@ -166,7 +173,10 @@ def refit(cost: Cost, terms: Sequence[str], *, square: bool = False) -> Refit:
         kept = seconds > entry.floor if (seconds > entry.floor).any() else seconds > 0
         shapes = {dim: column[kept] for dim, column in shapes.items()}
         targets.append(WeightedShapes(name, shapes, seconds[kept], np.full(kept.sum(), weight)))
-    return fit_formula(entry, terms, targets)
+    if calls is not None and not square and (called := _called(model, entry, calls)):
+        scale = _BESIDE_CALLS * called.weights.sum() / sum(each.weights.sum() for each in targets)
+        targets = [called, *(t._replace(name="", weights=scale * t.weights) for t in targets)]
+    return fit_formula(cost, terms, targets)
 
 
 def solver_shapes(bounds: Range, family: str) -> Iterator[tuple[str, dict[str, Floats], float]]:
@@ -196,7 +206,7 @@ def _nearest_span(wanted: tuple[int, int], measured: tuple[int, int]) -> tuple[f
     return max(min(low, high / _LEAST_SPAN), least), high
 
 
-def fit_formula(entry: Entry, terms: Sequence[str], targets: Sequence[WeightedShapes]) -> Refit:
+def fit_formula(cost: Cost, terms: Sequence[str], targets: Sequence[WeightedShapes]) -> Refit:
     """Non-negative coefficients, on relative error."""
     monomials = [parse_monomial(term) for term in terms]
     values = [monomial_values(monomials, each.sizes) for each in targets]
@@ -208,7 +218,7 @@ def fit_formula(entry: Entry, terms: Sequence[str], targets: Sequence[WeightedSh
         for target, rows in zip(targets, values, strict=True)
         if target.name
     ]
-    return Refit(entry, tuple(coefficients.tolist()), tuple(errors))
+    return Refit(cost, tuple(coefficients.tolist()), tuple(errors))
 
 
 def _error(target: WeightedShapes, fitted: Floats) -> Error:
@@ -220,21 +230,14 @@ def _error(target: WeightedShapes, fitted: Floats) -> Error:
     return Error(target.name, quantile(errors, 0.5), quantile(sizes, 0.5), quantile(sizes, 0.95))
 
 
-def _main_precision(
-    model: Model, calls: pd.DataFrame, groups: Sequence[MacroGroup], letters: str
-) -> str:
-    spent = dict.fromkeys(letters, 0.0)
-    for letter in spent:
-        for group in groups:
-            cost = first_cost(model, [letter + group.family], group.kind, group.dims)
-            if cost and (target := _called(model, cost.entry, calls)):
-                spent[letter] += float(target.weights.sum())
-    if not any(spent.values()):
-        raise InputError(
-            "the table holds no gemm or trsm call that the macros could describe; "
-            "calibrate for it with `perfcal calibrate --shapes`, or leave --shapes out"
-        )
-    return max(spent, key=spent.__getitem__)
+def precisions_by_time(model: Model, calls: pd.DataFrame) -> str:
+    """The precisions of the table's gemm and trsm calls, from the one predicted to take longest."""
+    model, spent = unbatched(model), dict.fromkeys(PRECISIONS, 0.0)
+    for letter, group in itertools.product(PRECISIONS, macro_groups("triangle")):
+        cost = first_cost(model, [letter + group.family], group.kind, group.dims)
+        if cost and (target := _called(model, cost.entry, calls)):
+            spent[letter] += float(target.weights.sum())
+    return "".join(sorted(filter(spent.__getitem__, spent), key=lambda letter: -spent[letter]))
 
 
 def _called(model: Model, entry: Entry, calls: pd.DataFrame) -> WeightedShapes | None:
@@ -252,7 +255,8 @@ def _called(model: Model, entry: Entry, calls: pd.DataFrame) -> WeightedShapes |
         assert cost is not None
         sizes = {dim: part[dim].to_numpy(float) for dim in entry.dims}
         seconds = cost.predict(sizes)
-        if variant.get("side") == "L":  # the formulas call the triangle's order n
+        if variant.get("side") == "L" and family_of(entry.kernel) == "trsm":
+            # The formulas call the triangle's order n.
             sizes = {"m": sizes["n"], "n": sizes["m"]}
         products = part["count"] * (part[BATCH].fillna(1) if BATCH in part else 1)
         parts.append(pd.DataFrame({**sizes, "seconds": seconds, "spent": seconds * products}))

@@ -9,20 +9,14 @@ from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
 
-import msgspec
-
-from perfcal.fit.classic import PRECISIONS, fit_classic
 from perfcal.formats.base import ExportFiles
-from perfcal.formats.code.languages import (
-    describe_macros,
-    format_fortran,
-    format_header,
-    format_module,
-    macros_warning,
-)
-from perfcal.formats.folder import HEADER, Folder
+from perfcal.formats.code.functions import PREFIX
+from perfcal.formats.code.header import checked_prefix, describe_macros, macros_warning, make_header
+from perfcal.formats.code.languages import format_fortran, format_module
+from perfcal.formats.folder import HEADER, HEADER_CALLS, MODEL, Folder, kept_calls
 from perfcal.formats.pastix.formulas import write_pastix
 from perfcal.formats.starpu.writing import format_cost_header, write_histories
+from perfcal.formats.subject import Subject, subject_of
 from perfcal.record.calls import read_calls
 from perfcal.samples.columns import Source
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -43,60 +37,50 @@ class Exported:
     notes: list[str]
 
 
-def _c(
-    model: Model,
-    precision: str | None = None,
-    shapes: Source | None = None,
-    trsm_order: str = "rows",
-) -> ExportFiles:
-    precision, trsm_order = precision and precision.lower(), trsm_order.lower()
-    if precision not in (None, *PRECISIONS):
-        raise InputError(f"--precision must be one of s, d, c and z, not {precision!r:.60}")
-    calls = None if shapes is None else read_calls(shapes).table
-    fits = fit_classic(model, precision=precision, calls=calls, trsm_order=trsm_order)
-    if precision and not any(fit.refit for fit in fits):
-        raise InputError(
-            f"the model has neither {precision}gemm nor {precision}trsm; "
-            f"add them with `perfcal calibrate --precisions {precision}`"
-        )
-    kinds = {device.kind for device in model.file.devices}
-    notes = [f"{f.group.prefix}: {describe_macros(f)}" for f in fits if f.group.kind in kinds]
-    poor = [f"{fit.group.prefix}: {text}" for fit in fits if (text := macros_warning(fit))]
-    return ExportFiles({HEADER: format_header(model, fits, trsm_order)}, notes, poor)
+def _c(subject: Subject, trsm_order: str | None = None, prefix: str | None = None) -> ExportFiles:
+    header = make_header(subject, trsm_order, prefix)
+    kinds = {device.kind for device in subject.model.file.devices}
+    notes = [
+        f"{f.group.prefix}: {describe_macros(f)}" for f in header.fits if f.group.kind in kinds
+    ]
+    poor = [f"{fit.group.prefix}: {text}" for fit in header.fits if (text := macros_warning(fit))]
+    return ExportFiles({HEADER: header.text}, notes, poor)
 
 
-def _python(model: Model) -> ExportFiles:
-    return ExportFiles({"generated_model.py": format_module(model)})
+def _python(subject: Subject, prefix: str = PREFIX) -> ExportFiles:
+    return ExportFiles({"generated_model.py": format_module(subject.model, prefix)})
 
 
-def _fortran(model: Model) -> ExportFiles:
-    return ExportFiles({"generated_model.f90": format_fortran(model)})
+def _fortran(subject: Subject, prefix: str = PREFIX) -> ExportFiles:
+    return ExportFiles({"generated_model.f90": format_fortran(subject.model, prefix)})
 
 
 def _starpu(
-    model: Model,
+    subject: Subject,
     host: str | None = None,
     tiles: Sequence[int] = (),
     symbols: str | Mapping[str, str] = "cholesky",
+    prefix: str | None = None,
 ) -> ExportFiles:
-    single = unbatched(model)
-    headers = {HEADER: format_header(model), "perfcal_starpu.h": format_cost_header(single)}
-    histories = write_histories(single, host, tiles, symbols)
+    single = unbatched(subject.chosen)
+    headers = {
+        HEADER: make_header(subject, None, prefix).text,
+        "perfcal_starpu.h": format_cost_header(single, prefix or PREFIX),
+    }
+    histories = write_histories(single, host, tiles, symbols, subject.calls)
     return ExportFiles(histories.texts | headers, histories.notes)
 
 
-def _pastix(model: Model) -> ExportFiles:
-    return write_pastix(unbatched(model))
-
-
-#: Each takes the model, and as keywords those options of `export_model` that belong to it.
+#: Each takes the subject, and as keywords those options of `export_model` that belong to it.
 EXPORTERS: Mapping[str, Callable[..., ExportFiles]] = {
     "c": _c,
     "fortran": _fortran,
     "python": _python,
     "starpu": _starpu,
-    "pastix": _pastix,
+    "pastix": write_pastix,
 }
+#: The formats with fixed formulas, which have one precision and are fitted to some shapes.
+_FITTED = ("c", "pastix")
 
 
 def export_model(
@@ -111,13 +95,18 @@ def export_model(
     host: str | None = None,
     tiles: Sequence[int] = (),
     symbols: str | Mapping[str, str] | None = None,
+    prefix: str | None = None,
     force: bool = False,
 ) -> Exported:
     """Write the model into the folder `out`, as `c`, `fortran`, `python`, `starpu` or `pastix`.
 
+    By default, a calibration of an application gives that one's library, precision and calls.
+
     device: the one class to export of its kind, such as `cpu-blis`.
-    precision, shapes, trsm_order: for the classic macros of `c`, the precision that they describe,
-        a table of calls to fit them to, and whether trsm's i is the `rows` or the `triangle`.
+    precision, shapes: for the classic macros of `c` and for `pastix`, the precision that the
+        formulas describe, and a table of calls to fit them to.
+    trsm_order: whether i in the classic trsm formula is the `triangle` (the default) or the `rows`.
+    prefix: what every generated name starts with, so that several machines' models can be linked.
     host, tiles, symbols: for StarPU, the host in the files' names, the tile sizes to list, and
         `cholesky` (the default), `chameleon`, or the kernel of each symbol of your own.
     force: replace files that exist and differ. Otherwise nothing is written if one does.
@@ -125,45 +114,36 @@ def export_model(
     format = format.lower()
     if format not in EXPORTERS:
         raise InputError(f"there is no format {format!r}; choose one of {', '.join(EXPORTERS)}")
-    every: dict[str, object] = {
-        "precision": precision,
-        "shapes": shapes,
-        "trsm_order": trsm_order,
-        "host": host,
-    }
+    every: dict[str, object] = {"trsm_order": trsm_order and trsm_order.lower(), "host": host}
     every |= {"tiles": list(tiles) or None, "symbols": symbols or None}
+    every["prefix"] = None if prefix is None else checked_prefix(prefix)
     options = {name: value for name, value in every.items() if value is not None}
-    for name in options:
-        owners = [key for key, write in EXPORTERS.items() if name in signature(write).parameters]
-        if format not in owners:
-            raise InputError(
-                f"--{name.replace('_', '-')} belongs to --format {owners[0]}; leave it out"
-            )
-    loaded = load_model(model) if device is None else _narrowed(load_model(model), device)
+    owners = {
+        name: [key for key, write in EXPORTERS.items() if name in signature(write).parameters]
+        for name in options
+    }
+    fitting = {"precision": precision, "shapes": shapes}
+    owners |= {name: list(_FITTED) for name, value in fitting.items() if value is not None}
+    for name, formats in owners.items():
+        if format not in formats:
+            option = name.replace("_", "-")
+            raise InputError(f"--{option} belongs to --format {' or '.join(formats)}; leave it out")
+    loaded = load_model(model)
     require_writable(out)
-    output = EXPORTERS[format](loaded, **options)
+    calls = None if shapes is None else read_calls(shapes)
+    subject = subject_of(
+        loaded, kept_calls(loaded), device=device, precision=precision, shapes=calls
+    )
+    output = EXPORTERS[format](subject, **options)
     files = {Path(out, name): text for name, text in output.texts.items()}
+    if calls is not None and HEADER in output.texts and Path(out, MODEL).exists():
+        files[Path(out, HEADER_CALLS)] = calls.to_csv()  # for the header of a later save
     if not force:
         _require_no_loss(files)
     write_files(files, ANY_FILE)
-    for text in output.warnings:
+    for text in (*subject.warnings, *output.warnings):
         warnings.warn(text, ModelWarning, stacklevel=2)
     return Exported(list(files), output.notes)
-
-
-def _narrowed(model: Model, name: str) -> Model:
-    """The model without the other classes of this device's kind."""
-    file = model.file
-    chosen = next((device for device in file.devices if device.name == name), None)
-    if chosen is None:
-        names = ", ".join(device.name for device in file.devices)
-        raise InputError(f"the model has no device {name!r}; choose one of {names}")
-    devices = {
-        each.name: each for each in file.devices if each.kind != chosen.kind or each is chosen
-    }
-    entries = tuple(entry for entry in file.entries if entry.device in devices)
-    narrowed = msgspec.structs.replace(file, devices=tuple(devices.values()), entries=entries)
-    return Model(narrowed, model.folder)
 
 
 def _require_no_loss(files: Mapping[Path, str]) -> None:

@@ -9,12 +9,26 @@ import os
 import re
 import shutil
 import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 import pandas as pd
 
-from perfcal.formats.code.languages import format_header
+from perfcal.fit.classic import ClassicFit
+from perfcal.formats.code.header import (
+    HEADER_FILE,
+    HeaderOptions,
+    classic_fits,
+    make_header,
+    read_options,
+)
+from perfcal.formats.subject import Subject, subject_of
+from perfcal.messages import Notice
+from perfcal.record.calls import RecordedCalls, kernels_of, read_calls
+from perfcal.record.recording import RECORDING
 from perfcal.samples.table import (
     SAMPLES,
     format_samples,
@@ -34,11 +48,14 @@ from perfcal_runtime.models.schema import (
     Entry,
     FailedKernel,
     Key,
+    Link,
     ModelFile,
     with_warnings,
 )
 from perfcal_runtime.publishing import (
     ANY_FILE,
+    FileKind,
+    require_replaceable,
     require_writable,
     write_files,
 )
@@ -48,6 +65,14 @@ MODEL, HEADER = MODEL_NAME, HEADER_NAME
 UNUSED = "unused_samples.csv"
 #: The table of calls that `calibrate --shapes` was given, which the report weighs kernels by.
 CALLS = "calls.csv"
+#: The table that `export --shapes` fitted the folder's header to.
+HEADER_CALLS = "header_calls.csv"
+#: Holds a calibration for each save that replaced something, with what it replaced.
+REPLACED = "replaced"
+
+_CALLS_FILE = FileKind("a table of calls", RECORDING.signature + rb"|kernel,[^\n]*,wall_s\n")
+#: Beside a model, any samples.csv is that model's. Without one, only measurements are recognised.
+_MEASUREMENTS = FileKind("a table of samples", rb"kernel,device,[^\n]*time_s,raw_s,round,")
 
 # Written on one line. No string can match, since JSON escapes a string's line breaks.
 _NUMBER_LIST = re.compile(r"\[\n[-+.,\de\s]+\]")
@@ -55,40 +80,160 @@ _NUMBER_LIST = re.compile(r"\[\n[-+.,\de\s]+\]")
 Folder = str | os.PathLike[str]
 
 
-def require_compatible(folder: Folder, fingerprint: Fingerprint) -> None:
-    """Refuse a folder that `publish` would: damaged, of a newer version, or of another machine."""
-    earlier = _read_model(Path(folder))
+def require_compatible(
+    folder: Folder, fingerprint: Fingerprint, calls: RecordedCalls | None = None
+) -> None:
+    """Refuse a folder that `publish` would.
+
+    That is one that is damaged, of a newer version or of another machine, or that has a user's own
+    file under the name of one of ours.
+    """
+    folder = Path(folder)
+    earlier = _read_model(folder)
+    _require_own_files(folder, earlier, calls)
     if earlier is not None:
-        _require_same_hardware(Path(folder), earlier.fingerprint, fingerprint)
-        read_sample_file(Path(folder) / SAMPLES, earlier.entries)
+        _require_same_hardware(folder, earlier.fingerprint, fingerprint)
+        read_sample_file(folder / SAMPLES, earlier.entries)
+        read_options(folder / HEADER, Model(earlier))
 
 
-def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Model:
-    """Add a calibration to the folder: its keys replace what is there, and the rest is kept."""
+def publish(
+    folder: Folder,
+    file: ModelFile,
+    samples: pd.DataFrame | None,
+    calls: RecordedCalls | None = None,
+) -> Model:
+    """Add a calibration to the folder, with the calls that it was made for, if any.
+
+    Its keys replace what is there, which first goes to `replaced/`. The rest is kept.
+    """
     folder = Path(folder)
     require_writable(folder)
     samples = pd.DataFrame() if samples is None else samples
     used = rows_of(samples, file.entries)
     with folder_lock(folder):
         earlier = _read_model(folder)
+        _require_own_files(folder, earlier, calls)
         if earlier is None:
-            _keep_foreign_files(folder)
             merged, rows = msgspec.structs.replace(file, version=VERSION), samples[used]
+            options, outgoing = HeaderOptions(), _present(folder, SAMPLES)
         else:
             merged = _merge(folder, earlier, file)
-            rows = read_sample_file(folder / SAMPLES, earlier.entries)
-            keys = set(map(_key, file.entries))
-            replaced = [entry for entry in (*earlier.entries, *file.entries) if _key(entry) in keys]
-            rows = join_tables(rows[~rows_of(rows, replaced)], samples[used])
+            rows, outgoing = _split(
+                earlier, file, read_sample_file(folder / SAMPLES, earlier.entries)
+            )
+            rows = join_tables(rows, samples[used])
+            options = read_options(folder / HEADER, Model(earlier))
         model = Model(merged, folder)
         texts = {folder / SAMPLES: format_samples(join_tables(rows))}
         if not used.all():
             unused = join_tables(read_sample_file(folder / UNUSED, ()), samples[~used])
             texts[folder / UNUSED] = format_samples(unused)
-        texts[folder / HEADER] = format_header(model)
+        if calls is not None and not _holds(folder, calls):
+            texts[folder / CALLS] = calls.to_csv()
+        subject = _header_subject(model, options, calls)
+        texts[folder / HEADER] = make_header(subject, options.trsm_order, options.prefix).text
         texts[folder / MODEL] = _format_model(merged)
+        if outgoing or folder / CALLS in texts:
+            outgoing |= _present(folder, CALLS)
+        if outgoing and earlier is not None and MODEL not in outgoing:
+            outgoing[MODEL] = _format_model(msgspec.structs.replace(earlier, entries=(), links=()))
+        kept = _keep(folder, outgoing) if outgoing else None
         write_files(texts, ANY_FILE)
+    if kept is not None:
+        warnings.warn(f"What this save replaced is kept in {kept}", Notice, stacklevel=2)
+    for text in subject.warnings:
+        _warn(f"{folder / HEADER}: {text}")
     return model
+
+
+def _require_own_files(folder: Path, model: ModelFile | None, calls: RecordedCalls | None) -> None:
+    require_replaceable(folder / HEADER, HEADER_FILE)
+    if model is None:
+        require_replaceable(folder / SAMPLES, _MEASUREMENTS)
+    if calls is not None and not _holds(folder, calls):
+        require_replaceable(folder / CALLS, _CALLS_FILE)
+
+
+def _holds(folder: Path, calls: RecordedCalls) -> bool:
+    """Whether the folder's table of calls is this one, as where it was given as `--shapes`."""
+    with suppress(InputError), warnings.catch_warnings(action="ignore"):
+        return read_calls(folder / CALLS).to_csv() == calls.to_csv()
+    return False
+
+
+def _present(folder: Path, name: str) -> dict[str, str | bytes]:
+    return {name: (folder / name).read_bytes()} if (folder / name).is_file() else {}
+
+
+def _split(
+    old: ModelFile, new: ModelFile, rows: pd.DataFrame
+) -> tuple[pd.DataFrame, dict[str, str | bytes]]:
+    """The old samples that stay, and the files of a calibration with all that `new` replaces."""
+    keys, routes = set(map(_key, new.entries)), set(map(_route, new.links))
+    entries = tuple(entry for entry in old.entries if _key(entry) in keys)
+    links = tuple(link for link in old.links if _route(link) in routes)
+    goes = rows_of(rows, [*entries, *new.entries])
+    if all(e in new.entries for e in entries) and all(link in new.links for link in links):
+        return rows[~goes], {}  # as when the same table is fitted again
+    outgoing = msgspec.structs.replace(
+        old, version=VERSION, entries=entries, links=links, failures=()
+    )
+    texts = {SAMPLES: format_samples(join_tables(rows[goes])), MODEL: _format_model(outgoing)}
+    return rows[~goes], dict(texts)
+
+
+def _keep(folder: Path, files: Mapping[str, str | bytes]) -> Path:
+    """Write them into a new `replaced/TIME`, with the modes of the files they come from."""
+    parent = folder / REPLACED
+    kept = parent / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    try:
+        if not parent.is_dir():
+            parent.mkdir()
+            shutil.copymode(folder, parent)  # in a shared folder, others add to it too
+        kept.mkdir(mode=0o700)
+        with ExitStack() as on_failure:
+            on_failure.callback(shutil.rmtree, kept)
+            write_files({kept / name: content for name, content in files.items()}, ANY_FILE)
+            on_failure.pop_all()
+        for name in (name for name in files if (folder / name).exists()):
+            shutil.copymode(folder / name, kept / name)
+        shutil.copymode(folder, kept)
+    except OSError as error:
+        raise InputError(
+            f"cannot keep the earlier models in {parent}: {error.strerror}; choose another --out"
+        ) from error
+    return kept
+
+
+def kept_calls(model: Model, name: str = CALLS) -> RecordedCalls | None:
+    """The table of calls in the model's folder, if there is one that can be read."""
+    if model.folder is None or not (model.folder / name).is_file():
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they were given when it was first read
+            return read_calls(model.folder / name, codelets=kernels_of(model.file.entries))
+    except InputError as error:
+        _warn(f"{name} is left out: {error}")
+        return None
+
+
+def header_fits(model: Model) -> list[ClassicFit]:
+    """The classic macros, as the header in the model's folder has them."""
+    options = read_options(model.folder / HEADER, model) if model.folder else HeaderOptions()
+    return classic_fits(_header_subject(model, options, None), options.trsm_order)
+
+
+def _header_subject(model: Model, options: HeaderOptions, calls: RecordedCalls | None) -> Subject:
+    """Options of a header that was exported from another model may not suit this one."""
+    calls, shapes = calls or kept_calls(model), options.shapes and kept_calls(model, HEADER_CALLS)
+    try:
+        return subject_of(
+            model, calls, device=options.device, precision=options.precision, shapes=shapes or None
+        )
+    except InputError as error:
+        _warn(f"{HEADER} loses the options that it was exported with: {error}")
+        return subject_of(model, calls)
 
 
 def _format_model(file: ModelFile) -> str:
@@ -109,22 +254,6 @@ def _read_model(folder: Path) -> ModelFile | None:
     return load_model(folder / MODEL).file if (folder / MODEL).exists() else None
 
 
-def _keep_foreign_files(folder: Path) -> None:
-    """Back up a user's own samples.csv or header, which has no model.json beside it."""
-    for path in (folder / SAMPLES, folder / HEADER):
-        if path.is_file():
-            back_up(path)
-
-
-def back_up(path: Path) -> None:
-    """Copy a file that is about to be replaced, and say so."""
-    copy = path
-    while copy.exists():
-        copy = copy.with_name(f"{copy.name}.orig")
-    shutil.copy2(path, copy)
-    _warn(f"{path} is replaced; the earlier file is kept as {copy.name}")
-
-
 def _require_same_hardware(folder: Path, old: Fingerprint, new: Fingerprint) -> None:
     difference = "; ".join(hardware_changes(old, new))
     if old.hardware and new.hardware and not old.hardware.keys() & new.hardware.keys():
@@ -139,6 +268,10 @@ def _require_same_hardware(folder: Path, old: Fingerprint, new: Fingerprint) -> 
 def _key(entry: Entry | FailedKernel) -> Key:
     """The entry's key, with the default for each flag that it does not state."""
     return Key.make(entry.kernel, entry.device, default_flags(entry.kernel) | entry.variant)
+
+
+def _route(link: Link) -> tuple[str, str, bool]:
+    return link.source, link.target, link.pinned
 
 
 def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
@@ -159,7 +292,7 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
         # A table knows the names of devices and nothing more, so it does not replace them.
         if new.fingerprint.hardware or device.name not in devices:
             devices[device.name] = device
-    links = {(link.source, link.target, link.pinned): link for link in (*old.links, *new.links)}
+    links = {_route(link): link for link in (*old.links, *new.links)}
     failures = {_key(each): each for each in old.failures if _key(each) not in replaced}
     failures |= {_key(each): each for each in new.failures}
     return ModelFile(

@@ -22,7 +22,7 @@ from perfcal_runtime.models.classic import read_classic_header
 from perfcal_runtime.publishing import require_writable
 
 _SNIFFED = 200_000  # characters: PaStiX's header opens with a long licence
-_CLASSIC = re.compile(r"define\s+(?:GEMM|TRSM)_[CG]PU_[A-F]\b")
+_CLASSIC = re.compile(r"define\s+\w*(?:GEMM|TRSM)_[CG]PU_[A-F]\b")
 _PERF_HEADER = re.compile(r"define\s+(?:GEMM|TRSM|POF|POTRF)_A\b")
 _LOG = re.compile(
     "^" + "".join(rf"(?=.*\b{title}\b)" for title in ("kernel", "m", "n", "k", "time")),

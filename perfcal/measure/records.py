@@ -46,6 +46,7 @@ class RecordedUse(NamedTuple):
     threads: int | None = None  # of its library
     callers: float | None = None  # the calls that were made side by side
     device: str | None = None  # the class that has its library
+    is_alone: bool = False  # whether no class with SciPy's BLAS is to be timed beside that one
     arithmetic_seconds: float | None = None  # of the reference loop, during the recording
     leading_dimension: int | None = None
     increment: int = 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +10,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from perfcal.formats.folder import CALLS
-from perfcal.record.calls import kernels_of, read_calls, recorded_library
+from perfcal.record.calls import kernels_of, read_calls
+from perfcal.record.libraries import classes_with_library
 from perfcal.samples.columns import Source
 from perfcal.samples.series import Floats
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
-from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.models import Cost, Model
 from perfcal_runtime.models.model import Variants, takes_batch
 from perfcal_runtime.models.schema import BATCH, Entry
@@ -124,12 +123,9 @@ def recorded_class(model: Model, mix: CallMix | None = None) -> str | None:
         if model.folder is None or not (model.folder / CALLS).is_file():
             return None
         mix = read_mix(model.folder / CALLS, model.file.entries)
-    _, version = recorded_library(mix.table)
-    cpus = [each.name for each in model.file.devices if not each.is_accelerator]
     shares = {
         device: _share_with_recorded_threads(model, mix, device)
-        for device in cpus
-        if version and library_of(model.file.fingerprint, device) == version
+        for device in classes_with_library(model, mix.table)
     }
     best = max(shares, key=shares.__getitem__, default=None)
     return best if best and shares[best] > 0.5 else None
@@ -144,12 +140,6 @@ def _share_with_recorded_threads(model: Model, mix: CallMix, device: str) -> flo
             same += group.shares @ (threads[group.rows] == (cost.entry.conditions.threads or 1))
             modelled += group.shares.sum()
     return float(same / modelled) if modelled else 0.0
-
-
-def library_of(fingerprint: Fingerprint, device: str) -> str | None:
-    """A CPU class's library and its version, whatever its threads and its type of core."""
-    libraries = fingerprint.libraries
-    return libraries.get(device) or libraries.get(re.sub(r"(-e\d*)?(-t\d+)?$", "", device))
 
 
 def unmodelled(mix: CallMix, modelled: Sequence[CallGroup]) -> dict[str, float]:

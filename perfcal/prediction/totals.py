@@ -24,12 +24,12 @@ from perfcal.prediction.mix import (
     CallGroup,
     CallMix,
     GroupTimes,
-    library_of,
     predict_mix,
     recorded_class,
     unmodelled,
 )
 from perfcal.prediction.space import DeviceTimes
+from perfcal.record.libraries import library_of
 from perfcal.samples.series import Floats, Series
 from perfcal_runtime.models import Model
 from perfcal_runtime.records import Record
@@ -89,7 +89,7 @@ def best_with_one_library(model: Model, mix: CallMix, devices: Sequence[str]) ->
     gpus = [device for device in devices if adder.is_gpu(device)]
     libraries: dict[str, list[str]] = defaultdict(list)
     for device in (each for each in devices if each not in gpus):
-        libraries[library_of(model.file.fingerprint, device) or device].append(device)
+        libraries[library_of(model, device) or device].append(device)
     choices = [adder.best([*cpus, *gpus]) for cpus in libraries.values()] or [adder.best(gpus)]
     return min(choices, key=lambda each: (-round(each.covered, 9), each.seconds))
 

@@ -21,6 +21,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from perfcal.messages import Remark
+from perfcal.record.libraries import stored_path
 from perfcal.record.routines import DistinctCall, RecordedRoutine, Tally, routines
 from perfcal.samples.columns import BLAS_DIMS, Rows, Source, Table, described, rows_by_label
 from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of
@@ -74,11 +75,14 @@ class RecordedCalls:
     callers: float | None = None
 
     def to_csv(self) -> str:
-        """A table from which `read_calls` gives the same calls and times."""
-        texts = [name for name in self.table if self.table[name].dtype.kind == "O"]
-        safe = {name: self.table[name].map(escape_cell, na_action="ignore") for name in texts}
-        table = self.table.assign(**safe, callers=self.callers, wall_s=self.wall_seconds)
-        return str(table.dropna(axis=1, how="all").to_csv(index=False, float_format="%.12g"))
+        """A table from which `read_calls` gives the same calls and times. `wall_s` ends it."""
+        table = self.table.assign(callers=self.callers).dropna(axis=1, how="all")
+        if "library" in table:
+            table["library"] = table["library"].map(stored_path, na_action="ignore")
+        for name in (name for name in table if table[name].dtype.kind == "O"):
+            table[name] = table[name].map(escape_cell, na_action="ignore")
+        table["wall_s"] = self.wall_seconds
+        return str(table.to_csv(index=False, float_format="%.12g"))
 
 
 def read_calls(
@@ -118,14 +122,6 @@ def kernels_of(entries: Sequence[Entry]) -> dict[str, Codelet]:
         dims = dict.fromkeys(dim for entry in own for dim in entry.dims)
         found[name] = described(name, list(dims), flags)
     return found
-
-
-def recorded_library(table: pd.DataFrame) -> tuple[str, str]:
-    """The file and the version of the library that took most time. Each is empty if unknown."""
-    names = table.reindex(columns=list(_KEPT_TEXTS)).astype(object).fillna("")
-    spent = (table["count"] * table["time_s"].fillna(1)).groupby([names[n] for n in _KEPT_TEXTS])
-    path, version = spent.sum().idxmax()
-    return path, version
 
 
 def _marked_strided(calls: pd.DataFrame) -> pd.DataFrame:

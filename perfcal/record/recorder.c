@@ -69,9 +69,20 @@ static struct library {
     void *queries[QUERIES];
     const char *vendor;
     uint16_t number; /* in the store */
-    char is_identified, is_serial;
+    char is_identified, is_serial, has_dgemm, is_from_start;
     char path[PATH_BYTES];
 } libraries[MAX_LIBRARIES];
+static int has_started; /* whether the libraries that the program starts with are all loaded */
+
+/* The BLAS that a LAPACK or a CBLAS calls: the program's first, or else one that it needs. */
+static const struct library *blas_of(const struct library *library) {
+    for (int i = 0; i < MAX_LIBRARIES && !library->has_dgemm; i++) {
+        const struct library *each = &libraries[i];
+        if (each->map && each->has_dgemm && (each->is_from_start || depends_on(library->map, each->map)))
+            return each;
+    }
+    return library;
+}
 
 /* A library that states no version of its own may be one that forwards to another. */
 static int states_version(const struct library *library) {
@@ -103,6 +114,7 @@ static void identify(struct library *library) {
     if (!library->is_identified) {
         memset(&identity, 0, sizeof identity);
         copy_text(identity.path, library->path, PATH_BYTES);
+        copy_text(identity.blas_path, blas_of(library)->path, PATH_BYTES);
         if (library->engine)
             describe_engine(library->engine, &identity);
         library->number = library_number(&identity);
@@ -617,10 +629,11 @@ static void hook_library(struct link_map *map) {
     const ElfW(Sym) *symbols = dynamic_table(map, DT_SYMTAB), *end = symbols + symbol_count(map);
     const char *names = dynamic_table(map, DT_STRTAB);
     size_t routines = 0;
-    found = (struct library){.map = map};
+    found = (struct library){.map = map, .is_from_start = !has_started};
     for (const ElfW(Sym) *each = symbols; each < end; each++) {
         struct symbol symbol = parse_symbol(each, names);
         routines += symbol.form && !symbol.is_bare;
+        found.has_dgemm |= symbol.form && !symbol.is_bare && !compare_texts(symbol.form->symbol, "dgemm");
         /* A library that imitates several vendors is asked in the words of one. */
         if (symbol.query >= 0 && (!found.vendor || !compare_texts(found.vendor, QUERY_SYMBOLS[symbol.query].vendor))) {
             found.vendor = QUERY_SYMBOLS[symbol.query].vendor;
@@ -652,7 +665,6 @@ static void hook_library(struct link_map *map) {
 
 /* ---- What the dynamic linker calls, under its lock ---- */
 
-static int has_started; /* whether the libraries that the program starts with are all loaded */
 static uintptr_t *program_cookie;
 
 unsigned la_version(unsigned version) {

@@ -3,38 +3,46 @@
 from __future__ import annotations
 
 import csv
-import ctypes
 import io
+import itertools
 import os
-import re
 import secrets
-import signal
-import subprocess
-import threading
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
 from perfcal.machine_speed import SpeedMonitor
+from perfcal.record.children import UnseenProcesses
+from perfcal.record.libraries import stored_path
 from perfcal.record.routines import DistinctCall, Tally
+from perfcal.record.running import RunningProgram, exit_statuses_kept, users_environment
 from perfcal.record.store import EXACT_ENTRIES, OTHER_ROUTE, Store, recorder_library
 from perfcal.units import counted
 from perfcal_runtime import kernels
 from perfcal_runtime.devices.signatures import DIMENSIONS
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.locks import exclusive_use
 from perfcal_runtime.models.schema import MachineSpeed
-from perfcal_runtime.publishing import ANY_FILE, write_files
+from perfcal_runtime.publishing import FileKind, require_replaceable, write_files
 from perfcal_runtime.records import escape_cell
 
 #: The table is saved this often, in case perfcal is killed with the program...
 _SAVE_SECONDS = 1.0
 #: ...or less often, if saving would otherwise take more than this share of a core.
 _SAVE_SHARE = 0.02
+#: The same for looking at the program's processes.
+_LOOK_SHARE = 0.01
+
+RECORDING = FileKind("a recording", rb"kernel,device,[^\n]*count,time_s,threads,callers,wall_s\b")
+NO_CALLS = (
+    "no BLAS or LAPACK call was seen. If the program has a static BLAS, link it to a shared one, "
+    f"and if it clears its children's environment, record those. Otherwise {OTHER_ROUTE}"
+)
 
 Tallies = Mapping[DistinctCall, Tally]
 
@@ -60,6 +68,7 @@ class LibraryProfile:
     path: str
     version: str  # with its name and core type
     share: float  # of the time of all calls
+    blas_path: str  # of the BLAS that it calls, which is `path` unless it is a LAPACK or a CBLAS
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Recording:
     status: its exit status, or 128 plus the number of the signal that ended it.
     out: the table of calls, or None if no call was seen or it could not be written.
     blas_seconds: the part of `wall_seconds` that was spent in the calls.
+    unseen: the names of its processes whose calls could not be recorded.
     """
 
     status: int
@@ -78,6 +88,7 @@ class Recording:
     count: int
     kernels: list[KernelProfile]
     libraries: list[LibraryProfile] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
 
 
 def record_calls(
@@ -91,38 +102,60 @@ def record_calls(
     command: the program and its arguments. No shell is involved.
     stdout: a file to take the program's output, in place of this process's.
     """
+    path = Path(out).absolute()
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a plain file; choose another --out")
+    require_replaceable(path, RECORDING)
+    with exclusive_use(path.resolve()):
+        recording = record_into(path, command, stdout)
+        if not recording.count:
+            _warn(f"{NO_CALLS}. So {out} was not written")
+        if recording.out is None and path.exists():
+            _warn(f"{out} is not the table of this whole run, and is now {_set_aside(path).name}")
+    return replace(recording, out=recording.out and Path(out))
+
+
+def record_into(
+    path: Path, command: Sequence[str | os.PathLike[str]], stdout: IO[Any] | None = None
+) -> Recording:
+    """Record into a file that the caller has to itself."""
     if isinstance(command, str | os.PathLike) or not command:
         raise InputError("give the program and its arguments as a list, such as ['./app', 'in']")
-    path = Path(out).absolute()
-    _require_writable(path)
     with exit_statuses_kept() as ignores_children, closing(Store()) as store:
         auditors = ":".join([str(recorder_library()), os.environ.get("LD_AUDIT", "")]).strip(":")
         environment = users_environment() | store.environment() | {"LD_AUDIT": auditors}
         words, table = [os.fspath(word) for word in command], _Table(store, path)
         monitor, program = SpeedMonitor(), RunningProgram(ignores_children)
         with program.run(words, environment, stdout):
+            unseen = UnseenProcesses(program.pid)
             with monitor:
-                status = _wait_and_save(program, table)
+                status = _wait_and_save(program, table, unseen)
             table.update(program.seconds())
-            written = Path(out) if table.tallies else None
+            written = path if table.tallies else None
             try:
                 table.save(monitor.speed)
             except InputError as error:
-                written, kept = None, "is incomplete" if table.is_saved else "was not written"
-                warnings.warn(f"{error}. The table {kept}", ModelWarning, stacklevel=2)
-        _warn(store, table.tallies, out)
-    count = sum(tally.count for tally in table.tallies.values())
-    profiles = _kernel_profiles(table.tallies), _library_profiles(table.tallies)
-    return Recording(status, written, table.wall_seconds, table.blas_seconds, count, *profiles)
+                written = None
+                _warn(str(error))
+        for gap in _gaps(store, unseen.names):
+            _warn(gap)
+        return Recording(
+            status=status,
+            out=written,
+            wall_seconds=table.wall_seconds,
+            blas_seconds=table.blas_seconds,
+            count=sum(tally.count for tally in table.tallies.values()),
+            kernels=_kernel_profiles(table.tallies),
+            libraries=_library_profiles(table.tallies, store.blas_paths()),
+            unseen=unseen.names,
+        )
 
 
-def _require_writable(path: Path) -> None:
-    """Refuse now what would otherwise fail after a long run."""
-    folder = next(each for each in path.parents if each.exists())
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a plain file; choose another --out")
-    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-        raise InputError(f"cannot write {path}: no file can be made there; choose another --out")
+def _set_aside(path: Path) -> Path:
+    """Rename a table that the next step must not take for this run's. No file is replaced."""
+    path = path.resolve()
+    names = (f"{path.name}.old{number if number > 1 else ''}" for number in itertools.count(1))
+    return path.rename(next(filter(lambda p: not os.path.lexists(p), map(path.with_name, names))))
 
 
 class _Table:
@@ -133,7 +166,6 @@ class _Table:
         self._run = f"r{secrets.token_hex(4)}"  # the letter keeps it from being read as a number
         self.tallies: Tallies = {}
         self.wall_seconds = self.blas_seconds = 0.0
-        self.is_saved = False
 
     def update(self, wall_seconds: float) -> None:
         self.tallies, self.wall_seconds = self._store.tallies(), wall_seconds
@@ -151,14 +183,17 @@ class _Table:
             "memory_s": speed and f"{speed.memory_seconds:.6g}",
             "run": self._run,
         }
-        write_files({self._path: _format_calls(self.tallies, run)}, ANY_FILE)
-        self.is_saved = True
+        write_files({self._path: _format_calls(self.tallies, run)}, RECORDING)
 
 
-def _wait_and_save(program: RunningProgram, table: _Table) -> int:
-    next_save = _SAVE_SECONDS
+def _wait_and_save(program: RunningProgram, table: _Table, unseen: UnseenProcesses) -> int:
+    next_save, next_look = _SAVE_SECONDS, 0.0
     while (status := program.wait_briefly()) is None:
-        if (now := program.seconds()) >= next_save:
+        if (now := program.seconds()) >= next_look:
+            before = time.thread_time()
+            unseen.look()
+            next_look = now + (time.thread_time() - before) / _LOOK_SHARE
+        if now >= next_save:
             before = time.thread_time()
             table.update(now)
             with suppress(InputError):  # a full disk must not end the program
@@ -190,7 +225,7 @@ def _format_calls(tallies: Tallies, run: Mapping[str, object]) -> str:
         values: dict[str, object] = dict((*call.sizes, *call.flags))
         timing = tally.count, f"{tally.seconds / tally.count:.6g}", call.threads or None
         ld, inc = tally.typical_strides()
-        library = escape_cell(call.library), escape_cell(call.library_version)
+        library = escape_cell(stored_path(call.library)), escape_cell(call.library_version)
         cells = *map(values.get, columns), *timing, *run.values(), inc or None, ld or None, *library
         writer.writerow([call.kernel, device, *cells])
     return text.getvalue()
@@ -221,194 +256,42 @@ def _kernel_profiles(tallies: Tallies) -> list[KernelProfile]:
     return sorted(profiles, key=lambda profile: -profile.seconds)
 
 
-def _library_profiles(tallies: Tallies) -> list[LibraryProfile]:
+def _library_profiles(tallies: Tallies, blas_paths: Mapping[str, str]) -> list[LibraryProfile]:
     """The libraries, those that took longest first."""
     seconds: dict[tuple[str, str], float] = defaultdict(float)
     for call, tally in tallies.items():
         seconds[call.library, call.library_version] += tally.seconds
     total = sum(seconds.values())
-    profiles = [LibraryProfile(*library, each / total) for library, each in seconds.items()]
+    profiles = [
+        LibraryProfile(path, version, each / total, blas_paths.get(path, path))
+        for (path, version), each in seconds.items()
+    ]
     return sorted(profiles, key=lambda profile: -profile.share)
 
 
-def _warn(store: Store, tallies: Tallies, out: object) -> None:
-    gaps = []
-    if not tallies:
-        gaps.append(
-            f"no BLAS or LAPACK call was seen, so {out} was not written. If the program has a "
-            f"static BLAS, link it to a shared one. Otherwise {OTHER_ROUTE}"
+def _gaps(store: Store, unseen: Sequence[str]) -> Iterator[str]:
+    """What the table lacks, and what may have distorted it."""
+    if unseen:
+        yield (
+            f"the calls of a child process were not seen ({', '.join(unseen)}), so the profile may "
+            "lack most of the run. It has a cleared environment, or is static or setuid: pass on "
+            "LD_AUDIT and PERFCAL_RECORD_*, or record that program itself"
         )
     if rounded := store.counter("rounded"):
-        gaps.append(
+        yield (
             f"the program passed the limit of {EXACT_ENTRIES:,} distinct calls, so the sizes of "
             f"{counted(rounded, 'later call')} were rounded by up to 3%"
         )
     if lost := store.counter("lost"):
-        gaps.append(f"the table was full, and lacks {counted(lost, 'call')}; record a shorter run")
+        yield f"the table was full, and lacks {counted(lost, 'call')}; record a shorter run"
     if unhooked := store.counter("unhooked"):
-        gaps.append(
-            f"{counted(unhooked, 'routine')} could not be intercepted; calls may be missing"
-        )
+        yield f"{counted(unhooked, 'routine')} could not be intercepted; calls may be missing"
     if rivals := store.rival_pools():
-        gaps.append(
+        yield (
             f"one process calls libraries that each have a pool of threads, which can take cores "
             f"from each other: {', '.join(rivals)}. perfcal speedup tries settings that avoid it"
         )
-    for gap in gaps:
-        warnings.warn(gap, ModelWarning, stacklevel=3)
 
 
-# Running a program with its input, output, environment, signals and exit status passed through.
-
-_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-_LONGEST_WAIT = 0.05
-#: The time in which a batch system, which signals a job's processes one by one, reaches them all.
-_BROADCAST_SECONDS = 0.1
-_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
-
-
-def users_environment() -> dict[str, str]:
-    """This process's environment, without the LC_CTYPE that Python sets in the C locale."""
-    environment = dict(os.environ)
-    if environment.get("LC_CTYPE") in _COERCED_LOCALES:
-        with suppress(OSError):
-            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-            del environment["LC_CTYPE"]
-            pairs = (each.partition("=") for each in entries)
-            environment |= {name: value for name, _, value in pairs if name == "LC_CTYPE"}
-    return environment
-
-
-@contextmanager
-def exit_statuses_kept() -> Iterator[bool]:
-    """Stop ignoring SIGCHLD, which makes the kernel discard statuses. Gives whether it was."""
-    is_ignored = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
-    if is_ignored:
-        _set_child_signal(signal.SIG_DFL)
-    try:
-        yield is_ignored
-    finally:
-        if is_ignored:
-            _set_child_signal(signal.SIG_IGN)
-
-
-def _set_child_signal(action: signal.Handlers = signal.SIG_IGN) -> None:
-    """Through C, since `signal.signal` works only on the main thread."""
-    ctypes.CDLL(None).signal(signal.SIGCHLD, ctypes.c_void_p(action))
-
-
-class _GroupSignals:
-    """Tells a signal that was sent to the whole job from one that was sent to this process alone.
-
-    A signal does not say which it is. So an idle child blocks them, and keeps the former pending.
-    It ends when its input closes, and so never outlives this process.
-    """
-
-    def __init__(self, numbers: Sequence[int]) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        try:
-            with suppress(OSError):  # every signal is then passed on
-                quiet: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-                self._child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={}, **quiet)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def include(self, number: int) -> bool:
-        if self._child is None:
-            return False
-        status = Path(f"/proc/{self._child.pid}/status").read_text()
-        pending = re.search(r"ShdPnd:\s*(\w+)", status)
-        return pending is not None and bool(int(pending[1], 16) >> (number - 1) & 1)
-
-    def close(self) -> None:
-        if self._child is not None:
-            self._child.kill()
-            self._child.communicate()
-
-
-class RunningProgram:
-    """A child process. Signals are passed on only if it was started from the main thread.
-
-    ignores_children: whether it is to inherit an ignored SIGCHLD.
-    """
-
-    _child: subprocess.Popen[bytes]
-    _group: _GroupSignals
-
-    def __init__(self, ignores_children: bool = False) -> None:
-        self._ignores_children = ignores_children
-        self._arrived: list[int] = []
-        self._start = 0.0
-        self._end: float | None = None
-        self._waiter = threading.Thread(target=self._wait, daemon=True)
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = [getattr(signal, name) for name in _PASSED_ON] if is_main else []
-        # A signal that is ignored, as under nohup, stays ignored in the program.
-        self._signals = [n for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)]
-
-    @contextmanager
-    def run(
-        self, command: Sequence[str], environment: Mapping[str, str], stdout: IO[Any] | None
-    ) -> Iterator[None]:
-        """Start the program. It is killed if the block is left while it still runs."""
-        handlers = {number: signal.signal(number, self._note) for number in self._signals}
-        try:
-            self._start = time.monotonic()
-            self._child = self._spawn(command, environment, stdout)
-            self._waiter.start()
-            self._group = _GroupSignals(self._signals)
-            try:
-                yield
-            finally:
-                self._child.kill()
-                self._waiter.join()
-                self._group.close()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-
-    def seconds(self) -> float:
-        """How long the program ran, or has run so far."""
-        return (self._end or time.monotonic()) - self._start
-
-    def wait_briefly(self) -> int | None:
-        """The exit status as a shell gives it, or None if the program still runs."""
-        self._waiter.join(_LONGEST_WAIT)
-        if self._arrived:
-            self._waiter.join(_BROADCAST_SECONDS)
-            self._pass_on()
-        if self._end is None:
-            return None
-        status: int = self._child.returncode
-        return status if status >= 0 else 128 - status
-
-    def _note(self, number: int, _: object) -> None:
-        self._arrived.append(number)
-
-    def _wait(self) -> None:
-        self._child.wait()
-        self._end = time.monotonic()
-
-    def _pass_on(self) -> None:
-        """Send the program each signal that it has not had as a member of this process's group."""
-        with closing(self._group) as group, suppress(ProcessLookupError):
-            self._group = _GroupSignals(self._signals)  # a pending signal cannot be cleared
-            arrived, self._arrived = self._arrived, []
-            for number in arrived:
-                if not (group.include(number) and os.getpgid(self._child.pid) == os.getpgrp()):
-                    self._child.send_signal(number)
-
-    def _spawn(
-        self, command: Sequence[str], environment: Mapping[str, str], stdout: IO[Any] | None
-    ) -> subprocess.Popen[bytes]:
-        prepare = _set_child_signal if self._ignores_children else None
-        try:
-            # Open descriptors are inherited, as launchers such as mpirun and make rely on.
-            return subprocess.Popen(
-                command, env=environment, stdout=stdout, close_fds=False, preexec_fn=prepare
-            )
-        except OSError as error:
-            raise InputError(
-                f"cannot run {command[0]}: {error.strerror}; check the path"
-            ) from error
+def _warn(message: str) -> None:
+    warnings.warn(message, ModelWarning, stacklevel=3)

@@ -36,7 +36,8 @@ struct caller {
 };
 /* A library, and what it says of itself. */
 struct identity {
-    char path[PATH_BYTES], vendor[TEXT_BYTES], version[TEXT_BYTES], core_type[TEXT_BYTES];
+    char path[PATH_BYTES], blas_path[PATH_BYTES]; /* the second has the dgemm that the first calls */
+    char vendor[TEXT_BYTES], version[TEXT_BYTES], core_type[TEXT_BYTES];
 };
 static struct store {
     uint64_t token, entry_count, caller_count, rounded, lost, unhooked, unused[2];

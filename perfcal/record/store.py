@@ -1,7 +1,9 @@
-"""The memory in which recorded processes count their calls. `h` has the same layout."""
+"""The memory in which recorded processes count their calls. `store.h` has the same layout."""
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import functools
 import hashlib
 import mmap
@@ -22,10 +24,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from perfcal.record.libraries import ON
 from perfcal.record.routines import DistinctCall, Interface, Tally, Variant, forms
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.perfmodel.history import home
+from perfcal_runtime.publishing import ANY_FILE, write_files
 
+#: How the store appears among the mappings of a process.
+STORE_NAME = b"perfcal-record"
 #: Distinct calls that are kept as they are. As many again are kept with rounded sizes.
 EXACT_ENTRIES = 250_000
 #: The most that any routine has: tpmqrt's sizes, and the flags of orcsd.
@@ -35,6 +41,7 @@ _MAX_LIBRARIES = 256
 _PATH_BYTES, _TEXT_BYTES = 4096, 256
 _OWN_TALLIES = 64
 _INDEX_SLOTS = 2**20
+_MFD_CLOEXEC = 1
 
 _CBLAS_FLAGS = dict(
     zip((111, 112, 113, 114, 121, 122, 131, 132, 141, 142), "NTCNULNULR", strict=True)
@@ -48,7 +55,7 @@ _CALL = [
 ]
 _LIBRARY = [
     *((name, "u8") for name in ("hash", "has_rival_pool")),
-    ("path", f"S{_PATH_BYTES}"),
+    *((name, f"S{_PATH_BYTES}") for name in ("path", "blas_path")),
     *((name, f"S{_TEXT_BYTES}") for name in ("vendor", "version", "core_type")),
 ]
 _CALLER = [
@@ -96,7 +103,8 @@ class Store:
 
     def __init__(self) -> None:
         layout = _layout()
-        self._descriptor = os.memfd_create("perfcal-record")
+        # A Python that was built for an old glibc, as conda-forge's is, has no `os.memfd_create`.
+        self._descriptor: int = ctypes.CDLL(None).memfd_create(STORE_NAME, _MFD_CLOEXEC)
         os.ftruncate(self._descriptor, layout.itemsize)
         self._fields = np.frombuffer(mmap.mmap(self._descriptor, 0), layout)[0]
         self._fields["token"] = secrets.randbits(63)
@@ -133,15 +141,19 @@ class Store:
     def _library(self, number: int) -> tuple[str, str]:
         """A library's path, and its version in the words of `Library.describe`."""
         library = self._fields["libraries"][number]
-        path, vendor, text, core_type = (
+        path, blas_path, vendor, text, core_type = (
             library[name].decode(errors="replace")
-            for name in ("path", "vendor", "version", "core_type")
+            for name in ("path", "blas_path", "vendor", "version", "core_type")
         )
         if version := re.search(r"(?:^OpenBLAS |Version |^(?=\d))(\S+)", text):
             return path, f"{vendor} {version[1]}" + (f" ({core_type})" if core_type else "")
-        with suppress(OSError):
-            return path, f"{Path(path).name} ({Path(path).stat().st_size} bytes)"
-        return path, Path(path).name
+        return path, ON.join(map(_describe_file, dict.fromkeys([path, blas_path])))
+
+    def blas_paths(self) -> dict[str, str]:
+        """For each library, the one whose dgemm it calls. That is itself, if it has one."""
+        libraries = self._fields["libraries"]
+        used = libraries[libraries["hash"] > 0][["path", "blas_path"]].tolist()
+        return {path.decode(errors="replace"): os.fsdecode(blas_path) for path, blas_path in used}
 
     def rival_pools(self) -> list[str]:
         """The libraries whose threads were used in one process with those of another."""
@@ -182,6 +194,12 @@ class Store:
             span = slice(*np.searchsorted(edges, [caller["first"], caller["last"]]))
             busiest[span] = np.maximum(busiest[span], min(share, 1))
         return float(busiest[:-1] @ np.diff(edges)) / 1e9
+
+
+def _describe_file(path: str) -> str:
+    with suppress(OSError):
+        return f"{Path(path).name} ({Path(path).stat().st_size} bytes)"
+    return Path(path).name
 
 
 @functools.cache
@@ -237,22 +255,28 @@ def recorder_library() -> Path:
     library = home().absolute() / "recorder" / f"recorder-{digest}.so"
     if ":" in str(library):
         raise InputError(f"{library} has a colon, which LD_AUDIT forbids; set PERFCAL_HOME")
-    if not library.exists():
-        _compile(header, library)
+    if os.access(library, os.R_OK):
+        return library
+    code = _compile(header)
+    try:
+        write_files({library: code}, ANY_FILE)
+    except InputError:  # many compute nodes have a read-only home, so it serves this run alone
+        library = Path(tempfile.mkdtemp(prefix="perfcal-"), library.name)
+        atexit.register(shutil.rmtree, library.parent, ignore_errors=True)
+        write_files({library: code}, ANY_FILE)
     return library
 
 
-def _compile(header: str, library: Path) -> None:
+def _compile(header: str) -> bytes:
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if shutil.which(compiler[0]) is None:
         raise InputError(
             f"recording needs a C compiler once, and {compiler[0]} was not found; install one or "
             f"set CC. Otherwise {OTHER_ROUTE}"
         )
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "forms.h").write_text(header)
-        draft = Path(folder, library.name)
+        draft = Path(folder, "recorder.so")
         command = [*compiler, *_OPTIONS, "-I", folder, str(_SOURCE), "-o", str(draft)]
         built = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
@@ -262,7 +286,7 @@ def _compile(header: str, library: Path) -> None:
                 f"the compiler {compiler[0]} could not build the recorder; set CC to gcc or clang. "
                 f"Otherwise {OTHER_ROUTE}\n{built.stderr[-2000:]}".rstrip()
             )
-        draft.replace(library)
+        return draft.read_bytes()
 
 
 def _header() -> str:

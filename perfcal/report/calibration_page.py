@@ -10,11 +10,13 @@ from pathlib import Path
 from string import ascii_uppercase
 
 from perfcal.fit import diagnostics
-from perfcal.fit.classic import CHOLESKY_VARIANTS, fit_classic
+from perfcal.fit.classic import CHOLESKY_VARIANTS
 from perfcal.fit.diagnostics import Tone, Verdict, floor_of
+from perfcal.formats.folder import header_fits
 from perfcal.prediction import space
 from perfcal.prediction.calls import failure_text
 from perfcal.prediction.space import Crossover, crossovers
+from perfcal.record.libraries import library_of
 from perfcal.report import style
 from perfcal.report import totals as totals_text
 from perfcal.report.figures import choices, drawings
@@ -108,6 +110,7 @@ def write_calibration_page(
         name=name_of(model),
         file=file,
         colours=colours,
+        libraries={each.name: library_of(model, each.name) for each in file.devices},
         answer=_answer([each for group in groups for each in group], file, workload),
         opening=[sections[index] for index in opening],
         compared=compared,
@@ -170,13 +173,11 @@ def _worst_kernels(groups: Sequence[Sequence[Series]]) -> list[int]:
 
 
 def _classics(model: Model, series: Sequence[Series]) -> Iterator[tuple[Series, Classic]]:
-    for fit in fit_classic(model):
+    for fit in header_fits(model):
         if fit.refit is not None:
-            terms = zip(ascii_uppercase, fit.group.terms, strict=False)
-            formula = " + ".join(f"{name}*{term}".removesuffix("*1") for name, term in terms)
             values = dict(zip(ascii_uppercase, fit.microseconds, strict=False))
             owner = next(each for each in series if Key.of(each.entry) == Key.of(fit.refit.entry))
-            yield owner, Classic(fit.group.prefix, formula, values, fit.refit.describe())
+            yield owner, Classic(fit.group.prefix, fit.formula, values, fit.refit.describe())
 
 
 def _section(

@@ -20,7 +20,8 @@ from typing import TypeVar
 
 import pandas as pd
 
-from perfcal.record.recording import Recording, record_calls, users_environment
+from perfcal.record.recording import Recording, record_calls
+from perfcal.record.running import users_environment
 from perfcal.record.store import recorder_library
 from perfcal.speedup.search import BudgetSpentError, RejectedError
 from perfcal.speedup.settings import Setting, apply

@@ -25,7 +25,7 @@ from typing import IO, Generic, TypeVar
 
 from perfcal.measure.launcher import adopt_orphans, descendants, kill_descendants
 from perfcal.measure.processes import fork
-from perfcal.record.recording import exit_statuses_kept
+from perfcal.record.running import exit_statuses_kept
 
 _PR_SET_PDEATHSIG = 1
 #: From SIGTERM to SIGKILL. mpirun takes two seconds to remove its shared memory.

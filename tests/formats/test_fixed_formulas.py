@@ -64,7 +64,7 @@ def test_the_gemm_macros_have_no_bias_on_large_samples(letter, tmp_path):
 
 
 def test_trsm_fits_panels_with_the_triangle_first_and_the_header_reads_back(tmp_path, cli):
-    done = cli("export", EXAMPLE, "--format", "c", "--out", tmp_path, "--trsm-order", "triangle")
+    done = cli("export", EXAMPLE, "--format", "c", "--out", tmp_path)
     assert (done.status, done.err) == (0, "")
     found = classic_trsm(tmp_path)(PANELS["n"], PANELS["m"])
     assert errors(found, "strsm", PANELS)[0] < 0.11
@@ -73,7 +73,7 @@ def test_trsm_fits_panels_with_the_triangle_first_and_the_header_reads_back(tmp_
 
 
 def test_the_stated_bias_is_the_true_one_and_a_large_one_is_a_warning(tmp_path, cli):
-    done = cli("export", EXAMPLE, "--format", "c", "--out", tmp_path)
+    done = cli("export", EXAMPLE, "--format", "c", "--out", tmp_path, "--trsm-order", "rows")
     header = (tmp_path / "generated_model.h").read_text()
     model, trsm = load_model(EXAMPLE), classic_trsm(tmp_path)
     true = [
@@ -85,6 +85,62 @@ def test_the_stated_bias_is_the_true_one_and_a_large_one_is_a_warning(tmp_path, 
         assert list(map(float, stated.groups())) == pytest.approx(true, rel=0.3, abs=3)
     assert re.fullmatch(r"warning: TRSM_CPU: .*--trsm-order triangle\n", done.err)
     assert header.count("WARNING") == 1
+
+
+WRAPPER = """
+#define __STARPU_BLAS_WRAPPER_H__
+#include "generated_model.h"
+static double solve(unsigned nx, unsigned ny) {
+    double i = nx - ny, j = ny;
+    return 1e-6 * (TRSM_CPU_A * i * i * j + TRSM_CPU_B * i + TRSM_CPU_C);
+}
+"""
+
+
+@pytest.mark.parametrize("order", ["triangle", "rows"])
+def test_starpus_wrapper_which_passes_rows_first_gets_the_models_times(tmp_path, order):
+    export_model(EXAMPLE, format="c", out=tmp_path, trsm_order=order)
+    m, n = np.array([(512, 512), (1000, 128), (1000, 32), (4000, 128), (20000, 32)]).T
+    found = evaluate(tmp_path, WRAPPER, [f"solve({i + j}, {j})" for i, j in zip(m, n, strict=True)])
+    assert found == pytest.approx(load_model(EXAMPLE).predict("strsm", m=m, n=n))
+
+
+def test_the_wrapper_gets_a_right_side_solve_from_a_model_of_the_left_side(tmp_path):
+    left = {"side": "L", "uplo": "L", "transa": "N", "diag": "N"}
+    terms = (Term(coefficient=1e-10, factors=parse_monomial("m*m*n")),)
+    calibration(tmp_path, [entry("dtrsm", variant=left, terms=terms)])
+    assert evaluate(tmp_path, WRAPPER, ["solve(1010, 10)"]) == pytest.approx([1e-10 * 100 * 1000])
+
+
+def test_one_called_shape_leaves_the_macros_right_at_others(tmp_path):
+    folder = calibration(tmp_path / "model", [entry()])
+    calls = pd.DataFrame({"kernel": ["dgemm"], "m": 300, "n": 200, "k": 100})
+    export_model(folder, format="c", out=tmp_path, shapes=calls)
+    assert classic_gemm(tmp_path)(900, 900, 900) == pytest.approx(1e-10 * 900**3, rel=0.01)
+
+
+def test_pastixs_potrf_is_the_sum_of_the_calls_that_it_makes(tmp_path):
+    def law(kernel, monomial, slope):
+        terms = (Term(coefficient=slope, factors=parse_monomial(monomial)), Term(coefficient=1e-7))
+        return entry(kernel, terms=terms)
+
+    parts = [law("dsyr", "n*n", 3e-10), law("dscal", "n", 1e-9), entry("dtrsm"), entry("dsyrk")]
+    model = load_model(calibration(tmp_path / "model", [entry(), *parts]))
+
+    def potrf(order):
+        seconds = 0
+        for start in range(0, order, 64):
+            width, rest = min(64, order - start), max(order - start - 64, 0)
+            seconds += sum(model.predict(k, n=n) for k in ("dsyr", "dscal") for n in range(width))
+            if rest:
+                seconds += model.predict("dtrsm", m=rest, n=64)
+                seconds += model.predict("dsyrk", n=rest, k=64)
+        return seconds
+
+    export_model(model, format="pastix", out=tmp_path)
+    orders = [4, 16, 40, 150, 300]
+    found = evaluate(tmp_path, '#include "perf.h"', [f"PERF_POTRF({n})" for n in orders])
+    assert found == pytest.approx([potrf(n) for n in orders], rel=0.1)
 
 
 def test_pastix_formulas_follow_the_model_on_tiles_and_panels(tmp_path):
@@ -130,8 +186,7 @@ def test_shapes_fit_the_calls_that_take_the_time_in_their_precision(tmp_path):
 def test_left_side_solves_are_fitted_with_their_triangle(tmp_path):
     folder = calibration(tmp_path / "model", [entry("dtrsm")])
     (tmp_path / "calls.csv").write_text("kernel,side,m,n\ndtrsm,L,50,900\ndtrsm,R,400,200\n")
-    options = {"shapes": tmp_path / "calls.csv", "trsm_order": "triangle"}
-    export_model(folder, format="c", out=tmp_path, **options)
+    export_model(folder, format="c", out=tmp_path, shapes=tmp_path / "calls.csv")
     assert classic_trsm(tmp_path)(50, 900) == pytest.approx(226e-6, rel=0.01)
 
 
@@ -143,6 +198,10 @@ def test_left_side_solves_are_fitted_with_their_triangle(tmp_path):
         ("--format c --trsm-order columns", "rows or triangle"),
         ("--format c --shapes calls.csv", "no gemm or trsm call"),
         ("--format c --precision d --shapes calls.csv", "no gemm or trsm call"),
+        ("--format c --prefix 1st", "with a letter first"),
+        ("--format c --prefix a*/b", "with a letter first"),
+        ("--format pastix --prefix box", "--prefix belongs to --format c or fortran or"),
+        ("--format fortran --precision d", "--precision belongs to --format c or pastix"),
         ("--format python --trsm-order rows", "--trsm-order belongs to --format c"),
     ],
 )

@@ -8,7 +8,10 @@ import msgspec
 import pandas as pd
 import pytest
 
+from perfcal.comparison.sides import read_history
 from perfcal.formats.folder import publish, require_compatible
+from perfcal.messages import Notice
+from perfcal.record.calls import read_calls
 from perfcal.samples.table import read_samples
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -135,11 +138,76 @@ def test_kept_entries_remember_that_the_library_changed(tmp_path):
     assert not trsm.warnings
 
 
-def test_a_header_of_the_users_own_is_kept(tmp_path):
-    (tmp_path / "generated_model.h").write_text("#define GEMM_CPU_A 1\n")
-    with pytest.warns(ModelWarning, match=r"generated_model\.h\.orig"):
-        calibration(tmp_path, [entry()])
-    assert (tmp_path / "generated_model.h.orig").read_text() == "#define GEMM_CPU_A 1\n"
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("generated_model.h", "#define GEMM_CPU_A 1\n"),
+        ("samples.csv", "kernel,device,n,time_s\ndpotrf,cpu,8,1e-6\n"),
+        ("calls.csv", "kernel,n,count\ndpotrf,8,1\n"),
+    ],
+)
+def test_a_users_own_file_is_kept_and_the_save_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name} is not a .* that perfcal wrote"):
+        require_compatible(tmp_path, Fingerprint(), potrf_calls(9))
+    with pytest.raises(InputError, match=f"{name} is not a .* that perfcal wrote"):
+        publish(tmp_path, model_file([entry()]), samples(entry()), potrf_calls(9))
+    assert contents(tmp_path) == {name: text.encode(), ".lock": b""}
+
+
+def potrf_calls(order):
+    table = {"kernel": "dpotrf", "n": [order, 70], "count": 3, "time_ms": 2, "callers": 2}
+    return read_calls(pd.DataFrame(table))
+
+
+def test_what_a_save_replaces_is_kept_as_a_calibration(tmp_path):
+    gemm, trsm = entry(), entry("dtrsm")
+    publish(tmp_path, model_file([gemm, trsm], label="old"), None, potrf_calls(9))
+    calibration(tmp_path, [gemm, trsm])
+    assert not (tmp_path / "replaced").exists()  # they are the same models
+    before = read_samples(tmp_path).query("kernel == 'dgemm'").time_s.tolist()
+    (tmp_path / "samples.csv").chmod(0o600)
+    for slope in (2e-10, 3e-10):
+        with pytest.warns(Notice, match=f"is kept in {tmp_path}/replaced/20"):
+            calibration(tmp_path, [entry(slope=slope), entry(f"{slope}")], label="new")
+    first, second = sorted((tmp_path / "replaced").iterdir())
+    assert (load_model(first).file.entries, load_model(first).file.label) == ((gemm,), "old")
+    assert read_samples(first).time_s.tolist() == before
+    assert stat.S_IMODE((first / "samples.csv").stat().st_mode) == 0o600
+    assert load_model(second).file.entries == (entry(slope=2e-10),)
+    pd.testing.assert_frame_equal(read_calls(first / "calls.csv").table, potrf_calls(9).table)
+
+
+def test_other_calls_and_links_are_kept_too(tmp_path):
+    publish(tmp_path, model_file([entry(device="cuda")]), None, potrf_calls(9))
+    publish(tmp_path, model_file([entry("dtrsm")]), None, potrf_calls(10))
+    slower = tuple(msgspec.structs.replace(each, latency=1.0) for each in made_up.LINKS)
+    publish(tmp_path, model_file([entry("dsyrk", "cuda")], links=slower), None)
+    calls, links = sorted((tmp_path / "replaced").iterdir())
+    assert read_calls(calls / "calls.csv").table.n.tolist() == [9, 70]
+    assert load_model(calls).file.entries == ()
+    assert load_model(links).file.links == made_up.LINKS
+
+
+def test_measurements_without_their_model_are_kept(tmp_path):
+    before = (calibration(tmp_path, [entry()]) / "samples.csv").read_bytes()
+    (tmp_path / "model.json").unlink()
+    calibration(tmp_path, [entry("dtrsm")])
+    assert [each.read_bytes() for each in tmp_path.glob("replaced/*/samples.csv")] == [before]
+
+
+@pytest.mark.filterwarnings("default:What this save replaced")
+def test_fit_says_in_one_line_what_it_kept_and_searches_skip_that(tmp_path, cli):
+    calibration(tmp_path, [entry()], fingerprint=Fingerprint())
+    samples(entry(slope=1e-9), rounds=1).head(7).to_csv("seven.csv", index=False)
+    said = cli("fit", "seven.csv", "--out", tmp_path).err.splitlines()
+    (kept,) = (tmp_path / "replaced").iterdir()
+    assert [line for line in said if "replaced" in line.replace(str(tmp_path), "")] == [
+        f"What this save replaced is kept in {kept}"
+    ]
+    calibration(tmp_path / "nightly", [entry()])
+    models, others = read_history(tmp_path)
+    assert ([each.folder.name for each in models], others) == (["nightly"], [])
 
 
 def test_an_unwritable_folder_is_refused_and_a_writable_one_is_not_created(tmp_path):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from perfcal import calibrate, predict, validate
-from perfcal.calibration import application
+from perfcal.calibration import programs
 from perfcal.installed_blas import InstalledLibrary, installed_libraries
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.cpu.topology import read_topology
@@ -90,9 +90,9 @@ def test_a_table_causes_no_other_file_to_be_loaded(fake, monkeypatch, tmp_path):
     loaded, path = [], tmp_path / "libblas.so.3"
     path.touch()
     other = InstalledLibrary(name="other", path="other.so", source="system", files=("other.so",))
-    monkeypatch.setattr(application, "installed_libraries", lambda: [other])
-    monkeypatch.setattr(application, "load_library", lambda p: loaded.append(p) or load_library(p))
-    with pytest.warns(ModelWarning, match=f"add --blas recorded={path}"):
+    monkeypatch.setattr(programs, "installed_libraries", lambda: [other])
+    monkeypatch.setattr(programs, "load_library", lambda p: loaded.append(p) or load_library(p))
+    with pytest.warns(ModelWarning, match="add --blas recorded=PATH"):
         model = calibrate(shapes=calls(2, library=str(path)), **QUICK)
     assert (set(loaded), [each.name for each in model.file.devices]) == ({None}, ["cpu"])
 

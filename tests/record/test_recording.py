@@ -1,6 +1,8 @@
 """Recording real programs: every interface, and every way to end."""
 
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import pytest
 import perfcal
 from perfcal.record import store
 from perfcal.record.calls import read_calls
-from perfcal_runtime.errors import ModelWarning
+from perfcal_runtime.errors import InputError, ModelWarning
 from support.blas_libraries import debian_blas
 
 CIRCUMSTANCES = ["kernel", "count", "time_s", "threads", "arithmetic_s", "memory_s", "inc", "ld"]
@@ -115,11 +117,15 @@ def test_a_killed_program_leaves_its_calls_and_its_status(cli, program):
 
 def test_input_and_signals_reach_the_program_and_the_table_is_saved_meanwhile(program):
     command = [sys.executable, "-m", "perfcal", "record", "--", program, "waits"]
+    other = [*command[:4], "--out", "other.csv", *command[4:]]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes) as fed, subprocess.Popen(command, **pipes) as ended:
+    with subprocess.Popen(command, **pipes) as fed, subprocess.Popen(other, **pipes) as ended:
         assert fed.stdout.readline() == ended.stdout.readline() == b"ready\n"
         while not Path("calls.csv").exists():
             time.sleep(0.05)
+        with pytest.raises(InputError, match="another run of perfcal is writing"):
+            perfcal.record_calls(["touch", "ran"])
+        assert not Path("ran").exists()
         ended.terminate()
         fed.communicate(b"A")
         assert (fed.wait(), ended.wait()) == (ord("A"), 128 + signal.SIGTERM)
@@ -148,11 +154,69 @@ def test_json_holds_the_profile_and_fit_reads_the_table(cli, program):
     assert {(entry.kernel, entry.dims) for entry in entries} == {("ddot", ("n",)), ("dsum", ("n",))}
 
 
-def test_with_no_call_an_earlier_table_stays_and_the_other_route_is_named(cli):
-    Path("calls.csv").write_text("earlier")
-    outcome = cli("record", "--", "sh", "-c", "exit 3")
-    assert (outcome.status, Path("calls.csv").read_text()) == (3, "earlier")
+@pytest.mark.parametrize(("own", "status"), [(0, 2), (3, 3)])
+def test_with_no_call_the_run_fails_and_an_earlier_table_is_set_aside(cli, program, own, status):
+    perfcal.record_calls([program])
+    earlier = Path("calls.csv").read_text()
+    Path("calls.csv.old").write_text("mine")
+    outcome = cli("record", "--", "sh", "-c", f"exit {own}")
+    assert outcome.status == status
     assert "no BLAS or LAPACK call was seen" in outcome.err and "MKL_VERBOSE" in outcome.err
+    left = {path.name: path.read_text() for path in Path().iterdir()}
+    assert left == {"calls.csv.old": "mine", "calls.csv.old2": earlier}
+
+
+def test_on_a_full_disk_the_run_fails_and_leaves_no_older_table(cli, program, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    perfcal.record_calls([program])
+    monkeypatch.setattr(os, "fsync", full)
+    outcome = cli("record", "--", program)
+    assert (outcome.status, os.listdir()) == (2, ["calls.csv.old"])  # noqa: PTH208
+    assert "No space left" in outcome.err and "of the run" in outcome.err
+
+
+def test_a_hand_written_table_is_kept_and_released_recordings_are_replaced(cli, program):
+    Path("calls.csv").write_text(mine := "kernel,device,n,count,time_s\ndpotrf,cpu,8,1,1e-6\n")
+    assert cli("record", "--", program).status == 2
+    assert Path("calls.csv").read_text() == mine
+    for version in "v2", "v3":
+        shutil.copyfile(Path(__file__).parents[1] / "frozen" / version / "calls.csv", "calls.csv")
+        assert cli("record", "--", program).status == 0
+
+
+def test_a_child_with_a_cleared_environment_is_named(program):
+    with pytest.warns(ModelWarning, match=r"child process were not seen \(sleep\)"):
+        script = f"{program}; env -i sleep 1; true"
+        assert perfcal.record_calls(["sh", "-c", script]).unseen == ["sleep"]
+    script = f"for i in $(seq 100); do {program} sizes 1; done; sleep 0.2"
+    assert perfcal.record_calls(["sh", "-c", script]).unseen == []
+
+
+def test_it_needs_neither_a_writable_home_nor_pythons_memfd_create(program, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("PERFCAL_HOME", "file/home")
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert perfcal.record_calls([program, "sizes", "3"]).count == 3
+
+
+@pytest.mark.parametrize("command", ["record", "speedup", "calibrate"])
+@pytest.mark.parametrize("launcher", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_as_one_of_several_ranks_it_names_the_right_command(cli, monkeypatch, command, launcher):
+    monkeypatch.setenv(launcher, "2")
+    outcome = cli(command, "--", "touch", "ran")
+    assert (outcome.status, list(Path().iterdir())) == (2, [])
+    assert f"perfcal {command} -- mpirun -n 2 ./app" in outcome.err
+
+
+def test_each_rank_may_have_a_table_and_a_batch_script_is_no_rank(cli, program, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert cli("record", "--", program).status == 0
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setenv("PMI_RANK", "1")
+    assert cli("record", "--out", "calls-{rank}.csv", "--", program).status == 0
+    assert sorted(path.name for path in Path().iterdir()) == ["calls-1.csv", "calls.csv"]
 
 
 def test_what_cannot_work_is_refused_before_the_program_runs(cli, monkeypatch, tmp_path):

@@ -1,8 +1,5 @@
-import pandas as pd
 import pytest
 
-from perfcal.calibration.application import keep_calls
-from perfcal.record.calls import read_calls
 from perfcal.report.workload import read_workload
 from perfcal_runtime.errors import ModelWarning
 from perfcal_runtime.models import Model
@@ -68,17 +65,21 @@ def test_a_table_that_is_damaged_or_of_other_kernels_is_left_out(tmp_path):
         assert workload(tmp_path, [entry()], "kernel,m,n,k\ndgemm,1,1,x\n") is None
 
 
-def test_kept_calls_read_as_the_original_and_replace_no_file_unsaved(tmp_path):
-    table = {"kernel": "dpotrf", "n": [9, 70], "count": 3, "time_ms": 2, "callers": 2, "wall_s": 5}
-    calls = read_calls(pd.DataFrame(table))
-    (tmp_path / "calls.csv").write_text(CALLS)
-    with pytest.warns(ModelWarning, match="kept as calls.csv.orig"):
-        keep_calls(calls, tmp_path)
-    keep_calls(calls, tmp_path)
-    assert [path.read_text() for path in tmp_path.glob("*.orig")] == [CALLS]
-    kept = read_calls(tmp_path / "calls.csv")
-    pd.testing.assert_frame_equal(kept.table, calls.table)
-    assert (kept.wall_seconds, kept.blas_seconds) == pytest.approx((5, 0.006))
+@pytest.mark.parametrize(
+    ("wall", "opening"),
+    [
+        (4, "BLAS and LAPACK take 25% of the run, so faster ones can make it at most 1.33 times"),
+        (1, "BLAS and LAPACK take 100% of the run, so it gains nearly as much as they do."),
+    ],
+)
+def test_the_headline_opens_with_the_share_of_the_run_and_names_libraries(tmp_path, wall, opening):
+    (tmp_path / "calls.csv").write_text(
+        f"kernel,n,count,time_s,wall_s\ndpotrf,1000,4,0.25,{wall}\n"
+    )
+    file = model_file([entry("dpotrf", "cpu-b")], libraries={"cpu": "a 1", "cpu-b": "blis 2"})
+    headline = read_workload(Model(file, tmp_path)).headline
+    assert headline.startswith(opening)
+    assert "On cpu-b (blis 2), these calls take 400 ms." in headline
 
 
 def test_the_headline_mixes_no_cpu_libraries(tmp_path):

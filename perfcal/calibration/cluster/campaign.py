@@ -32,6 +32,7 @@ from perfcal.measure.measurement import Measurement
 from perfcal.measure.overheads import RuntimeCosts
 from perfcal.measure.readings import slow_workers
 from perfcal.measure.records import Fault, Plan, SampleBatch, WorkerFacts
+from perfcal.record.calls import RecordedCalls
 from perfcal_runtime.devices import Machine
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -133,8 +134,10 @@ class ClusterCalibration(CalibrationRun):
         results = self._conclude(batches, _measurement(parts, network), progress, budget)
         return _with_remarks(results, parts)
 
-    def _publish(self, results: Results, journal: Journal) -> Calibration:
-        model = super()._publish(results, journal)
+    def _publish(
+        self, results: Results, journal: Journal, calls: RecordedCalls | None
+    ) -> Calibration:
+        model = super()._publish(results, journal, calls)
         classes = results.readings.groupby("device")
         lags = {label: lag for _, rows in classes for label, lag in slow_workers(rows).items()}
         model.nodes = tuple(

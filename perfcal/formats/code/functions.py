@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from importlib.resources import files
 from typing import NamedTuple, get_args, get_type_hints
 
 import jinja2
@@ -23,12 +24,23 @@ from perfcal_runtime.models.schema import (
     Entry,
     Factor,
     Feature,
+    Key,
     Link,
     Range,
     Term,
 )
 
 # Identifiers and comments made from users' text, which must never become code.
+
+#: What every generated name starts with, unless the user gives a prefix to take its place.
+PREFIX = "perfcal"
+
+
+def prefixed(code: str, prefix: str) -> str:
+    """Code of our own, with another prefix on its names. Macros get it in capitals."""
+    return re.sub(
+        r"\b(?:(perfcal)|PERFCAL)_", lambda m: f"{prefix if m[1] else prefix.upper()}_", code
+    )
 
 
 def word(text: str) -> str:
@@ -162,20 +174,26 @@ class Function:
         return [name for name in self.parameters if name not in mentioned]
 
 
-def render(template: str, **values: object) -> str:
+def render(template: str, prefix: str = PREFIX, **values: object) -> str:
     """Fill one of the files in `formats/templates`. Users' text must be made safe beforehand."""
+    source = files("perfcal.formats").joinpath(f"templates/{template}.jinja").read_text("utf-8")
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("perfcal.formats"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template(f"{template}.jinja").render(values)
+    return environment.from_string(prefixed(source, prefix)).render(values)
 
 
-def lay_out(model: Model, syntax: Syntax) -> list[Function]:
+def lay_out(model: Model, syntax: Syntax, prefix: str = PREFIX) -> list[Function]:
     """The functions of each entry, then one for each link."""
+    keeps = syntax.keeps
+    syntax = replace(
+        syntax,
+        keeps=lambda dim: keeps(dim) and not dim.lower().startswith(f"{prefix.lower()}_"),
+        longest_name=syntax.longest_name - len(prefix) + len(PREFIX),
+    )
     taken = [f"perfcal_{name}" for name in (*HELPERS, *_LOCALS, *_TREE_LOCALS)]
     names = Names(taken, longest=syntax.longest_name, ignores_case=syntax.ignores_case)
     # Plain names are claimed first, so that no variant takes one that a kernel needs.
@@ -192,7 +210,28 @@ def lay_out(model: Model, syntax: Syntax) -> list[Function]:
             name = names.claim(entry.kernel, suffix, entry.device)
         named.append((entry, name, alias))
     functions = [f for each in named for f in _entry_functions(*each, names, syntax)]
-    return functions + [_link_function(link, names, syntax) for link in model.file.links]
+    functions += [_link_function(link, names, syntax) for link in model.file.links]
+    return [_with_prefix(function, prefix) for function in functions]
+
+
+def _with_prefix(function: Function, prefix: str) -> Function:
+    def named(code: str) -> str:
+        return prefixed(code, prefix)
+
+    return replace(
+        function,
+        name=named(function.name),
+        alias=function.alias and named(function.alias),
+        parameters=tuple(map(named, function.parameters)),
+        statements=list(map(named, function.statements)),
+        tables=[table._replace(name=named(table.name)) for table in function.tables],
+        variables={named(name): size for name, size in function.variables.items()},
+    )
+
+
+def function_of(entry: Entry, functions: Sequence[Function]) -> str:
+    """The name of the entry's function, with its flags."""
+    return next(f.name for f in functions if f.entry and Key.of(f.entry) == Key.of(entry))
 
 
 def _link_function(link: Link, names: Names, syntax: Syntax) -> Function:

@@ -1,4 +1,4 @@
-"""The full models as a C header, a Fortran module and a Python module."""
+"""The full models as a Fortran module and as a Python module."""
 
 from __future__ import annotations
 
@@ -8,24 +8,20 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from string import ascii_uppercase
 from typing import NamedTuple
 
-from perfcal.fit.classic import ClassicFit, fit_classic
 from perfcal.formats.code.functions import (
     BLAS_DIMS,
+    PREFIX,
     Function,
-    Names,
     Syntax,
-    c_comment,
     lay_out,
-    plain,
     render,
     wrapped,
 )
+from perfcal.formats.subject import provenance
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.classic import macro_groups
 from perfcal_runtime.models.model import (
     STAND_IN_WIDENING,
     WIDENING_POWER,
@@ -33,88 +29,7 @@ from perfcal_runtime.models.model import (
     builtin_flags,
     takes_batch,
 )
-from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Entry, Key
-
-# `generated_model.h`: the 18 classic macros, then the full models as functions.
-
-C = Syntax(
-    keeps=BLAS_DIMS.__contains__,
-    vector="const double {name}[] = {{{values}}};",
-    declare="double {name} = {value};",
-    assign="{name} = {value};",
-    return_if="if ({condition}) return {value};",
-    result="return {value};",
-    conjunction=" && ",
-    truth="1",
-)
-
-
-def format_header(model: Model, fits: Sequence[ClassicFit] = (), trsm_order: str = "rows") -> str:
-    """The header's text, with the default classic macros unless `fits` gives others."""
-    functions = lay_out(model, C)
-    fits = fits or fit_classic(model, trsm_order=trsm_order)
-    names = Names()
-    gpus = [device for device in model.file.devices if device.is_accelerator]
-    return render(
-        "generated_model.h",
-        comment=c_comment,
-        hardware=[f"{d.name}: {d.hardware}" for d in model.file.devices if d.hardware],
-        has_gpu=int(any(e.device == gpu.name for gpu in gpus for e in model.file.entries)),
-        launches={
-            names.claim("launch_seconds", gpu.name.lower()).upper(): gpu.launch_seconds
-            for gpu in gpus
-            if gpu.launch_seconds
-        },
-        groups=[_macros(fit, functions) for fit in fits],
-        trsm_order=trsm_order,
-        functions=functions,
-        present=_presence_macros(functions),
-    )
-
-
-def _presence_macros(functions: list[Function]) -> list[str]:
-    names = [name for each in functions for name in (each.name, each.alias) if name]
-    macros = ("PERFCAL_HAS_" + name.removeprefix("perfcal_").upper() for name in names)
-    return [macro for macro in dict.fromkeys(macros) if macro != "PERFCAL_HAS_GPU"]
-
-
-def function_of(entry: Entry, functions: list[Function]) -> str:
-    """The name of the entry's function, with its flags."""
-    return next(f.name for f in functions if f.entry and Key.of(f.entry) == Key.of(entry))
-
-
-def describe_macros(fit: ClassicFit) -> str:
-    """Which kernel a group of macros describes, and how well."""
-    if fit.refit is None:
-        return f"no {fit.group.family} was measured on this kind of device: never chosen"
-    return f"{fit.refit.entry.kernel} on {fit.refit.entry.device}, {fit.refit.describe()}"
-
-
-def macros_warning(fit: ClassicFit) -> str | None:
-    """Where a group of macros is far off, and what to do about it."""
-    if fit.refit is None or not fit.refit.warning:
-        return None
-    if fit.group in macro_groups("rows") and fit.group.family == "trsm":
-        advice = "it squares the wrong dimension, so export with --trsm-order triangle"
-    else:
-        advice = "fit it to your own calls with --shapes, or call the header's functions"
-    return f"{fit.refit.warning}; {advice}"
-
-
-def _macros(fit: ClassicFit, functions: list[Function]) -> str:
-    prefix = fit.group.prefix
-    values = zip(ascii_uppercase, fit.microseconds, strict=False)
-    lines = [f"#define {prefix}_{letter} {value:.9e}" for letter, value in values]
-    remarks = [f"{describe_macros(fit)}."]
-    if warning := macros_warning(fit):
-        remarks.append(f"WARNING: {warning}.")
-    if fit.refit is not None:
-        remarks.append(f"{function_of(fit.refit.entry, functions)}() is the accurate model.")
-        lines.append(f'#define PERFCAL_{prefix}_KERNEL "{plain(fit.refit.entry.kernel)}"')
-    return "\n".join([c_comment(*remarks), *lines])
-
-
-# The full models as a Fortran module and as a Python module.
+from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Entry
 
 # `generated_model.f90`: the full models as a Fortran 2008 module.
 
@@ -136,10 +51,12 @@ _WIDTH = 110  # the standard allows 132
 _VALUES_A_STATEMENT = 200  # the standard allows 255 continuation lines
 
 
-def format_fortran(model: Model) -> str:
-    functions = lay_out(model, FORTRAN)
+def format_fortran(model: Model, prefix: str = PREFIX) -> str:
+    functions = lay_out(model, FORTRAN, prefix)
     return render(
         "generated_model.f90",
+        prefix,
+        provenance=provenance(model),
         wrapped=wrapped,
         continued=_continued,
         functions=functions,
@@ -158,7 +75,7 @@ def _continued(statement: str) -> str:
 def _data(index: int, function: Function) -> Iterator[str]:
     """A function's tables as the module's data, since a constant array cannot be that long."""
     for table in function.tables:
-        name = f"table{index}_{table.name.removeprefix('perfcal_')}"
+        name = f"table{index}_{table.name.rpartition('_')[2]}"
         kind = "integer" if table.whole else "double precision"
         yield f"{kind}, private :: {name}({len(table.values)})"
         for start in range(0, len(table.values), _VALUES_A_STATEMENT):
@@ -174,7 +91,7 @@ def _statements(index: int, function: Function) -> Iterator[str]:
         yield f"if ({name} < 0) continue"
     for statement in function.statements:
         for table in function.tables:
-            own = f"table{index}_{table.name.removeprefix('perfcal_')}"
+            own = f"table{index}_{table.name.rpartition('_')[2]}"
             statement = re.sub(rf"\b{table.name}\b", own, statement)
         lines = (
             statement.split("\n") if statement.startswith("if (") else [" ".join(statement.split())]
@@ -213,11 +130,13 @@ class _VariantTable(NamedTuple):
     choices: list[tuple[tuple[str, ...], str, tuple[str, ...], bool]]
 
 
-def format_module(model: Model) -> str:
-    functions = lay_out(model, PYTHON)
+def format_module(model: Model, prefix: str = PREFIX) -> str:
+    functions = lay_out(model, PYTHON, prefix)
     keys = dict.fromkeys((entry.kernel, entry.device) for entry in model.file.entries)
     return render(
         "generated_model.py",
+        prefix,
+        provenance=provenance(model),
         wrapped=wrapped,
         literal=ascii,
         functions=functions,

@@ -8,14 +8,17 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from perfcal.fit.classic import WeightedShapes, first_cost, fit_formula, refit, solver_shapes
 from perfcal.formats.base import ExportFiles
-from perfcal.formats.code.functions import c_comment, plain, render
+from perfcal.formats.code.functions import c_comment, plain, render, wrapped
+from perfcal.formats.subject import Subject, provenance
 from perfcal_runtime import kernels
 from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Cost, Model
+from perfcal_runtime.models.batch import unbatched
 from perfcal_runtime.models.classic import NEVER_CHOSEN
 from perfcal_runtime.models.formula import parse_monomial
 
@@ -80,6 +83,9 @@ _AS_GEMM: Mapping[str, tuple[Callable[..., tuple[object, object, object]], float
     **dict.fromkeys(("scal", "copy", "axpy"), (lambda n: (n, 1, 1), 1)),
 }
 
+#: PaStiX factorises a diagonal block this many columns at a time. Its widest has about five such.
+_POTRF_BLOCK, _POTRF_BLOCKS = 64, 5
+
 
 def is_low_rank(name: str) -> bool:
     """Whether a PaStiX kernel is a low-rank one, whose time depends on ranks that no file has."""
@@ -103,19 +109,22 @@ class Coefficients:
 class Refitter:
     """Gives every formula its coefficients for one kind of device, measured or not."""
 
-    def __init__(self, model: Model, kind: str) -> None:
-        self._model = model
+    def __init__(self, model: Model, kind: str, calls: pd.DataFrame | None) -> None:
+        self._model, self._calls = model, calls
         self._kind = kind
         self._made: dict[tuple[PastixFormula, str], Coefficients] = {}
 
-    def usual_precision(self) -> str | None:
-        """That of the device's gemm, double if possible."""
-        return next((letter for letter in "dszc" if self._cost(letter, "gemm")), None)
+    def first_precision(self, letters: str) -> str | None:
+        """The first of these in which the device has gemm."""
+        return next((letter for letter in letters if self._cost(letter, "gemm")), None)
 
     def coefficients(self, formula: PastixFormula, letter: str) -> Coefficients:
         if (formula, letter) not in self._made:
-            made = self._measured(formula, letter) or self._stand_in(formula, letter)
-            self._made[formula, letter] = made
+            self._made[formula, letter] = (
+                self._measured(formula, letter)
+                or self._composed_potrf(formula, letter)
+                or self._stand_in(formula, letter)
+            )
         return self._made[formula, letter]
 
     def _cost(self, letter: str, family: str) -> Cost | None:
@@ -129,12 +138,37 @@ class Refitter:
             return None
         entry = cost.entry
         # PaStiX factorises square blocks only.
-        made = refit(cost, formula.terms, square=formula.family == "getrf")
+        made = refit(
+            self._model, cost, formula.terms, self._calls, square=formula.family == "getrf"
+        )
         subject = f"{entry.kernel} on {entry.device}"
         warning = made.warning and f"{subject}: {made.warning}"
         return Coefficients(
             made.coefficients, f"{subject}, {made.describe()}", entry.kernel, warning
         )
+
+    def _composed_potrf(self, formula: PastixFormula, letter: str) -> Coefficients | None:
+        """PaStiX calls no potrf. It makes its own of other kernels, which a recording shows."""
+        rank_one, rank_k = ("syr", "syrk") if letter in "sd" else ("her", "herk")
+        update = self._cost(letter, rank_one)
+        if formula.family != "potrf" or update is None:
+            return None
+        scale, solve, product = (self._cost(letter, each) for each in ("scal", "trsm", rank_k))
+        # Without the last two kernels, the recorded run had no matrix of several blocks.
+        orders = np.arange(1, _POTRF_BLOCK * (_POTRF_BLOCKS if solve and product else 1) + 1.0)
+        below = orders[:_POTRF_BLOCK] - 1
+        columns = update.predict({"n": below}) + (scale.predict({"n": below}) if scale else 0)
+        seconds = np.cumsum(columns)
+        while solve and product and len(seconds) < len(orders):
+            rest = orders[len(seconds) - _POTRF_BLOCK : len(seconds)]
+            step = solve.predict({"m": rest, "n": _POTRF_BLOCK}) + columns.sum()
+            step += product.predict({"n": rest, "k": _POTRF_BLOCK})
+            seconds = np.concatenate([seconds, step + seconds[-_POTRF_BLOCK:]])
+        target = WeightedShapes(f"orders up to {len(orders)}", {"n": orders}, seconds, 1 / orders)
+        made = fit_formula(update, formula.terms, [target])
+        parts = ", ".join(each.entry.kernel for each in (scale, update, solve, product) if each)
+        remark = f"PaStiX's own {letter}potrf, from {parts} on {update.entry.device}"
+        return Coefficients(made.coefficients, f"{remark}, {made.describe()}", f"{letter}potrf")
 
     def _stand_in(self, formula: PastixFormula, letter: str) -> Coefficients:
         """The nearest relative that was measured, scaled as PaStiX itself would scale it."""
@@ -170,7 +204,7 @@ def _from_gemm(formula: PastixFormula, gemm: Cost) -> Sequence[float]:
     for name, shapes, weight in solver_shapes(bounds, formula.family):
         seconds = share * gemm.predict(dict(zip("mnk", sizes(**shapes), strict=True)))
         targets.append(WeightedShapes(name, shapes, seconds, np.full(len(seconds), weight)))
-    return fit_formula(gemm.entry, formula.terms, targets).coefficients
+    return fit_formula(gemm, formula.terms, targets).coefficients
 
 
 # Exporting `perf.h` and the CPU and GPU model files of PaStiX 6.
@@ -178,10 +212,11 @@ def _from_gemm(formula: PastixFormula, gemm: Cost) -> Sequence[float]:
 HEADER, CPU_FILE, GPU_FILE = "perf.h", "pastix_cpu.csv", "pastix_gpu.csv"
 
 
-def write_pastix(model: Model) -> ExportFiles:
-    cpu, gpu = Refitter(model, "cpu"), Refitter(model, CUDA.name)
-    letter = cpu.usual_precision()
-    if letter is None and gpu.usual_precision() is None:
+def write_pastix(subject: Subject) -> ExportFiles:
+    model, letters = unbatched(subject.chosen), subject.precisions("dszc")
+    cpu, gpu = (Refitter(model, kind, subject.calls) for kind in ("cpu", CUDA.name))
+    letter, about = cpu.first_precision(letters), provenance(model)
+    if letter is None and gpu.first_precision(letters) is None:
         raise InputError("PaStiX needs a model of gemm; add one with `perfcal calibrate`")
     hardware = {d.kind: plain(d.hardware)[:80] for d in reversed(model.file.devices) if d.hardware}
     texts, notes, poor = {}, [], []
@@ -189,19 +224,19 @@ def write_pastix(model: Model) -> ExportFiles:
         notes.append(f"{HEADER} and {CPU_FILE} are not written: the model has no gemm on a CPU")
     else:
         families = {name: cpu.coefficients(each, letter) for name, each in HEADER_FORMULAS.items()}
-        texts[HEADER] = _format_header(families, hardware.get("cpu", "CPU"))
-        texts[CPU_FILE] = _format_csv(cpu, f"perfcal CPU model {hardware.get('cpu', '')}")
+        texts[HEADER] = _format_header(families, hardware.get("cpu", "CPU"), about)
+        texts[CPU_FILE] = _format_csv(cpu, f"perfcal CPU model {hardware.get('cpu', '')}", about)
         notes += [f"{HEADER}, {name}: {each.remark}" for name, each in families.items()]
         poor += [f"{HEADER}, {each.warning}" for each in families.values() if each.warning]
         notes.append(f"{HEADER}, communication constants: {NOT_MEASURED}: nominal values")
         notes += _csv_notes(CPU_FILE, cpu)
-    texts[GPU_FILE] = _format_csv(gpu, f"perfcal GPU model {hardware.get(CUDA.name, '')}")
+    texts[GPU_FILE] = _format_csv(gpu, f"perfcal GPU model {hardware.get(CUDA.name, '')}", about)
     for file, refitter in (CPU_FILE, cpu), (GPU_FILE, gpu):
         poor += [f"{file}, {made.warning}" for *_, made in _slots(refitter) if made.warning]
     return ExportFiles(texts, [*notes, *_csv_notes(GPU_FILE, gpu)], list(dict.fromkeys(poor)))
 
 
-def _format_header(families: dict[str, Coefficients], hardware: str) -> str:
+def _format_header(families: dict[str, Coefficients], hardware: str, about: list[str]) -> str:
     groups = []
     for prefix, made in families.items():
         remarks = [f"{made.remark}.", *([f"WARNING: {made.warning}."] if made.warning else [])]
@@ -212,7 +247,7 @@ def _format_header(families: dict[str, Coefficients], hardware: str) -> str:
             lines += [f"#define {name}_{letter} {value:.9e}" for letter, value in values]
             lines.append(_formula_macro(name, HEADER_FORMULAS[prefix]))
         groups.append("\n".join(lines))
-    return render("perf.h", groups=groups, hardware=hardware)
+    return render("perf.h", groups=groups, hardware=hardware, provenance=c_comment(*about))
 
 
 def _formula_macro(prefix: str, formula: PastixFormula) -> str:
@@ -234,9 +269,9 @@ def _slots(refitter: Refitter) -> Iterator[tuple[int, str, Coefficients]]:
             yield digit, name, made.standing_in("the dense kernel") if is_low_rank(name) else made
 
 
-def _format_csv(refitter: Refitter, name: str) -> str:
+def _format_csv(refitter: Refitter, name: str, about: list[str]) -> str:
     lines = ["# Written by perfcal: arithmetic (0 s, 1 d, 2 c, 3 z);kernel;coefficients in seconds"]
-    lines.append(name.strip())
+    lines += [*(f"# {line}" for line in wrapped(about)), name.strip()]
     for digit, kernel, made in _slots(refitter):
         values = (f"{value:.9e}" for value in made.values)
         lines += [f"# {plain(made.remark)}", ";".join([str(digit), kernel, *values])]

@@ -159,10 +159,10 @@ def _history(lines: _Lines) -> HistoryEntry:
     return history
 
 
-def format_codelet_file(blocks: Sequence[Block]) -> str:
+def format_codelet_file(blocks: Sequence[Block], comments: Sequence[str] = ()) -> str:
     """Format 45, for blocks of one worker and one implementation each."""
-    lines = ["# Written by perfcal from a cost model.", "# format", "45"]
-    lines += ["# combinations", str(len(blocks))]
+    lines = ["# Written by perfcal from a cost model.", *(f"# {each}" for each in comments)]
+    lines += ["# format", "45", "# combinations", str(len(blocks))]
     for block in blocks:
         (worker,) = block.workers
         lines += ["", _CLASS_COMMENT + plain(worker.device or "")[:200]]

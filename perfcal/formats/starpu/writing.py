@@ -10,10 +10,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
+import pandas as pd
+
 from perfcal.fit.classic import devices_of_kind
 from perfcal.formats.base import ExportFiles
-from perfcal.formats.code.functions import Function, Names, c_comment, lay_out, render
-from perfcal.formats.code.languages import C, function_of
+from perfcal.formats.code.functions import (
+    PREFIX,
+    Function,
+    Names,
+    c_comment,
+    function_of,
+    lay_out,
+    prefixed,
+    render,
+    wrapped,
+)
+from perfcal.formats.code.header import C
 from perfcal.formats.starpu.codelet_file import (
     CPU,
     CUDA,
@@ -35,6 +47,7 @@ from perfcal.formats.starpu.symbols import (
     kernel_flops,
     own_symbol,
 )
+from perfcal.formats.subject import provenance
 from perfcal_runtime import kernels
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Cost, Model
@@ -45,12 +58,17 @@ from perfcal_runtime.models.classic import MICROSECOND
 DEFAULT_TILES = (128, 256, 320, 384, 480, 512, 640, 960, 1024)
 MAX_TILE = 2**16
 _INNER_BLOCKS = (32, 48)  # Chameleon's usual ones
+_CALLED_SHAPES = 200  # of each kernel in a table of calls
 _SAMPLES = 10  # the least count at which StarPU takes an entry as calibrated
 _PRESETS = {"cholesky": CHOLESKY, "chameleon": CHAMELEON}
 
 
 def write_histories(
-    model: Model, host: str | None, tiles: Sequence[int], symbols: str | Mapping[str, str]
+    model: Model,
+    host: str | None,
+    tiles: Sequence[int],
+    symbols: str | Mapping[str, str],
+    calls: pd.DataFrame | None,
 ) -> ExportFiles:
     """A file for each symbol whose kernel the model has."""
     host = host or os.environ.get("STARPU_HOSTNAME") or socket.gethostname().partition(".")[0]
@@ -73,7 +91,7 @@ def write_histories(
         histories = {}
         for device in dict.fromkeys(str(worker.device) for worker in workers):
             if cost := _cost(model, kernel, device, symbol):
-                shapes = _shapes(cost, tiles)
+                shapes = _shapes(cost, tiles, calls)
                 histories[device] = tuple(h for s in shapes for h in _histories(symbol, cost, s))
                 notes += _extrapolations(cost, shapes)
             else:
@@ -81,7 +99,9 @@ def write_histories(
                     f"{kernel} has no model on {device}; StarPU calibrates it if run there"
                 )
         blocks = [Block((w,), histories[w.device]) for w in workers if w.device in histories]
-        texts[f"codelets/45/{symbol.name}.{host}"] = format_codelet_file(blocks)
+        texts[f"codelets/45/{symbol.name}.{host}"] = format_codelet_file(
+            blocks, wrapped(provenance(model))
+        )
     if not texts:
         have = ", ".join(dict.fromkeys(entry.kernel for entry in model.file.entries))
         raise InputError(
@@ -142,8 +162,8 @@ def _kernel_of(model: Model, symbol: Symbol) -> str | None:
     return None
 
 
-def _shapes(cost: Cost, tiles: Sequence[int]) -> list[dict[str, int]]:
-    """Square tiles. Without a choice of them, the usual ones and every recorded shape."""
+def _shapes(cost: Cost, tiles: Sequence[int], calls: pd.DataFrame | None) -> list[dict[str, int]]:
+    """Square tiles. Without a choice of them, the usual ones, and the shapes that were recorded."""
     dims = cost.dims
     shapes = [
         tuple({"l": 0, "ib": min(ib, tile)}.get(dim, tile) for dim in dims)
@@ -152,6 +172,11 @@ def _shapes(cost: Cost, tiles: Sequence[int]) -> list[dict[str, int]]:
     ]
     if not tiles:
         shapes += [each.shape for each in cost.entry.exact if max(each.shape) <= MAX_TILE]
+    if not tiles and calls is not None and cost.entry.kernel in set(calls["kernel"]):
+        own = calls[calls["kernel"] == cost.entry.kernel].groupby(list(dims), as_index=False)
+        commonest = own["count"].sum().nlargest(_CALLED_SHAPES, "count")[list(dims)]
+        called = commonest.astype(int).to_numpy().tolist()
+        shapes += [tuple(each) for each in called if 0 < min(each) <= max(each) <= MAX_TILE]
     return [dict(zip(dims, shape, strict=True)) for shape in dict.fromkeys(shapes)]
 
 
@@ -208,14 +233,21 @@ class _CostFunction(NamedTuple):
     of_task: list[str] | None
 
 
-def format_cost_header(model: Model) -> str:
+def format_cost_header(model: Model, prefix: str = PREFIX) -> str:
     functions = lay_out(model, C)
     taken = [name for each in functions for name in (each.name, each.alias) if name]
     names = Names([*taken, "perfcal_starpu_rows", "perfcal_starpu_columns"])
     workers = list(workers_of(model))
     listed = dict.fromkeys(entry.kernel for entry in model.file.entries)
     made = [_kernel(model, kernel, workers, functions, names) for kernel in listed]
-    return render("perfcal_starpu.h", comment=c_comment, kernels=[k for k in made if k.branches])
+    return render(
+        "perfcal_starpu.h",
+        prefix,
+        comment=c_comment,
+        provenance=provenance(model),
+        named=lambda code: prefixed(code, prefix),
+        kernels=[each for each in made if each.branches],
+    )
 
 
 def _kernel(

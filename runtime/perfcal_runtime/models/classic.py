@@ -18,6 +18,8 @@ from perfcal_runtime.models.schema import VERSION, Device, Entry, ModelFile, Ter
 
 MAX_BYTES = 64_000_000
 MICROSECOND = 1e-6
+#: StarPU's wrapper for PaStiX defines this before it includes the header.
+WRAPPER_GUARD = "__STARPU_BLAS_WRAPPER_H__"
 #: The constant, in the file's own unit, that keeps work away from a device that has no model.
 NEVER_CHOSEN = 1e30
 
@@ -42,7 +44,7 @@ _GEMM = ("m*n*k", "m*n", "n*k", "m", "n", "1")
 _TRSM = {"rows": ("m^2*n", "m", "1"), "triangle": ("m*n^2", "n", "1")}
 
 
-def macro_groups(trsm_order: str = "rows") -> tuple[MacroGroup, ...]:
+def macro_groups(trsm_order: str) -> tuple[MacroGroup, ...]:
     """The four groups, in the header's order."""
     if trsm_order not in _TRSM:
         raise InputError(f"the trsm order must be {' or '.join(_TRSM)}, not {trsm_order!r:.60}")
@@ -55,6 +57,7 @@ def macro_groups(trsm_order: str = "rows") -> tuple[MacroGroup, ...]:
 
 
 _COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"?|(/\*.*?(?:\*/|\Z)|//[^\n]*)', re.DOTALL)
+_FOR_WRAPPER = re.compile(rf"^#ifdef {WRAPPER_GUARD}$.*?^#endif", re.DOTALL | re.MULTILINE)
 _DEFINE = re.compile(r"[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(\S.*)")
 _NUMBER = re.compile(r"\(*([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)[fFlL]?\)*")
 
@@ -69,6 +72,7 @@ class Macros:
         self._values: dict[str, list[tuple[int, str]]] = {}
         text = path.read_text(encoding="utf-8-sig", errors="replace")
         text = _COMMENT.sub(lambda m: " " + "\n" * m[1].count("\n") if m[1] else m[0], text)
+        text = _FOR_WRAPPER.sub(lambda m: "\n" * m[0].count("\n"), text)
         number = 1
         for line in re.split(r"(?<!\\)\n", text):
             if match := _DEFINE.match(line.replace("\\\n", " ")):
@@ -77,6 +81,10 @@ class Macros:
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
+
+    def prefix_of(self, name: str) -> str:
+        """What stands before this name in a macro's, such as `BOX_`. Empty if no macro ends so."""
+        return next((m.removesuffix(name) for m in self._values if m.endswith(name)), "")
 
     def text(self, name: str, default: str) -> str:
         """The contents of a string macro."""
@@ -160,11 +168,14 @@ def read_classic_header(path: Path) -> ModelFile:
     """The gemm and trsm models of the 18 macros, in single precision unless the header says."""
     macros = Macros(path)
     entries = []
-    trsm_order = macros.text("PERFCAL_TRSM_ORDER", "rows")
+    # `export --prefix` puts its name before the classic macros, and in place of PERFCAL.
+    own = macros.prefix_of("TRSM_ORDER") or "PERFCAL_"
+    classic = own if f"{own}GEMM_CPU_A" in macros else ""
+    trsm_order = macros.text(f"{own}TRSM_ORDER", "rows")
     for group in macro_groups(trsm_order):
-        values = macros.coefficients(group.prefix, len(group.terms))
+        values = macros.coefficients(classic + group.prefix, len(group.terms))
         if values is not None:
-            kernel = macros.text(f"PERFCAL_{group.prefix}_KERNEL", f"s{group.family}")
+            kernel = macros.text(f"{own}{group.prefix}_KERNEL", f"s{group.family}")
             seconds = {t: v * MICROSECOND for t, v in zip(group.terms, values, strict=True)}
             entries.append(
                 entry_of_coefficients(kernel, group.kind, group.dims, seconds, "classic header")

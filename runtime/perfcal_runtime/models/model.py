@@ -384,6 +384,9 @@ class Model:
         for known_device, variants in on_devices.items():
             if known_device.casefold() == str(device).casefold():
                 return variants
+        cpus = [each.name for each in self.file.devices if not each.is_accelerator]
+        if device == "cpu" and len(cpus) == 1 and cpus[0] in on_devices:
+            return on_devices[cpus[0]]  # such as that of an application's own library
         place = self.folder or "the model"
         if on_devices:
             raise InputError(

@@ -51,7 +51,9 @@ def find_model(here: Fingerprint) -> Model | None:
             if shared and not hardware_changes(file.fingerprint, here):
                 current = not library_changes(file.fingerprint, here)
                 cold = all(entry.conditions.cache != "warm" for entry in file.entries)
-                rank = (current, -position, cold, file.created)
+                # An application's calibration may have no class that calls SciPy's BLAS.
+                serves = any(entry.device == "cpu" for entry in file.entries)
+                rank = (serves, current, -position, cold, file.created)
                 if best is None or rank > best[0]:
                     best = (rank, model)
     return best[1] if best else None

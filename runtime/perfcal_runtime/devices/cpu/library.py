@@ -236,25 +236,21 @@ class SciPyLibrary(Library):
 
 
 class SharedLibrary(Library):
-    """A shared object with the Fortran interface."""
+    """A shared object with the Fortran interface, or a BLAS and a LAPACK, as `BLAS:LAPACK`."""
 
     hidden_lengths = True
 
     def __init__(self, path: str) -> None:
         self.label = path
-        try:
-            self.handle = ctypes.CDLL(path, mode=_OWN_SYMBOLS_FIRST)
-        except (OSError, ValueError) as error:
-            cause = str(error).removeprefix(f"{path}: ")
-            raise InputError(
-                f"{path}: cannot load this BLAS library ({cause}); "
-                "give the path of a shared library such as libopenblas.so.0"
-            ) from None
+        files = [path] if os.path.exists(path) else path.strip(":").split(":")  # noqa: PTH110
+        # In this order, a LAPACK that needs `libblas.so.3` takes the one that was just loaded.
+        self.handle, *self._further = map(_open_library, files)
         # With BLIS_ARCH_TYPE set, BLIS aborts if it is asked for its core type before this call.
         if hasattr(self.handle, "bli_init"):
             self.handle.bli_init()
         for self._form in _SYMBOL_FORMS:
             if self.address("dgemm") and self.address("ddot"):
+                self._require_one_blas()
                 return
         raise InputError(
             f"{path}: not a BLAS library, as it lacks dgemm_ or ddot_; "
@@ -262,13 +258,33 @@ class SharedLibrary(Library):
         )
 
     def address(self, routine: str) -> int | None:
-        return _symbol(self.handle, self._form.format(routine))
+        name = self._form.format(routine)
+        return next(filter(None, (_symbol(h, name) for h in (self.handle, *self._further))), None)
+
+    def _require_one_blas(self) -> None:
+        name = self._form.format("dgemm")
+        if any(_symbol(each, name) not in (None, self.address("dgemm")) for each in self._further):
+            raise InputError(
+                f"{self.label}: a later file calls another BLAS than the first; "
+                "put the first one's folder in LD_LIBRARY_PATH, and calibrate it by itself"
+            )
 
     def _build(self) -> str:
         info = _SymbolInfo()
         ctypes.CDLL(None).dladdr(ctypes.c_void_p(self.address("dgemm")), ctypes.byref(info))
         file = Path(os.fsdecode(info.file)).resolve()
         return f"{file.name} ({file.stat().st_size} bytes)"
+
+
+def _open_library(path: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(path, mode=_OWN_SYMBOLS_FIRST)
+    except (OSError, ValueError) as error:
+        cause = str(error).removeprefix(f"{path}: ")
+        raise InputError(
+            f"{path}: cannot load this BLAS library ({cause}); "
+            "give the path of a shared library such as libopenblas.so.0"
+        ) from None
 
 
 @functools.cache
