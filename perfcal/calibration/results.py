@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from perfcal.calibration.budget import fit_seconds
 from perfcal.calibration.cold_shares import blended, solved_conditions
-from perfcal.fit.diagnostics import OLD_KERNELS
+from perfcal.fit.diagnostics import FAILED_SHAPES, OLD_KERNELS
 from perfcal.fit.entries import LONGEST_TAIL, fit_entries, widened
 from perfcal.machine_speed import DISTURBED
 from perfcal.measure.measurement import Measurement
@@ -166,7 +166,7 @@ def _remarks(target: Target, entry: Entry, found: Measurement) -> list[Diagnosti
     remarks = []
     if raised := found.raised.get(target.key):
         text = f"{len(raised)} shape(s) were left out; the first, {raised[0]}"
-        remarks.append(Diagnostic("failed-shapes", text))
+        remarks.append(Diagnostic(FAILED_SHAPES, text))
     if max(high for _, high in entry.range.values()) < target.largest / 2:
         text = f"the budget did not reach sizes near {target.largest}; raise --budget"
         remarks.append(Diagnostic("short-range", text))

@@ -38,6 +38,7 @@ from perfcal_runtime.models.schema import (
     TYPE_FLAG,
     Diagnostic,
     Entry,
+    Key,
     ModelFile,
     diagnostics_of,
     with_warnings,
@@ -278,10 +279,10 @@ def _with_gpus(file: ModelFile) -> ModelFile:
 
 def _warn_of_pooled_entries(model: Model, entries: Sequence[Entry]) -> None:
     """A second fit with `--by` has other keys, so it does not replace the first."""
-    refitted = {entry.kernel for entry in entries}
+    refitted, keys = {entry.kernel for entry in entries}, set(map(Key.of, entries))
     for entry in model.file.entries:
         pooled = UNUSED_COLUMN in entry.warning_codes
-        if pooled and entry.kernel in refitted and entry not in entries:
+        if pooled and entry.kernel in refitted and Key.of(entry) not in keys:
             message = (
                 f"{model.folder} keeps an earlier model of {entry.kernel} on {entry.device} that "
                 "pools unlike rows, and predictions may use it; fit into a new folder"

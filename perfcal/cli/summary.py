@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from perfcal.cli.output import print_json, print_table, print_warnings
 from perfcal.fit.classic import fit_classic
-from perfcal.fit.diagnostics import NOISY, OLD_KERNELS, POOR, Summary, summarise
+from perfcal.fit.diagnostics import FAILED_SHAPES, NOISY, OLD_KERNELS, POOR, Summary, summarise
 from perfcal.messages import merge_alike, merged_line, without_figures
 from perfcal.report.summary import verdict_sentence
 from perfcal.report.totals import MINOR_SHARE
@@ -47,7 +47,8 @@ def print_calibration(model: Calibration, out: Path, *, as_json: bool, verbose: 
     """Print the result of `calibrate`. Unless `verbose`, a default one fits a terminal."""
     summaries = summarise(model.measured)
     failed = [f"no new model of {Key.of(each)}: {each.reason}" for each in model.failed]
-    warnings = [*(failed if verbose else merge_alike(failed)), *_warnings(summaries, verbose)]
+    failed = failed if verbose else merge_alike(failed)
+    warnings = [*failed, *_warnings(summaries, verbose)]
     if as_json:
         print_json(summaries)
         print_warnings(warnings)
@@ -59,7 +60,7 @@ def print_calibration(model: Calibration, out: Path, *, as_json: bool, verbose: 
     report = f", and {model.report}" if model.report else ""
     tail = [*macros, f"Wrote model.json, samples.csv and generated_model.h in {out}{report}"]
     warnings += biases
-    said = warnings if verbose else warnings[:_MOST_WARNINGS]
+    said = warnings if verbose else warnings[: max(_MOST_WARNINGS, len(failed))]
     room = _SUMMARY_LINES - len(head) - len(tail) - len(said)
     rows = summaries if verbose else _main_rows(model, summaries, max(room, _LEAST_ROWS))
 
@@ -153,7 +154,10 @@ def _warnings(summaries: Sequence[Summary], verbose: bool) -> list[str]:
         for text, code in zip_longest(each.warnings, each.warning_codes)
     ]
     # A slow library costs more than any error of a model, so it is never among the hidden ones.
-    for each, text, code in sorted(said, key=lambda one: one[2] != OLD_KERNELS):
+    # Nor is a kernel's own error, which no file keeps.
+    for each, text, code in sorted(
+        said, key=lambda one: one[2] not in (OLD_KERNELS, FAILED_SHAPES)
+    ):
         kind = code if code in (NOISY.word, POOR.word) else without_figures(text)
         kinds[kind].append((each, text))
     lines = []

@@ -36,6 +36,7 @@ _NOISE_MULTIPLE = 1.5
 
 #: The code of a warning that the library is slower than it need be. Its models are still right.
 OLD_KERNELS = "old-kernels"
+FAILED_SHAPES = "failed-shapes"
 #: Nor do slow spells count against a model: what they did to it shows in its error.
 _HARMLESS = (OLD_KERNELS, "drift")
 

@@ -86,7 +86,7 @@ def publish(folder: Folder, file: ModelFile, samples: pd.DataFrame | None) -> Mo
             unused = join_tables(read_sample_file(folder / UNUSED, ()), samples[~used])
             texts[folder / UNUSED] = format_samples(unused)
         texts[folder / HEADER] = format_header(model)
-        texts[folder / MODEL] = _format_model(merged)
+        texts[folder / MODEL] = _format_model(model.file)
         write_files(texts, ANY_FILE)
     return model
 

@@ -116,7 +116,7 @@ def can_start_afresh(target: Target) -> bool:
 
 
 def _death_by(error: BaseException, progress: Progress) -> Death:
-    return Death(Fault("raised", f"{type(error).__name__}: {error}"), progress.position)
+    return Death(Fault("raised", f"it raised {type(error).__name__}: {error}"), progress.position)
 
 
 def _serve_on_new_thread(setup: WorkerSetup, connection: Connection, progress: Progress) -> None:

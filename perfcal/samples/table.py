@@ -7,7 +7,8 @@ each shape.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from perfcal.machine_speed import DISTURBED
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.loading import MODEL_NAME, load_model
+from perfcal_runtime.models.privacy import shareable_text
 from perfcal_runtime.models.schema import Entry, Key
 from perfcal_runtime.records import escape_cell, unescape_cell
 
@@ -54,15 +56,37 @@ METADATA = RESERVED.union(
     {"time_ms", "time_us", "time_ns", "seed", "alpha", "calls", "flops", "gflops", "timestamp"},
     {"run", "rep", "repeat", "repeats", "trial", "iteration", "sample", "id", "index", "line"},
 )
+_PRIVATE_TITLE = re.compile(
+    r"(?:command|cmd)[ _-]?(?:line)?|(?:host|user)[ _-]?(?:name)?", re.IGNORECASE
+)
+#: The folders of an absolute path. Their names may have blanks.
+_FOLDER = re.compile(r"""(?<![^\s=:,;'"])~?/(?:[^/\n]+(?<!\s)/)+""")
 
 
 def format_samples(samples: pd.DataFrame) -> str:
-    """The rows as CSV text."""
-    stored = pd.DataFrame({escape_cell(name): _stored(samples[name]) for name in samples})
+    """The rows as CSV text, whose remarks hold no folder, no host's name and no command line."""
+    keys = {"kernel", "device", *FLAGS, *further_flags(samples)}
+    stored = pd.DataFrame(
+        {
+            escape_cell(name): _stored(samples[name], str if name in keys else _shareable_cell)
+            for name in samples
+            if name in keys or not _is_private(name, samples[name])
+        }
+    )
     return str(stored.to_csv(index=False, lineterminator="\n"))
 
 
-def _stored(column: pd.Series) -> pd.Series:
+def _is_private(title: str, column: pd.Series) -> bool:
+    # hyperfine's `user` is a time, and a dimension may have any name.
+    is_named = _PRIVATE_TITLE.fullmatch(title)
+    return bool(is_named and pd.to_numeric(column.dropna(), errors="coerce").isna().any())
+
+
+def _shareable_cell(cell: str) -> str:
+    return _FOLDER.sub("", shareable_text(cell))
+
+
+def _stored(column: pd.Series, convert: Callable[[str], str]) -> pd.Series:
     if pd.api.types.is_float_dtype(column):
         # Dimensions turn into floats beside the empty cells of kernels that lack them.
         present = column.dropna()
@@ -70,9 +94,8 @@ def _stored(column: pd.Series) -> pd.Series:
         return column.astype("Int64") if whole else column
     if pd.api.types.is_numeric_dtype(column):
         return column
-    changed = {
-        cell: escape_cell(cell) for cell in column.dropna().unique() if escape_cell(cell) != cell
-    }
+    texts = (cell for cell in column.dropna().unique() if isinstance(cell, str))
+    changed = {cell: new for cell in texts if (new := escape_cell(convert(cell))) != cell}
     return column.astype(object).map(lambda cell: changed.get(cell, cell)) if changed else column
 
 

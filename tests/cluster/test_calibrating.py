@@ -75,7 +75,9 @@ def test_a_slow_node_is_named_in_the_table_and_the_report(nodes, cli):
     assert outcome.status == 0, outcome.err
     assert [line.split()[0] for line in outcome.out.splitlines() if "SLOW" in line] == ["node1"]
     page = Path("out/report/index.html").read_text()
-    assert "node1@" in page and "longer than the other cpu workers" in page
+    assert "node1 takes" in page and "longer than the other cpu workers" in page
+    assert "node1@" in outcome.err
+    assert not [each for each in Path("out").rglob("*.*") if "node1@" in each.read_text()]
 
 
 def test_a_killed_node_costs_its_own_part_and_resume_finishes_it(nodes, on_first_sample_of_node1):
@@ -85,6 +87,9 @@ def test_a_killed_node_costs_its_own_part_and_resume_finishes_it(nodes, on_first
     assert [node.problem for node in first.nodes] == [None, "it died"]
     assert "did not finish" in first.file.entries[0].warnings[-1]
     assert first.predict("dgemm", m=32, n=32, k=32) > 0
+    host = first.nodes[1].host
+    for each in Path("out").glob("*.*"):
+        assert f"@{host}" not in each.read_text() and f'"{host}/' not in each.read_text()
 
     nodes.mend()
     second = perfcal.calibrate(cluster=nodes.client, out="out", resume=True, report=False)

@@ -126,6 +126,7 @@ def test_several_hosts_are_listed_and_never_mixed(tmp_path, cli):
     assert not (tmp_path / "out").exists()
     assert cli(*command, "--host", "box").status == 0
     assert "other hardware" in cli(*command, "--host", "other-1").err
+    assert not [each for each in command[-1].glob("*.*") if "box" in each.read_text()]
 
 
 @pytest.mark.parametrize(

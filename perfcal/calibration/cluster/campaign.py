@@ -39,6 +39,7 @@ from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask
 from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 from perfcal_runtime.executors.dask.remote import as_machine
 from perfcal_runtime.models import load_model
+from perfcal_runtime.models.privacy import host_digest
 from perfcal_runtime.models.schema import Diagnostic, with_warnings
 from perfcal_runtime.publishing import require_writable
 from perfcal_runtime.serialisation import serialise
@@ -172,11 +173,18 @@ def _hand_out(
     """Give the parts what the journal has of them. The samples of nodes now gone are left over."""
     places, others = {part.place: part for part in parts}, list[SampleBatch]()
     for sample in samples:
-        (places[sample.worker].samples if sample.worker in places else others).append(sample)
+        place = _current_place(sample.worker)
+        (places[place].samples if place in places else others).append(replace(sample, worker=place))
     for finished in ends:
-        if finished.place in places:
-            places[finished.place].finished = finished
+        if part := places.get(_current_place(finished.place)):
+            part.finished = finished
     return others
+
+
+def _current_place(stored: str) -> str:
+    """Up to version 3, a journal's places begin with the host's own name."""
+    host, slash, rest = stored.partition("/")
+    return host_digest(host) + slash + rest
 
 
 def _measurement(parts: Sequence[Part], network: Network) -> Measurement:

@@ -27,6 +27,7 @@ from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import members
 from perfcal_runtime.executors.dask.nodes import Node
 from perfcal_runtime.executors.dask.remote import MEASURING, PREFIX
+from perfcal_runtime.models.privacy import host_digest, shareable_text
 from perfcal_runtime.models.schema import Key
 from perfcal_runtime.serialisation import serialise
 
@@ -42,6 +43,15 @@ class Finished(msgspec.Struct, frozen=True, kw_only=True):
     dispatch_seconds: dict[str, float]
     codes: list[str] = []  # of the faults in `refused`; version 1 has none
     warned: list[str] = []  # the texts of its workers' warnings
+
+    def shareable(self) -> Finished:
+        """What the journal keeps: no text of the user's kernel or program."""
+        return msgspec.structs.replace(
+            self,
+            refused=[(key, shareable_text(why)) for key, why in self.refused],
+            failures=[(key, list(map(shareable_text, texts))) for key, texts in self.failures],
+            warned=[],
+        )
 
 
 class Abandoned(BaseException):
@@ -118,7 +128,8 @@ class Part:
     @property
     def place(self) -> str:
         """What `--resume` knows the node by, whatever its number and its port have become."""
-        return f"{self.node.host}/{self.node.device}/{'+'.join(map(str, self.node.cpus))}"
+        cpus = "+".join(map(str, self.node.cpus))
+        return f"{host_digest(self.node.host)}/{self.node.device}/{cpus}"
 
 
 @dataclass(eq=False)
@@ -162,7 +173,7 @@ def _follow(
             for job in ended:
                 jobs.pop(job.part.place).future.release()
                 if job.part.finished is not None:
-                    keep(job.part.finished)
+                    keep(job.part.finished.shareable())
     finally:
         for job in jobs.values():
             job.future.release()

@@ -30,6 +30,7 @@ from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.classic import MICROSECOND, file_of_entries
+from perfcal_runtime.models.privacy import STARPU_HOST, host_digest
 from perfcal_runtime.models.schema import Device, Link
 
 # StarPU's bus files: how many devices a host has, and how fast its memories exchange data.
@@ -146,7 +147,7 @@ def read_starpu(path: Path, host: str | None, symbols: Mapping[str, str]) -> For
     note = "Imported from StarPU, whose histories drop outliers and so understate the spread."
     file = msgspec.structs.replace(
         file_of_entries(entries, [note]),
-        fingerprint=Fingerprint(hardware={"StarPU host": host}),
+        fingerprint=Fingerprint(hardware={STARPU_HOST: host_digest(host)}),
         devices=tuple(_devices(timings, bus)),
         links=bus.links,
     )

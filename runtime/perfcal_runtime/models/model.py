@@ -14,6 +14,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, flag_text, is_switch
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats, Formula, closeness, rows_of
+from perfcal_runtime.models.privacy import shareable_file
 from perfcal_runtime.models.schema import (
     BATCH,
     NUMBER_TYPES,
@@ -319,7 +320,7 @@ class Model:
     """The cost models of one machine. `load_model` makes one. Threads may share it."""
 
     def __init__(self, file: ModelFile, folder: Path | None = None) -> None:
-        self.file = file
+        self.file = file = shareable_file(file)  # every export and report is made from this
         self.folder = folder
         grouped: dict[tuple[str, str], list[Entry]] = defaultdict(list)
         for entry in file.entries:
