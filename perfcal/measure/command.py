@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import os
@@ -34,6 +35,9 @@ from perfcal_runtime.errors import InputError, ModelWarning
 #: The placeholder that is no dimension, and stands for the number of the worker's cores.
 THREADS = "threads"
 _BRACES = re.compile(r"\$\{(?!\{)|\{\{|\{(?P<name>[A-Za-z_]\w*)\}|\{|\}", re.ASCII)
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_SHELL_WORD = re.compile(rf"(?:{_QUOTED.pattern}|[^ \t\r\n])+", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"\d?[<>]+(?:&\d)?|[|&;]+|`|\$(?:[\w?@*#$!]+|\{\w*\}?|\()|^#")
 #: A child such as `tee` may still be passing output on when the program ends. It gets the short
 #: wait if a time has been seen, and otherwise the long one.
 _SHORT_WAIT, _LONG_WAIT = 0.02, 1.0
@@ -77,6 +81,11 @@ def _template(word: str) -> list[str]:
 def placeholders(words: Sequence[str]) -> list[str]:
     """The names in braces, each once."""
     return list(dict.fromkeys(name for word in words for name in _template(word)[1::2]))
+
+
+def as_glob(word: str) -> str:
+    """The word with a `*` for each placeholder."""
+    return "*".join(_template(word)[::2])
 
 
 @dataclass(frozen=True)
@@ -193,10 +202,7 @@ def command_codelet(
         raise InputError("--command needs one name for its model, as in --kernels stencil")
     if kernels.find(name.lower()) or name.lower() in kernels.FAMILIES:
         raise InputError(f"kernels: {name} is built in; give the program's model another name")
-    try:
-        words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
-    except ValueError as error:
-        raise InputError(f"command: {error}; check its quotation marks") from None
+    words = _split(command) if isinstance(command, str) else list(map(str, command))
     if not words or not (placeholders(words[:1]) or shutil.which(_template(words[0])[0])):
         raise InputError(
             f"command: there is no program {words[0] if words else ''!r}. It is run without a "
@@ -228,6 +234,33 @@ def command_codelet(
     )
     require_calibratable(kernel)
     return kernel
+
+
+def _split(command: str) -> list[str]:
+    """The words of a command line. One that a shell would read in another way is refused."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"command: {error}; check its quotation marks") from None
+    if syntax := _shell_syntax(command):
+        raise InputError(
+            f"command: it is run without a shell, so {syntax} would be a plain argument; quote it "
+            f"if it is one, and otherwise give the command as: sh -c {shlex.quote(command)}"
+        )
+    return words
+
+
+def _shell_syntax(command: str) -> str | None:
+    """The first operator or expansion outside quotation marks."""
+    for word in _SHELL_WORD.findall(command):
+        bare = _QUOTED.sub("''", word)
+        if found := _SHELL_SYNTAX.search(bare):
+            return found[0]
+        # A shell too leaves a pattern as it is unless it matches a file.
+        is_pattern = set(bare) & set("*?[") and glob.glob(as_glob(*shlex.split(word)))  # noqa: PTH207
+        if is_pattern or os.path.expanduser(bare) != bare:  # noqa: PTH111 (never raises)
+            return str(word)
+    return None
 
 
 def command_digest(plan: Plan) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -263,6 +264,36 @@ def test_resuming_needs_the_same_command_which_the_journal_does_not_hold(monkeyp
         journal.write_text(f"{json.dumps(header)}\n{samples}")
     assert calibrate(command=program, **QUICK, **SIZES, resume=True).measured
     assert not journal.exists()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        *("< in.txt", "<in.txt", "> out", ">>out", "2>&1", "| tail -1", "; true", "&& true", "&"),
+        *("$SIZE", "--in=${SIZE}", "$(nproc)", "`nproc`", "'quoted'$SIZE", "# a comment"),
+        *("*.txt", "in.tx?", "i{n}*", "~", "~/data"),
+    ],
+)
+def test_shell_syntax_is_refused_with_a_command_that_is_taken(rest):
+    Path("in.txt").touch()
+    with pytest.raises(InputError, match="without a shell") as caught:
+        command_codelet("mine", f"true {{n}} {rest}", {"n": "8:64"})
+    remedy = str(caught.value).partition("the command as: ")[2]
+    (only,) = command_codelet("mine", remedy, {"n": "8:64"}).implementations
+    assert only.function.words == ("sh", "-c", f"true {{n}} {rest}")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        *("'<' '*.txt' '~'", '"a | b; $X"', r"\< \$X", r'"say \" > "', """'"' "'" '<'"""),
+        *("--filter=BM_.*/[0-9]$", "a~b a#b", "f(x)", '{"n":{n}}'),
+    ],
+)
+def test_quoted_and_ordinary_text_is_passed_on(rest):
+    Path("in.txt").touch()
+    (only,) = command_codelet("mine", f"true {{n}} {rest}", {"n": "8:64"}).implementations
+    assert only.function.words == ("true", "{n}", *shlex.split(rest))
 
 
 @pytest.mark.parametrize(
