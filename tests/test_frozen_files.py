@@ -9,7 +9,10 @@ import msgspec
 import pytest
 
 import perfcal
+from perfcal.calibration.builds import builds_of
+from perfcal.calibration.settings import checked, make_plan
 from perfcal.formats.folder import publish
+from perfcal.measure.kernel_spec import choose
 from perfcal.record.calls import read_calls
 from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
@@ -57,9 +60,13 @@ def read_rows(path):
 
 
 def header_as_in(calibration, header):
-    """A journal resumes only on the hardware that it names."""
-    fingerprint = json.loads((calibration / "model.json").read_text())["fingerprint"]
-    return json.dumps(json.loads(header) | {"fingerprint": fingerprint})
+    """A journal resumes only on the hardware, and with the builds, that it names."""
+    stored = json.loads(header)
+    stored["fingerprint"] = json.loads((calibration / "model.json").read_text())["fingerprint"]
+    if "builds" in stored:
+        plan = make_plan(checked(max_size=32), choose("dgemm", None), None)
+        stored["builds"] = [each.digest for each in builds_of(plan)]
+    return json.dumps(stored)
 
 
 def timings_in(lines):

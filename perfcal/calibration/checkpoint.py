@@ -9,6 +9,8 @@ Format history:
 1. One sample a line.
 2. A batch of samples a line. A journal of version 1 that was resumed has lines of both kinds.
 3. A batch may have warm times too, and the header no longer lists the kernels that ran warm.
+4. The header has `builds`. A cluster's node is known by a digest of its host's name, and its
+   faults are stored without the text of exceptions.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec.structs import asdict, replace
 
+from perfcal.calibration.builds import builds_of
 from perfcal.calibration.settings import Settings, checked
 from perfcal.measure.command import command_digest
 from perfcal.measure.kernel_spec import Choice
@@ -44,7 +47,7 @@ Record = TypeVar("Record", bound=msgspec.Struct)
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """What a job set out to measure, and where. It names no code and no library to load."""
 
-    version: Literal[1, 2, 3] = 3
+    version: Literal[1, 2, 3, 4] = 4
     settings: Settings
     keys: tuple[Key, ...]
     cpus: tuple[int, ...]
@@ -53,6 +56,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     own: tuple[Key, ...] = ()  # of users' kernels, which may have the names of built-in ones
     #: The digest of `--command`, or empty without one. None in journals that did not record it.
     command_digest: str | None = None
+    builds: tuple[str, ...] = ()  # the digests of the programs, libraries and codelets it times
 
 
 class _Version1Sample(msgspec.Struct, frozen=True, kw_only=True):
@@ -175,6 +179,7 @@ def header_of(plan: Plan, settings: Settings) -> Header:
     return Header(
         own=tuple(target.key for target in plan.targets if not target.is_built_in),
         command_digest=command_digest(plan),
+        builds=tuple(each.digest for each in builds_of(plan)),
         settings=settled,
         keys=tuple(target.key for target in plan.targets),
         cpus=tuple(sorted({cpu for worker in workers for cpu in worker.cpus})),
@@ -187,7 +192,9 @@ def find_resumable(
 ) -> tuple[Journal, Settings, Plan] | None:
     """The newest journal that these options can go on with. None if the folder has none at all.
 
-    Options that were left out are taken from the journal, except those that load code.
+    Options that were left out are taken from the journal, except those that load code. If that
+    code has changed, an empty journal takes the old one's place. All kernels then start again,
+    since they take turns within one budget.
     """
     refusals = []
     for journal in abandoned(folder):
@@ -197,17 +204,31 @@ def find_resumable(
             if old.settings.has_shapes != settings.has_shapes:
                 raise InputError("give --shapes as before, or leave it out as before")
             plan = planner(merged, choices or _choices(old))
-            if old.version < 3 and not merged.cache:
-                plan = _in_one_mode_each(plan, old.warm)
-            _require_same(old, header_of(plan, merged))
+            new = header_of(plan, merged)
+            _require_same(old, new)
         except InputError as error:
             journal.close()
             refusals.append(f"cannot resume {journal.path}: {error}")
-        else:
-            return journal, merged, plan
+            continue
+        if changed := _changed_build(old, journal.path, plan):
+            message = f"{changed} has changed, so the timings in {journal.path} are not used"
+            warnings.warn(message, ModelWarning, stacklevel=2)
+            journal.remove()
+            journal = Journal.create(folder, new)
+        elif old.version < 3 and not merged.cache:
+            plan = _in_one_mode_each(plan, old.warm)
+        return journal, merged, plan
     if refusals:
         raise InputError(f"{refusals[0]}; or leave out --resume to start afresh")
     return None
+
+
+def _changed_build(header: Header, journal: Path, plan: Plan) -> str | None:
+    """The name of some code that is not what the journal's samples were taken with."""
+    if header.version < 4:  # it has no digests
+        written = journal.stat().st_mtime
+        return next((each.name for each in builds_of(plan) if each.modified > written), None)
+    return next((each.name for each in builds_of(plan) if each.digest not in header.builds), None)
 
 
 def _in_one_mode_each(plan: Plan, warm: Sequence[Key]) -> Plan:

@@ -265,10 +265,15 @@ class SharedLibrary(Library):
         return _symbol(self.handle, self._form.format(routine))
 
     def _build(self) -> str:
-        info = _SymbolInfo()
-        ctypes.CDLL(None).dladdr(ctypes.c_void_p(self.address("dgemm")), ctypes.byref(info))
-        file = Path(os.fsdecode(info.file)).resolve()
+        file = file_at(self.address("dgemm"))
         return f"{file.name} ({file.stat().st_size} bytes)"
+
+
+def file_at(address: int | None) -> Path:
+    """The shared object that holds the code at this address."""
+    info = _SymbolInfo()
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
+    return Path(os.fsdecode(info.file or b"")).resolve()
 
 
 @functools.cache
