@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,10 +12,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from perfcal.samples.columns import Rows, Table
+from perfcal.samples.columns import BLAS_DIMS, Rows, Table
 from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of, parse_number, split_unit
 from perfcal.samples.tools import is_gpu
-from perfcal_runtime.errors import InputError
+from perfcal_runtime.errors import InputError, ModelWarning
 
 Floats = NDArray[np.float64]
 #: The flops of some rows, with NaN where they are not known.
@@ -131,7 +132,7 @@ def find_time(table: Table, option: str | None, flops: FlopCounter) -> TimeColum
         slack = _RATE_AGREEMENT if len(units) == len(rates) else 1
         if np.mean(given.max(axis=0) > slack * given.min(axis=0)) > 0.5:
             raise _several(table, rates)
-        return TimeColumn(rates[0], _rate_unit(names[rates[0]]))
+        return _beside_rate(table, rates[0], flops)
     titles = [title for at, title in enumerate(table.cells.titles) if title and _varies(table, at)]
     raise InputError(
         f"{table.cells.header}: no column holds the time; name it {TIME_COLUMNS}, or give "
@@ -274,6 +275,49 @@ def _with_calls(table: Table, position: int, unit: str, flops: FlopCounter) -> T
         f"and if not, {_option(table, position, unit)}"
     )
     return TimeColumn(position, unit, doubt=doubt)
+
+
+def _beside_rate(table: Table, rate: int, flops: FlopCounter) -> TimeColumn:
+    """The time of a table in which only a rate has a known title.
+
+    Another column is the time if the rate follows from it, in some unit. Rates are rounded more,
+    and tools count flops in their own ways. Where there was a choice, a warning names the result.
+    """
+    titles, names = table.cells.titles, table.names
+    others = [
+        at
+        for at, name in enumerate(names)
+        if name not in BLAS_DIMS and not _RATE.fullmatch(name) and _varies(table, at)
+    ]
+    readings = [TimeColumn(at, unit) for at in others for unit in _PER_SECOND]
+    agreeing = {
+        each.position: each
+        for each in readings
+        if not _ASIDE.search(names[each.position]) and _rate_agrees(table, each, flops)
+    }
+    if agreeing:
+        time = agreeing[_preferred(table, list(agreeing))[0]]
+        _warn(
+            f"{table.cells.source}: {titles[time.position]} is taken as the time, in {time.unit}, "
+            f"since {titles[rate]} agrees with that; --time COLUMN:UNIT chooses another"
+        )
+        return time
+    if possible := [titles[at] for at in others if _may_be_time(table, at)]:
+        _warn(
+            f"{table.cells.source}: the times are computed from {titles[rate]}; if "
+            f"{' or '.join(possible)} is the time, give --time COLUMN:UNIT"
+        )
+    return TimeColumn(rate, _rate_unit(names[rate]))
+
+
+def _may_be_time(table: Table, position: int) -> bool:
+    values = table.numbers(position)
+    is_number = np.mean(values > 0) > 0.5
+    return bool(is_number or (_stated_seconds(table, table.cells.frame[position]) > 0).any())
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ModelWarning, stacklevel=2)
 
 
 def _without_unit(table: Table, positions: Sequence[int], flops: FlopCounter) -> TimeColumn:

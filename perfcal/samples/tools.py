@@ -259,8 +259,19 @@ def _pytest_benchmark(runs: pd.DataFrame) -> ToolResults:
     return ToolResults(runs.drop(columns="stats.data", errors="ignore"), settings=("benchmark",))
 
 
+def _cutlass(runs: pd.DataFrame) -> ToolResults:
+    """An operand such as `f16:row` is transposed if its layout is not the result's."""
+    if not {"A", "B", "C"} <= set(runs):
+        return ToolResults(runs)
+    a, b, c = (runs[operand].astype(str).str.contains(":row") for operand in "ABC")
+    letters = {False: "N", True: "T"}
+    return ToolResults(runs.assign(transa=(a != c).map(letters), transb=(b != c).map(letters)))
+
+
 TOOLS = (
-    Tool("CUTLASS", {"Provider", "op_class", "Runtime"}, time="Runtime:ms", device="cuda"),
+    Tool(
+        "CUTLASS", {"Provider", "op_class", "Runtime"}, _cutlass, time="Runtime:ms", device="cuda"
+    ),
     Tool("Google Benchmark", {"name", "real_time", "cpu_time", "time_unit"}, _google_benchmark),
     Tool(
         "hyperfine",

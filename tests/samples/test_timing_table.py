@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -241,6 +242,20 @@ def test_only_gemm_has_a_batch_and_only_where_it_is_above_one():
 def test_transposes_may_be_spelled_out():
     samples = read(gemms().assign(**{"Trans A": True, "transposeB": "N"})).samples
     assert samples[["transa", "transb"]].iloc[0].tolist() == ["T", "N"]
+
+
+@pytest.mark.parametrize(("title", "unit", "factor"), [("timer", "s", 1), ("Dauer", "us", 1e6)])
+def test_a_column_that_agrees_with_the_rate_is_the_time_whatever_its_title(title, unit, factor):
+    table = timed(lda=gemms().m, **{title: gemms().time_s * factor}, gflops=RATE / 1.024)
+    with pytest.warns(ModelWarning, match=f"{title} is taken as the time, in {unit},"):
+        assert_the_gemms(read(table).samples)
+
+
+def test_a_rate_is_named_where_another_column_may_be_the_time():
+    with pytest.warns(ModelWarning, match="computed from gflops; if timer is the time"):
+        assert_the_gemms(read(timed(timer=gemms().time_s * 30, gflops=RATE)).samples)
+    with warnings.catch_warnings(action="error"):
+        assert_the_gemms(read(timed(gflops=RATE), device="cpu").samples)
 
 
 def test_the_largest_sheet_of_a_workbook_is_read():

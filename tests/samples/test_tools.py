@@ -83,6 +83,18 @@ def test_a_cutlass_kernel_has_the_type_that_it_computes_in(operation, op_class, 
     assert row.time_s == pytest.approx(gemms().time_s[0])
 
 
+@pytest.mark.parametrize(
+    ("layouts", "flags"),
+    [("row column column", "TN"), ("column row column", "NT"), ("row row row", "NN")],
+)
+def test_cutlass_layouts_are_transposes(layouts, flags):
+    table = gemms().assign(Provider="CUTLASS", OperationKind="gemm", op_class="simt")
+    operands = {name: f"f32:{each}" for name, each in zip("ABC", layouts.split(), strict=True)}
+    table = table.assign(**operands, Runtime=table.pop("time_s") * 1e3)
+    samples = read(saved(table)).samples
+    assert set(samples.transa + samples.transb) == {flags}
+
+
 def test_google_benchmarks_threads_are_kept_apart():
     runs = [
         {"name": f"BM_sum/{n}{suffix}", "real_time": n / count, "cpu_time": n, "time_unit": "us"}
