@@ -53,8 +53,9 @@ def seconds_of(program: Program, changes: Changes, limit: float = 600) -> float:
 
 
 def every_setting(program: Program) -> list[Changes]:
-    runner = ProgramRunner(program.command, None, Path("sweep"), math.inf)
-    space = LibraryOptions(runner.first_run(), (), lambda: 600).space({})
+    with tempfile.TemporaryDirectory() as scratch:
+        runner = ProgramRunner(program.command, None, Path(scratch), math.inf)
+        space = LibraryOptions(runner.first_run(), (), lambda: 600).space({})
     return [resolved(dict(setting.variables)) for setting in space.all_settings()]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,15 +33,18 @@ def speed_up(
     keep: variables to leave alone.
     check: a shell command that must succeed after each run. Its input is the program's output.
     budget: seconds for the whole call.
-    out: the folder for `env.sh`, the report and the program's output.
+    out: the folder for `env.sh`, the report and the table of calls.
     quiet: print no progress on stderr.
 
-    Raises `InputError` if the program cannot be started, fails as it is, or outlasts the budget.
+    Raises `InputError` if the program cannot be started, fails as it is, or outlasts the budget,
+    and if `out` is in use, or holds a file of yours under one of those names.
     """
     started = time.monotonic()
     # The budget covers these imports, which take a second or two.
     from perfcal.calibration.settings import budget_of
     from perfcal.speedup.advice import SpeedupSession
+    from perfcal.speedup.output import claimed
+    from perfcal.speedup.supervision import unwinding_on_signals
     from perfcal_runtime.errors import InputError
 
     if isinstance(command, str | os.PathLike) or not command:
@@ -50,5 +54,7 @@ def speed_up(
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(f"keep: {name!r} is no variable's name; give such as OMP_NUM_THREADS")
     words = [os.fspath(word) for word in command]
-    session = SpeedupSession(words, check, Path(out), started + budget_of(budget), quiet=quiet)
-    return session.run(blas or {}, set(names))
+    deadline = started + budget_of(budget)
+    with unwinding_on_signals(), claimed(Path(out)), tempfile.TemporaryDirectory() as scratch:
+        session = SpeedupSession(words, check, Path(out), Path(scratch), deadline, quiet=quiet)
+        return session.run(blas or {}, set(names))

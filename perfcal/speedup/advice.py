@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-import shlex
 import statistics
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from perfcal.messages import LenientStderr
+from perfcal.report.page import INDEX
 from perfcal.report.rendering import write_page
 from perfcal.report.summary import Finding, PageSummary, TextTable
 from perfcal.speedup.libraries import (
@@ -19,18 +20,21 @@ from perfcal.speedup.libraries import (
     located,
     predict_gains,
 )
+from perfcal.speedup.output import SCRIPT, write_calls, write_script
 from perfcal.speedup.program import ProgramRunner, RecordedRun
 from perfcal.speedup.search import LEAST_GAIN, Confirmation, Gain, SettingSearch
 from perfcal.speedup.settings import (
+    Environment,
     Factors,
     LibraryChoice,
     Setting,
     Threading,
     resolved,
     shell_lines,
+    without_folders,
 )
 from perfcal.units import counted, format_seconds
-from perfcal_runtime.publishing import ANY_FILE, write_files
+from perfcal_runtime.models.privacy import shareable_text
 from perfcal_runtime.records import Record
 
 #: Kept back from the budget, for writing the report.
@@ -75,14 +79,31 @@ class Speedup(Record, frozen=True, kw_only=True):
     report: Path
 
 
+class _Row(NamedTuple):
+    """A `TriedSetting` with only perfcal's own changes to the variables, and with its library."""
+
+    library: LibraryChoice
+    changes: Environment
+    seconds: float | None
+    rejected: str | None
+    runs: int
+
+
 class SpeedupSession:
     """One call of `speed_up`. `deadline` is a reading of `time.monotonic`."""
 
     def __init__(
-        self, command: Sequence[str], check: str | None, out: Path, deadline: float, *, quiet: bool
+        self,
+        command: Sequence[str],
+        check: str | None,
+        out: Path,
+        scratch: Path,
+        deadline: float,
+        *,
+        quiet: bool,
     ) -> None:
         self._command, self._out, self._quiet = command, out, quiet
-        self._runner = ProgramRunner(command, check, out, deadline - _REPORT_SECONDS)
+        self._runner = ProgramRunner(command, check, scratch, deadline - _REPORT_SECONDS)
         self._deadline = deadline
         self._predictions: dict[Setting, Gain] = {}
         self._notes: list[str] = []
@@ -90,10 +111,7 @@ class SpeedupSession:
     def run(self, blas: Mapping[str, str], keep: Collection[str]) -> Speedup:
         runner, given = self._runner, located(blas)
         seconds = max(self._deadline - time.monotonic(), 0)
-        self._say(
-            f"{self._command[0]} will run many times, for up to {seconds:.0f} s in all. "
-            f"Its output goes to {self._out / 'runs'}."
-        )
+        self._say(f"{self._command[0]} will run many times, for up to {seconds:.0f} s in all.")
         first = runner.first_run()
         self._options = LibraryOptions(first, keep, runner.seconds_left)
         self._space = space = self._options.space(given)
@@ -237,66 +255,61 @@ class SpeedupSession:
 
     def _cautions(self, advice: Setting) -> Iterator[str]:
         runner = self._runner
-        if advice.variables and advice in runner.other_output:
-            files = f"{runner.output(None)} and {runner.output(advice)}"
+        if advice.variables and (place := runner.other_output.get(advice)):
             if self._space.baseline in runner.other_output:
-                yield f"The output differs from run to run, even as it is: compare {files}."
+                yield f"The output differs from run to run, even as it is, {place}."
             else:
-                yield f"The output differs from the first run's, as rounding may: compare {files}."
+                yield f"The output differs from the first run's, as rounding may, {place}."
         for facts in self._options.own:
             if facts.fault:
                 yield f"The program's own {facts.description} failed a check, in {facts.fault}."
         if self._search.is_cut_short:
             yield "A larger --budget would try more settings."
 
+    def _tried(self, confirmation: Confirmation | None) -> list[_Row]:
+        """Every setting that was run or rejected, the quickest first."""
+        runner, search, rows = self._runner, self._search, []
+        for setting in self._tried_settings():
+            each = search.tried[setting]
+            pairs = confirmation.pairs if confirmation and confirmation.setting == setting else []
+            seconds = each.seconds if each.times else min((new for _, new in pairs), default=None)
+            runs = runner.runs[setting] + (runner.runs[None] if each is search.baseline else 0)
+            library = setting.factors.library
+            rows.append(_Row(library, dict(setting.variables), seconds, each.rejected, runs))
+        rows += [_Row(each, each.environment, None, why, 0) for each, why in self._options.rejected]
+        return sorted(rows, key=lambda each: each.seconds or math.inf)
+
     def _publish(
         self, advice: Setting, gain: Gain, headline: str, confirmation: Confirmation | None
     ) -> Speedup:
-        runner, search = self._runner, self._search
-        explanation = list(self._explanation(advice)) if advice.variables else []
-        summary = [headline, *explanation, *self._cautions(advice), *self._notes]
-        commands, script = shell_lines(dict(advice.variables)), self._out / "env.sh"
-        lines = [f"# perfcal speedup: {headline}", *commands]
-        write_files({script: "\n".join(lines) + "\n"}, ANY_FILE)
-        tried = []
-        for setting in self._tried_settings():
-            each = search.tried[setting]
-            fresh = (
-                [new for _, new in confirmation.pairs]
-                if confirmation and confirmation.setting == setting
-                else []
-            )
-            seconds = each.seconds if each.times else min(fresh, default=None)
-            runs = runner.runs[setting] + (runner.runs[None] if each is search.baseline else 0)
-            tried.append(
-                TriedSetting(
-                    environment=resolved(dict(setting.variables)),
-                    seconds=seconds,
-                    rejected=each.rejected,
-                    runs=runs,
-                )
-            )
-        tried += [
-            TriedSetting(environment=resolved(each.environment), seconds=None, rejected=why, runs=0)
-            for each, why in self._options.rejected
-        ]
+        runner, rows, variables = self._runner, self._tried(confirmation), dict(advice.variables)
+        for row in rows:
+            if row.rejected and row.rejected != shareable_text(row.rejected):  # no file keeps it
+                self._say(f"Rejected {_assignments(row.changes)}: {row.rejected}")
+        explanation = list(self._explanation(advice)) if variables else []
         result = Speedup(
-            environment=resolved(dict(advice.variables)),
+            environment=resolved(variables),
             **gain._asdict(),
-            predicted=confirmation is None and bool(advice.variables),
-            tried=sorted(tried, key=lambda each: each.seconds or math.inf),
-            summary=summary,
-            commands=commands,
-            script=script,
-            report=self._out / "index.html",
+            predicted=confirmation is None and bool(variables),
+            tried=[
+                TriedSetting(
+                    environment=resolved(row.changes),
+                    seconds=row.seconds,
+                    rejected=row.rejected,
+                    runs=row.runs,
+                )
+                for row in rows
+            ],
+            summary=[headline, *explanation, *self._cautions(advice), *self._notes],
+            commands=shell_lines(variables),
+            script=self._out / SCRIPT,
+            report=self._out / INDEX,
         )
         profiles = [runner.first, *filter(None, [runner.recorded.get(advice)])]
-        predictions = {
-            " ".join(shell_lines(dict(s.variables))): g for s, g in self._predictions.items()
-        }
-        write_speedup_page(
-            result, self._command, self._bound(), confirmation, profiles, predictions
-        )
+        tables = [_pairs(confirmation), _kernels(profiles), _ranking(self._predictions)]
+        _write_page(result, variables, rows, self._bound(), tables)
+        write_calls(self._out, runner.first.recording.out)
+        write_script(self._out, headline, result.commands)
         return result
 
 
@@ -306,43 +319,54 @@ def _text(gain: Gain) -> str:
     return f"{speedup} times {'faster' if gain.speedup > 1 else 'as fast'} ({low} to {high})"
 
 
-def write_speedup_page(
+def _assignments(changes: Environment) -> str:
+    return " ".join(f"unset {name}" if v is None else f"{name}={v}" for name, v in changes.items())
+
+
+def _write_page(
     result: Speedup,
-    command: Sequence[str],
+    advice: Environment,
+    rows: Sequence[_Row],
     bound: str,
-    confirmation: Confirmation | None,
-    profiles: Sequence[RecordedRun],
-    predictions: Mapping[str, Gain],
+    tables: Sequence[TextTable],
 ) -> None:
-    """`profiles` are the first run and, if there is one, a recorded run with the advice."""
-    headline, *findings = result.summary
+    """People mail this page, so it holds no command line, no output and no folder of theirs."""
+    headline, *findings = map(shareable_text, result.summary)
     is_confirmed = result.environment and not result.predicted
-    answer = PageSummary(
-        "good" if is_confirmed else "warn", headline, [Finding("", each) for each in findings]
-    )
-    pairs = [
-        [str(number), format_seconds(old), format_seconds(new), f"{old / new:.2f}"]
-        for number, (old, new) in enumerate(confirmation.pairs if confirmation else (), 1)
-    ]
-    ranked = [
-        [setting, f"{gain.speedup:.2f}", f"{gain.low:.2f} to {gain.high:.2f}"]
-        for setting, gain in sorted(predictions.items(), key=lambda item: -item[1].speedup)
-    ]
-    tables = [
-        TextTable("Fresh runs, in pairs", ["pair", "as it is", "best setting", "speed-up"], pairs),
-        _kernels(profiles),
-        TextTable("Predicted by the models", ["setting", "speed-up", "interval"], ranked),
-    ]
     write_page(
         "speedup.html",
         result.report.parent,
-        command=shlex.join(command),
-        answer=answer,
-        result=result,
+        answer=PageSummary(
+            "good" if is_confirmed else "warn", headline, [Finding("", each) for each in findings]
+        ),
+        advice=advice,
+        rows=rows,
+        shown=lambda changes: [_assignments({k: v}) for k, v in without_folders(changes).items()],
+        shareable=shareable_text,
         bound=bound,
-        longest=max(each.seconds or 0 for each in result.tried),
+        longest=max(each.seconds or 0 for each in rows),
         tables=[table for table in tables if table.rows],
     )
+
+
+def _pairs(confirmation: Confirmation | None) -> TextTable:
+    rows = [
+        [str(number), format_seconds(old), format_seconds(new), f"{old / new:.2f}"]
+        for number, (old, new) in enumerate(confirmation.pairs if confirmation else (), 1)
+    ]
+    return TextTable("Fresh runs, in pairs", ["pair", "as it is", "best setting", "speed-up"], rows)
+
+
+def _ranking(predictions: Mapping[Setting, Gain]) -> TextTable:
+    rows = [
+        [
+            _assignments(without_folders(dict(setting.variables))),
+            f"{gain.speedup:.2f}",
+            f"{gain.low:.2f} to {gain.high:.2f}",
+        ]
+        for setting, gain in sorted(predictions.items(), key=lambda item: -item[1].speedup)
+    ]
+    return TextTable("Predicted by the models", ["setting", "speed-up", "interval"], rows)
 
 
 def _kernels(profiles: Sequence[RecordedRun]) -> TextTable:

@@ -34,6 +34,7 @@ from perfcal_runtime.devices import WorkerSpec, open_backend
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.models.privacy import DETAILS
 from perfcal_runtime.models.schema import Key
 
 #: The variables for the threads and for the core type, by threadpoolctl's names of the libraries.
@@ -201,7 +202,7 @@ class LibraryOptions:
         recording, calls, usage = self.first.recording, self.first.calls, self.first.usage
         installed = installed_libraries()
         main_file = {file: each.path for each in installed for file in each.files}
-        paths = dict.fromkeys(main_file.get(f, f) for f in self.first.seconds_by("library"))
+        paths = dict.fromkeys(main_file.get(f, f) for f in self.first.libraries)
         self.own = [f for path in paths if not isinstance(f := self._examine(path, {}), str)]
         cores = max(self.cores // usage.ranks, 1)
         by_threads = calls.groupby("threads")["seconds"].sum()
@@ -323,8 +324,8 @@ class LibraryOptions:
 
 
 def _failed_check(facts: LibraryFacts | str) -> str:
-    cause = facts if isinstance(facts, str) else facts.fault
-    return f"it failed the check of the recorded routines: {cause}"
+    cause = f"{DETAILS}{facts}" if isinstance(facts, str) else f": {facts.fault}"
+    return f"it failed the check of the recorded routines{cause}"
 
 
 def predict_gains(
@@ -376,7 +377,8 @@ def predict_gains(
         in by_class
     }
     if (as_is := found.get((libraries[0], threads))) is None:
-        return ended.fault or "the program's own library got no model"
+        cause = DETAILS + ended.fault if ended.fault else ""
+        return f"the program's own library got no model{cause}"
     share = recording.blas_seconds / recording.wall_seconds
     return {key: whole_run_gain(as_is, each, share) for key, each in found.items()}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import filecmp
+import itertools
 import math
 import os
 import shutil
@@ -27,12 +27,13 @@ from perfcal.speedup.settings import Setting, apply
 from perfcal.speedup.supervision import ProcessUsage, describe_status, supervise
 from perfcal.units import format_seconds
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.models.privacy import DETAILS
 
 #: At most this is what the recorder adds to a call.
 _RECORDED_CALL_SECONDS = 1e-7
 #: A recorded run serves as a timing if the recorder took less than this share of it.
 _NEGLIGIBLE = 0.02
-_QUOTED_BYTES = 600
+_QUOTED_BYTES, _QUOTED_LINE = 2000, 200
 
 Result = TypeVar("Result")
 
@@ -42,46 +43,37 @@ class RecordedRun:
     """One run under the recorder. `calls` has a row for each distinct call, and may be empty."""
 
     recording: Recording
-    calls: pd.DataFrame  # kernel, library, threads, and the `seconds` of all such calls
+    calls: pd.DataFrame  # kernel, threads, and the `seconds` of all such calls
     usage: ProcessUsage
 
     def seconds_by(self, column: str) -> dict[str, float]:
         """The longest first."""
         return dict(self.calls.groupby(column)["seconds"].sum().sort_values(ascending=False))
 
+    @property
+    def libraries(self) -> list[str]:
+        """The paths of those that served its calls, the busiest first."""
+        return [each.path for each in self.recording.libraries]
+
 
 class ProgramRunner:
-    """Runs the program. `out/runs` gets the input, and the last output of each setting."""
+    """Runs the program. Its input and output are kept in `scratch`, a private folder."""
 
-    def __init__(self, command: Sequence[str], check: str | None, out: Path, deadline: float):
+    def __init__(self, command: Sequence[str], check: str | None, scratch: Path, deadline: float):
         self._command, self._check, self._deadline = command, check, deadline
-        self._out, self._folder = out, out / "runs"
-        self._input = self._folder / "stdin"
-        self._numbers: dict[Setting | None, int] = {None: 0}
+        self._scratch, self._input, self._errors = scratch, scratch / "stdin", scratch / "stderr"
+        self._first_output, self._output = scratch / "first stdout", scratch / "stdout"
         self._verified: set[str] = set()
         self.runs: Counter[Setting | None] = Counter()
-        self.other_output: set[Setting] = set()  # those whose output was not the first run's
+        self.other_output: dict[Setting, str] = {}  # where it differed from the first run's
         self.recorded: dict[Setting, RecordedRun] = {}
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def output(self, setting: Setting | None, suffix: str = "out") -> Path:
-        """A file of a setting's last run. None stands for the first run."""
-        return self._folder / f"{self._numbers.setdefault(setting, len(self._numbers))}.{suffix}"
-
     def first_run(self) -> RecordedRun:
         """Record the program as it is, and keep its input for the other runs."""
         recorder_library()
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            for pattern in ("[0-9]*.out", "[0-9]*.err", "[0-9]*.csv"):
-                for stale in self._folder.glob(pattern):
-                    stale.unlink()
-            self._input.touch(0o600)
-        except OSError as error:
-            message = f"cannot write {self._folder}: {error.strerror}; choose another --out"
-            raise InputError(message) from error
         try:
             self.first = self.record(None, math.inf)
         except BudgetSpentError:
@@ -94,7 +86,7 @@ class ProgramRunner:
         if library.is_swap and library.is_called_directly and library.path not in self._verified:
             overhead = _RECORDED_CALL_SECONDS * self.first.recording.count
             run = self.record(setting, limit + overhead)
-            new = run.seconds_by("library").keys() - self.first.seconds_by("library").keys()
+            new = set(run.libraries) - set(self.first.libraries)
             # A library may pass its calls on to other files in its folder, as MKL does.
             if Path(library.path).parent not in {Path(file).parent for file in new}:
                 raise RejectedError(
@@ -118,7 +110,7 @@ class ProgramRunner:
                 self.record(setting, limit)
 
     def record(self, setting: Setting | None, limit: float) -> RecordedRun:
-        table = self.output(setting, "csv") if setting else self._out / "calls.csv"
+        table = self._scratch / f"{self.runs.total()}.csv"
 
         def recorded() -> tuple[int, Recording]:
             with warnings.catch_warnings(action="ignore"):
@@ -126,7 +118,7 @@ class ProgramRunner:
             return recording.status, recording
 
         recording, usage = self._run(setting, limit, recorded)
-        columns = ["kernel", "library", "threads", "count", "time_s"]
+        columns = ["kernel", "threads", "count", "time_s"]
         calls = pd.read_csv(table) if recording.out else pd.DataFrame()
         calls = calls.reindex(columns=columns)
         run = RecordedRun(recording, calls.assign(seconds=calls["count"] * calls["time_s"]), usage)
@@ -142,7 +134,7 @@ class ProgramRunner:
     def _run(
         self, setting: Setting | None, limit: float, start: Callable[[], tuple[int, Result]]
     ) -> tuple[Result, ProcessUsage]:
-        out, err = self.output(setting), self.output(setting, "err")
+        out, err = self._output if setting else self._first_output, self._errors
 
         def run() -> tuple[int, Result]:
             apply(dict(setting.variables) if setting else {})
@@ -163,22 +155,21 @@ class ProgramRunner:
         if ended.value is None:
             raise InputError(str(ended.fault))
         status, result = ended.value
-        fault = f"{describe_status(status)}{_tail(err)}" if status else self._failed_check(out, err)
+        fault = describe_status(status) + _details(err, out) if status else self._failed_check(out)
         if fault and not (setting and setting.variables):
             when = "when it is run again" if setting else "as it is"
-            raise InputError(f"{self._command[0]} fails {when}: {fault}. Its output is in {out}")
+            raise InputError(f"{self._command[0]} fails {when}: {fault}")
         if fault:
             raise RejectedError(fault)
-        filecmp.clear_cache()
-        if setting and not filecmp.cmp(out, self.output(None), shallow=False):
-            self.other_output.add(setting)
+        if setting and (difference := _first_difference(self._first_output, out)):
+            self.other_output[setting] = difference
         return result, ended.usage
 
-    def _failed_check(self, out: Path, err: Path) -> str | None:
+    def _failed_check(self, out: Path) -> str | None:
         """Run `--check` in the user's own environment, with the program's output as its input."""
         if (check := self._check) is None:
             return None
-        said = err.with_suffix(".check.err")
+        said = self._scratch / "check"
 
         def run() -> int:
             with out.open("rb") as output, said.open("wb") as log:
@@ -188,20 +179,33 @@ class ProgramRunner:
         if ended.timed_out:
             raise BudgetSpentError
         fault = ended.fault or (describe_status(ended.value) if ended.value else None)
-        return fault and f"--check failed, as {fault}{_tail(said)}"
+        return fault and f"--check failed, as {fault}{_details(said)}"
 
 
 def _create(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
 
 
-def _tail(path: Path) -> str:
-    """The last lines of a file, to follow a status."""
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _QUOTED_BYTES, 0))
-        lines = file.read().decode(errors="replace").strip().splitlines()
-    text = " ".join(" ".join(lines[-2:]).split())
-    return f" ({''.join(filter(str.isprintable, text))})" if text else ""
+def _details(*paths: Path) -> str:
+    """The end of the first of these files that has any text, to follow a status."""
+    for path in paths:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - _QUOTED_BYTES, 0))
+            lines = file.read().decode(errors="replace").strip().splitlines()
+        if lines:
+            printable = ("".join(filter(str.isprintable, line.expandtabs())) for line in lines)
+            return DETAILS + "\n  ".join(printable)
+    return ""
+
+
+def _first_difference(first: Path, later: Path) -> str | None:
+    """Where two outputs part, with both lines."""
+    with first.open("rb") as ours, later.open("rb") as theirs:
+        for number, lines in enumerate(itertools.zip_longest(ours, theirs, fillvalue=b""), 1):
+            if lines[0] != lines[1]:
+                old, new = (each[:_QUOTED_LINE].decode(errors="replace").rstrip() for each in lines)
+                return f"in line {number}{DETAILS}{old!r} became {new!r}"
+    return None
 
 
 def _save_input(copy: Path) -> int:
@@ -212,8 +216,6 @@ def _save_input(copy: Path) -> int:
     mode = 0
     with suppress(OSError):  # it is closed
         mode = os.fstat(0).st_mode
-    if mode and os.path.samestat(os.fstat(0), copy.stat()):
-        return os.open(copy, os.O_RDONLY)
     saved = copy.open("wb", buffering=0)
     if stat.S_ISREG(mode):
         shutil.copyfileobj(os.fdopen(os.dup(0), "rb"), saved)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 Environment = Mapping[str, str | None]
 #: Our value of these goes in front of the user's.
 _LISTS = ("LD_PRELOAD", "LD_LIBRARY_PATH")
+_SYSTEM = ("/usr/lib", "/lib")
 #: Idle OpenBLAS threads spin for 2^N cycles, with N = 28 by default, which is about 0.1 s.
 OPENBLAS_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "20"}
 #: LLVM's and Intel's OpenMP spin for 200 ms by default, and GNU's for some milliseconds.
@@ -156,6 +157,15 @@ def resolved(changes: Environment) -> dict[str, str | None]:
         name: f"{value}:{os.environ[name]}" if name in _LISTS and os.environ.get(name) else value
         for name, value in changes.items()
     }
+
+
+def without_folders(changes: Environment) -> Environment:
+    """For a page: of a library that is not the system's, only the file's name."""
+    shown = dict(changes)
+    for name in _LISTS:
+        if (path := changes.get(name) or "").startswith("/") and not path.startswith(_SYSTEM):
+            shown[name] = f"…/{path.rpartition('/')[2]}" if name == "LD_PRELOAD" else "…"
+    return shown
 
 
 def apply(changes: Environment) -> None:

@@ -61,8 +61,12 @@ def supervise(
     """Call `function` for at most `limit` seconds. `watch` fills in the result's `usage`."""
     with exit_statuses_kept(), tempfile.TemporaryFile() as reply, tempfile.TemporaryFile() as end:
         supervisor = fork(lambda: _supervise(lambda: _call(function, reply), limit, watch, end))
-        with _stopped_with_us(supervisor):
+        try:
             os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
+        finally:  # wait for its cleanup, also after a signal
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(supervisor, signal.SIGTERM)
+                os.waitpid(supervisor, 0)
         end.seek(0)
         reply.seek(0)
         # Both files are unnamed, and were written by our own forks.
@@ -81,30 +85,27 @@ def describe_status(code: int) -> str:
 
 
 @contextmanager
-def _stopped_with_us(supervisor: int) -> Iterator[None]:
-    """Wait for the supervisor's cleanup however the block is left, even by a fatal signal."""
+def unwinding_on_signals() -> Iterator[None]:
+    """Have SIGTERM and SIGHUP run the block's cleanup before they end this process."""
+    received: list[int] = []
 
-    def stop() -> None:
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(supervisor, signal.SIGTERM)
-            os.waitpid(supervisor, 0)
-
-    def stop_and_die(number: int, _: object) -> None:
-        stop()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # a second one must not cut the cleanup short
+            raise SystemExit(128 + number)
 
     is_main = threading.current_thread() is threading.main_thread()
     fatal = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
     caught = [number for number in fatal if signal.getsignal(number) == signal.SIG_DFL]
     for number in caught:
-        signal.signal(number, stop_and_die)
+        signal.signal(number, unwind)
     try:
         yield
     finally:
         for number in caught:
             signal.signal(number, signal.SIG_DFL)
-        stop()
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _call(function: Callable[[], object], reply: IO[bytes]) -> None:

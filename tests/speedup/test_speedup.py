@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import pytest
 
 from perfcal import speed_up
 from perfcal.measure.processes import fork
-from perfcal.speedup import advice, libraries, search
+from perfcal.speedup import advice, libraries, output, search
 from perfcal.speedup.settings import (
     LibraryChoice,
     SettingSpace,
@@ -21,6 +22,7 @@ from perfcal.speedup.settings import (
     shell_lines,
 )
 from perfcal.speedup.supervision import supervise
+from perfcal_runtime import InputError
 from perfcal_runtime.devices.cpu import topology
 from support.blas_libraries import debian_blas
 
@@ -82,11 +84,23 @@ def quick(folder):
     return toy_blas(folder / "it's $(touch <b>)", error=1e-12)
 
 
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path
+
+
+def left_in(folder):
+    return "".join(each.read_text() for each in Path(folder).rglob("*") if each.is_file())
+
+
 def reasons(tried):
     return {e["environment"].get("LD_PRELOAD", "").split(":")[0]: e["rejected"] for e in tried}
 
 
-def test_a_quicker_library_is_advised_and_a_wrong_one_never_runs(cli, app, quick, monkeypatch):
+def test_a_quicker_library_is_advised_and_a_wrong_one_never_runs(
+    cli, app, quick, folder, monkeypatch
+):
     wrong = toy_blas(Path.cwd() / "wrong", error=1)
     monkeypatch.setenv("LD_PRELOAD", "libm.so.6")
     done = cli("speedup", "--blas", f"a={quick}", "--blas", f"b={wrong}", "--json", "--", app)
@@ -104,7 +118,16 @@ def test_a_quicker_library_is_advised_and_a_wrong_one_never_runs(cli, app, quick
     assert float(product) == 9 + 1e-12
     page = Path("speedup/index.html").read_text()
     assert "with the advice" in page
-    assert "touch &lt;b&gt;" in page
+    assert "LD_PRELOAD=…/libtoy.so" in page and "its result is wrong" in page
+    assert str(folder) not in page and str(Path.cwd()) not in page and "touch" not in page
+    assert "'9' became '9.000000000001" in found["summary"][-1] and "became" not in page
+    assert {each.name for each in Path("speedup").iterdir()} == {
+        "env.sh",
+        "index.html",
+        "calls.csv",
+    }
+    speed_up(["true"], keep=[NO_SPIN], quiet=True)  # it knows its own files, and has no calls
+    assert {each.name for each in Path("speedup").iterdir()} == {"env.sh", "index.html"}
 
 
 def test_a_library_that_does_not_get_the_calls_is_rejected(cli, app, quick):
@@ -170,12 +193,87 @@ def test_every_run_gets_the_input_from_a_pipe_that_stays_open():
             os.close(each)
     assert found.environment == {"OPENBLAS_NUM_THREADS": "1"}
     assert Path("seen").read_text() == "the input\n" * sum(each.runs for each in found.tried)
+    assert "the input" not in left_in("speedup")
+
+
+def test_the_command_line_and_the_output_go_to_the_terminal_only(cli, temporary):
+    script = 'echo out-$1; if [ "$OPENBLAS_NUM_THREADS" ]; then echo err-$1 >&2; exit 7; fi'
+    done = cli("speedup", "--keep", NO_SPIN, "--", "sh", "-c", script, "sh", "s3cret")
+    assert (
+        "Rejected OPENBLAS_NUM_THREADS=1: it exited with status 7; details: err-s3cret" in done.err
+    )
+    left = left_in("speedup")
+    assert "it exited with status 7" in left
+    assert "s3cret" not in left and "echo" not in left
+    assert not list(temporary.iterdir())
+
+
+@pytest.mark.parametrize("name", ["env.sh", "index.html", "calls.csv"])
+def test_a_users_file_is_kept_and_nothing_runs(cli, name):
+    Path("speedup").mkdir()
+    Path("speedup", name).write_text("export OMP_NUM_THREADS=4\n")
+    done = cli("speedup", "--", "touch", "ran")
+    assert done.status == 2 and f"speedup/{name} is not" in done.err
+    assert left_in("speedup") == "export OMP_NUM_THREADS=4\n"
+    assert not Path("ran").exists()
+
+
+def test_a_users_other_files_stay():
+    mine = [Path("speedup/runs", name) for name in ("16cores.csv", "0.out", "stdin")]
+    mine[0].parent.mkdir(parents=True)
+    for each in mine:
+        each.write_text("mine")
+    speed_up(["true"], keep=[NO_SPIN], quiet=True)
+    assert [each.read_text() for each in mine] == ["mine"] * 3
+
+
+RELEASED_SCRIPT = """\
+# perfcal speedup: 2.0 times faster (1.5 to 3.1): 1 s becomes 500 ms, in 5 fresh runs of each.
+export LD_PRELOAD=/opt/libblis.so"${LD_PRELOAD:+:$LD_PRELOAD}"
+export OMP_NUM_THREADS=1
+unset OPENBLAS_CORETYPE
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_released", "old", "new"),
+    [
+        (False, "=1\n", "=1\nexport MKL_NUM_THREADS=4\n"),
+        (False, "=1\n", "=2\n"),
+        (False, "# perfcal", "module load blas\n# perfcal"),
+        (True, "=1\n", "=1\nexport LICENSE=abc\n"),
+        (True, "=1\n", "=1 # on the cluster\n"),
+    ],
+)
+def test_a_script_is_replaced_only_while_it_is_unedited(is_released, old, new):
+    script = Path("env.sh")
+    script.write_text(RELEASED_SCRIPT)
+    for _ in range(2):
+        output.write_script(Path(), "A headline.", ["export OMP_NUM_THREADS=1"])
+    edited = (RELEASED_SCRIPT if is_released else script.read_text()).replace(old, new)
+    script.write_text(edited)
+    with pytest.raises(InputError, match="not an unedited script"):
+        speed_up(["true"], out=".")
+    assert script.read_text() == edited
+
+
+def test_a_second_run_into_one_folder_is_refused(cli):
+    waiting = ["sh", "-c", "touch started; sleep 600"]
+    pid = fork(lambda: speed_up(waiting, quiet=True))
+    try:
+        wait_for(Path("started").exists)
+        done = cli("speedup", "--", "touch", "ran")
+    finally:
+        os.kill(pid, signal.SIGTERM)
+        os.waitpid(pid, 0)
+    assert done.status == 2 and "another run of perfcal" in done.err
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize(
     ("on_one_thread", "reason"),
     [
-        ("echo no licence >&2; exit 7", "it exited with status 7 (no licence)"),
+        ("echo no licence >&2; exit 7", "it exited with status 7; details: no licence"),
         ("kill -SEGV $$", "signal 11"),
         ("sleep 600", "hung or was far slower"),
         ("exit 0", "--check failed"),
@@ -196,7 +294,7 @@ def test_a_setting_is_rejected_with_its_reason(cli, on_one_thread, reason):
         (("--", "./absent"), "cannot run ./absent"),
         (
             ("--", "sh", "-c", "echo bad input >&2; exit 3"),
-            "as it is: it exited with status 3 (bad",
+            "as it is: it exited with status 3; details: bad input",
         ),
         (("--", "mkdir", "once"), "mkdir fails when it is run again"),
         (("--check", "false", "--", "true"), "as it is: --check failed"),
@@ -235,7 +333,7 @@ def test_no_process_outlives_a_timeout():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_a_signal(number):
+def test_no_process_outlives_a_signal(number, temporary):
     pid = fork(
         lambda: (
             signal.signal(signal.SIGINT, lambda *_: sys.exit()),
@@ -244,9 +342,12 @@ def test_no_process_outlives_a_signal(number):
     )
     wait_for(Path("pid").exists)
     os.kill(pid, number)
-    os.waitpid(pid, 0)
+    _, status = os.waitpid(pid, 0)
     if number == signal.SIGKILL:
         wait_for(lambda: not daemon_runs())
+    else:
+        assert not list(temporary.iterdir())
+    assert number == signal.SIGINT or os.WTERMSIG(status) == number
     assert not daemon_runs()
 
 
