@@ -133,7 +133,7 @@ def publish(
             texts[folder / CALLS] = calls.to_csv()
         subject = _header_subject(model, options, calls)
         texts[folder / HEADER] = make_header(subject, options.trsm_order, options.prefix).text
-        texts[folder / MODEL] = _format_model(merged)
+        texts[folder / MODEL] = _format_model(model.file)
         if outgoing or folder / CALLS in texts:
             outgoing |= _present(folder, CALLS)
         if outgoing and earlier is not None and MODEL not in outgoing:

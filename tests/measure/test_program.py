@@ -54,9 +54,8 @@ def solver(tmp_path):
 @pytest.fixture
 def fake(monkeypatch):
     """SciPy's library takes 0.1 ns for each flop, and any other 1 ns."""
-    monkeypatch.setattr(
-        SpeedMonitor, "_read_until_ended", lambda monitor: None
-    )  # it needs the real clock
+    # The monitor of a recording needs the real clock.
+    monkeypatch.setattr(SpeedMonitor, "_read_until_ended", lambda monitor: None)
     fake = FakeWorkers(noise=0.002).install(monkeypatch)
     fake.seconds = fake.warm = lambda target, shape: (
         target.work(shape) * (1e-10 if target.key.device == "cpu" else 1e-9)

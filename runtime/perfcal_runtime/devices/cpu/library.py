@@ -270,9 +270,7 @@ class SharedLibrary(Library):
             )
 
     def _build(self) -> str:
-        info = _SymbolInfo()
-        ctypes.CDLL(None).dladdr(ctypes.c_void_p(self.address("dgemm")), ctypes.byref(info))
-        file = Path(os.fsdecode(info.file)).resolve()
+        file = file_at(self.address("dgemm"))
         return f"{file.name} ({file.stat().st_size} bytes)"
 
 
@@ -285,6 +283,13 @@ def _open_library(path: str) -> ctypes.CDLL:
             f"{path}: cannot load this BLAS library ({cause}); "
             "give the path of a shared library such as libopenblas.so.0"
         ) from None
+
+
+def file_at(address: int | None) -> Path:
+    """The shared object that holds the code at this address."""
+    info = _SymbolInfo()
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
+    return Path(os.fsdecode(info.file or b"")).resolve()
 
 
 @functools.cache
