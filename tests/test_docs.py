@@ -3,6 +3,7 @@
 A block with a title is saved as that file.
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -35,6 +36,7 @@ def run_line(line, cli):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, cli, monkeypatch):
     shutil.copytree(ROOT / "calibrations", "calibrations", ignore=shutil.ignore_patterns("local"))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     script = {"__name__": "__main__"}
     monkeypatch.syspath_prepend(Path.cwd())
     for language, title, text in BLOCK.findall(page.read_text()):

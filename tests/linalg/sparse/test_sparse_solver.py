@@ -233,5 +233,5 @@ def test_fill_past_the_memory_is_refused_before_the_supernodes_are_found(rt, mon
 
 def test_without_pymetis_the_extra_is_named(rt, monkeypatch):
     monkeypatch.setitem(sys.modules, "pymetis", None)
-    with pytest.raises(InputError, match="sparse extra, or run: pip install pymetis"):
+    with pytest.raises(InputError, match="extra 'sparse', or run: pip install pymetis"):
         linalg.sparse_factor(rt, sp.csr_array(SMALL))

@@ -92,7 +92,7 @@ def _nested_dissection(graph: Sparse) -> Indices:
     except ImportError as error:
         raise InputError(
             "the sparse solver orders its matrix with pymetis, which is missing: "
-            "install perfcal's sparse extra, or run: pip install pymetis"
+            "install perfcal's extra 'sparse', or run: pip install pymetis"
         ) from error
     if not graph.nnz:
         return np.arange(graph.shape[0])
