@@ -48,7 +48,7 @@ def solver_shapes() -> dict[str, pd.DataFrame]:
 
 def macro_seconds(model: Path, letter: str, shapes: pd.DataFrame) -> dict[str, np.ndarray]:
     with tempfile.TemporaryDirectory() as out:
-        perfcal.export_model(model, format="c", out=out, precision=letter, trsm_order="triangle")
+        perfcal.export_model(model, format="c", out=out, precision=letter)
         build = ["cc", f"-I{out}", "-xc", "-", "-o", f"{out}/macros"]
         subprocess.run(build, input=PROGRAM, text=True, check=True)
         rows = shapes.to_csv(sep=" ", header=False, index=False)

@@ -70,7 +70,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
     except ImportError as error:
         raise InputError(
-            f"reading {kind} needs the extra 'tables'; in perfcal's clone, run: pip install '.[tables]'"
+            f"reading {kind} needs the extra 'tables'; in the clone, run: pip install '.[tables]'"
         ) from error
     except Exception as error:
         raise InputError(f"cannot read {path} as {kind} ({error}); save it again") from error
