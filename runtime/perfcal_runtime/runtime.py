@@ -8,6 +8,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, Codelet, Mode
+from perfcal_runtime.core.arguments import snapshot
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.interfaces import Policy
 from perfcal_runtime.core.registry import Filter
@@ -154,7 +156,8 @@ class Runtime:
         Unlike BLAS's usual call, `submit("dgemm", a, b, c)` transposes b: it adds `a @ b.T` to c.
         For `a @ b`, give `args={"transb": "N"}`.
 
-        args: keyword arguments of the function.
+        args: keyword arguments of the function. It gets read-only copies of the NumPy arrays among
+            them, also inside lists, dicts and tuples, and other objects as they are.
         priority: greater ones go first among ready tasks.
         callback: is given the task once it has succeeded. It may submit, but not wait.
         on: the device class, the worker or the node that must run it.
@@ -165,10 +168,7 @@ class Runtime:
             scheduler.drain_to(self._window * 0.75)
         kernel = codelet if isinstance(codelet, Codelet) else _named_kernel(codelet)
         modes = kernel.modes
-        try:
-            args = NO_ARGS if args is None else {**args}
-        except TypeError:
-            raise InputError(f"args must map names to values, not {args!r}") from None
+        args = NO_ARGS if args is None else snapshot(args, self._data.await_writers)
         if len(handles) != len(modes):
             raise InputError(f"{kernel.name} takes {len(modes)} handles, and got {len(handles)}")
         if type(priority) not in (int, float) or priority != priority:
@@ -189,6 +189,7 @@ class Runtime:
                 call = self._predictor.priced_call(kernel, seconds)
             task = Task(scheduler, name or kernel.name, handles, modes, call, args, priority)
             task.callback = callback
+            task.context = copy_context()
             if on is not None or scheduler.platform.bounded:
                 scheduler.platform.restrict(task, on)
             scheduler.submit(task)

@@ -101,6 +101,27 @@ def test_nodes_have_cpus_of_their_own_and_one_blas_thread(nodes):
     nodes.client.run(set_threads, 1)
 
 
+def test_an_array_in_args_may_be_reused_at_once(rt):
+    add = codelet(modes=(RW,), name="add")(lambda x, parts: np.add(x, parts["v"][0], x).size)
+    x, v = rt.register(np.zeros(1)), np.zeros(1)
+    for value in range(5):
+        v[...] = value
+        rt.submit(add, x, args={"parts": {"v": [v]}})
+    assert rt.unregister(x) == 10
+
+
+def test_the_error_state_at_submission_reaches_the_nodes(rt):
+    def handler(kind, flag):
+        raise OverflowError(kind)
+
+    for mode, cause in [("raise", "FloatingPointError"), ("call", "OverflowError")]:
+        with np.errstate(divide=mode, call=handler):
+            task = ask(rt, lambda: 1 / np.zeros(1), None)
+        with pytest.raises(TaskError, match=f"{cause}: divide by zero"):
+            task.result()
+    assert ask(rt, np.geterr, None).result() == np.geterr()
+
+
 def test_a_task_cannot_change_what_it_only_reads(rt):
     @codelet(modes=(R,))
     def cheat(x):

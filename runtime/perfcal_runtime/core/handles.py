@@ -41,6 +41,7 @@ class Handle:
         "order",
         "owner",
         "parent",
+        "read_only",
         "reader_limit",
         "readers",
         "replicas",
@@ -57,6 +58,7 @@ class Handle:
         self.order = order
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.array: NDArray[Any] | None = None  # on the host, and maybe out of date
+        self.read_only: NDArray[Any] | None = None  # a view of it, once a task has needed one
         self.writable = True
         self.temporary = True  # no array of the user's lies behind it
         self.owner: object = None  # the scheduler that may use it now
@@ -90,6 +92,14 @@ class Handle:
             else:
                 self.array = self.parent.host_array()[self.index]
         return self.array
+
+    def read_only_array(self) -> NDArray[Any]:
+        """A view of the host's array that cannot be written."""
+        if self.read_only is None:
+            view = self.host_array().view()
+            view.flags.writeable = False
+            self.read_only = view
+        return self.read_only
 
     def root(self) -> Handle:
         return self if self.parent is None else self.parent.root()

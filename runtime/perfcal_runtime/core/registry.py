@@ -246,6 +246,10 @@ class Registry:
         with suppress(TaskError):  # it has stopped meanwhile, which its own next call will tell
             self._write_back_and_wait(handles)
 
+    def await_writers(self, array: NDArray[Any]) -> None:
+        """Bring the array up to date, if any of it is registered and tasks have written it."""
+        self._write_back_and_wait(self.conflicts(array, R))
+
     def _is_in_use(self, handle: Handle, mode: Mode) -> bool:
         """Whether the host's copy is out of date, or a write would spoil a task or a replica."""
         host = self._scheduler.platform.host

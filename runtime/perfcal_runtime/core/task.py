@@ -6,6 +6,7 @@ import math
 import numbers
 import weakref
 from collections.abc import Callable, Mapping
+from contextvars import Context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -101,6 +102,7 @@ class Task:
         "args",
         "call",
         "callback",
+        "context",
         "depth",
         "estimate",
         "failure",
@@ -121,6 +123,7 @@ class Task:
     )
 
     id: int
+    context: Context  # the submitter's, in which its function and its callback run
     estimate: Estimate  # of the implementation chosen, once it is assigned
     predicted: float
     depth: float  # where a bound is wanted, the longest chain that ends with it

@@ -114,20 +114,27 @@ class LocalExecutor(ThreadedExecutor):
         while (task := tasks.get()) is not None and scheduler.stopped is None:
             error, start = None, now()
             try:
-                task.value = task.estimate.function(*self._host_operands(task), **task.args)
+                task.value = task.context.run(
+                    task.estimate.function, *self._host_operands(task), **task.args
+                )
             except BaseException as raised:
                 error = raised
             self.finish(task, start, now(), error)
 
     def _host_operands(self, task: Task) -> list[Any]:
-        for handle, _ in task.accesses:
-            if handle.array is None:
+        """The task's arrays. One that it only reads is a read-only view."""
+        operands = []
+        for handle, mode in task.accesses:
+            array = handle.array if mode.writes else handle.read_only
+            if array is None:
                 with self.lock:  # so that two workers cannot both make it
-                    handle.host_array()
-        if SCRATCH not in task.modes:
-            return [handle.array for handle in task.handles]
+                    array = handle.host_array() if mode.writes else handle.read_only_array()
+            operands.append(array)
+        if len(operands) == len(task.handles):
+            return operands
+        shared = {handle: each for (handle, _), each in zip(task.accesses, operands, strict=True)}
         return [
-            np.empty(handle.shape, handle.dtype, "F") if mode is SCRATCH else handle.array
+            np.empty(handle.shape, handle.dtype, "F") if mode is SCRATCH else shared[handle]
             for handle, mode in zip(task.handles, task.modes, strict=True)
         ]
 
@@ -175,6 +182,6 @@ class LocalExecutor(ThreadedExecutor):
 def _gpu_call(task: Task, worker: Worker) -> Callable[[], None]:
     def call() -> None:
         operands = [handle.replicas[worker.memory].array for handle in task.handles]
-        task.value = task.estimate.function(*operands, **task.args)
+        task.value = task.context.run(task.estimate.function, *operands, **task.args)
 
     return call

@@ -145,7 +145,7 @@ class ThreadedExecutor(Executor):
         if task.callback is not None:
             self._calling_back[task] = threading.current_thread()
             try:
-                task.callback(task)
+                task.context.run(task.callback, task)
             except BaseException as raised:
                 error = raised
             del self._calling_back[task]

@@ -85,7 +85,8 @@ def _keep_triangle(tile: Tile, *, uplo: str) -> None:
 def _check_diagonal(tile: Tile, solution: Tile, *, offset: int) -> None:
     """Refuse a zero or tiny diagonal. The solution is an operand so that a failure reaches it."""
     # BLAS multiplies by the diagonal's reciprocals, which must not overflow.
-    (faults,) = np.nonzero(np.abs(tile.diagonal()) <= 1 / np.finfo(tile.dtype).max)
+    with np.errstate(under="ignore"):  # the bound is a subnormal number
+        (faults,) = np.nonzero(np.abs(tile.diagonal()) <= 1 / np.finfo(tile.dtype).max)
     if not len(faults):
         return
     index = offset + faults[0]

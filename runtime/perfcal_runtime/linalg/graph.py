@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from perfcal_runtime.codelets import SCRATCH, Codelet, R
+from perfcal_runtime.core.arguments import ConstantArgs
 from perfcal_runtime.core.estimates import Call
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.platform import Platform
@@ -87,7 +88,9 @@ class TaskGraph:
             if kernel in without_worker:
                 self._run_here(kernel, handles, args)
                 continue
-            watched.append(runtime.submit(kernel, *handles, args=args, priority=level))
+            watched.append(
+                runtime.submit(kernel, *handles, args=ConstantArgs(args), priority=level)
+            )
             if len(watched) > limit:
                 watched[:] = [task for task in watched if task.failure or not task.finished]
                 limit = len(watched) + 4 * WINDOW

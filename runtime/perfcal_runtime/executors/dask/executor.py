@@ -177,7 +177,7 @@ class DaskExecutor(ThreadedExecutor):
             session=self._session,
             serial=task.id,
             function=serialise(task.estimate.function),  # anew, since its globals may have changed
-            args=serialise(task.args),
+            args=serialise((task.args, task.context.run(_error_state))),
             routine=task.call.codelet.routine,
             operands=operands,
             positions=[handles.index(handle) for handle in task.handles],
@@ -323,6 +323,15 @@ def _shared(name: str, setting: Callable[[], AbstractContextManager[Any]]) -> It
             if not _settings_users[name]:
                 del _settings_users[name]
                 _settings.pop(name).close()
+
+
+def _error_state() -> dict[str, Any]:
+    """The keywords of `np.errstate` that repeat the current one. A context cannot be pickled."""
+    modes = np.geterr()
+    return {
+        **modes,
+        "call": None if {"call", "log"}.isdisjoint(modes.values()) else np.geterrcall(),
+    }
 
 
 def _is_blank(handle: Handle) -> bool:

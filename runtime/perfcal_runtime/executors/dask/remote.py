@@ -47,7 +47,7 @@ class TaskMessage(NamedTuple):
     session: str  # the name of the node's `WorkerSlots`, and the topic of the report
     serial: int
     function: bytes
-    args: bytes
+    args: bytes  # the function's keywords, and those of the submitter's `np.errstate`
     routine: str | None
     operands: list[RemoteOperand]  # one for each handle
     positions: list[int]  # the operand of each parameter
@@ -119,10 +119,12 @@ def execute(packed: bytes, *inputs: NDArray[Any] | None) -> Any:
         operands = [_prepare(*each) for each in zip(order.operands, inputs, strict=True)]
         start = end = perf_counter()
         try:
-            function, args = _unpack_function(order.function), pickle.loads(order.args)
-            start = perf_counter()
-            value = function(*[operands[position] for position in order.positions], **args)
-            end = perf_counter()
+            function = _unpack_function(order.function)
+            args, error_state = pickle.loads(order.args)
+            with np.errstate(**error_state):
+                start = perf_counter()
+                value = function(*[operands[position] for position in order.positions], **args)
+                end = perf_counter()
             failed, outcome = False, b"" if value is None else serialise(value)
         except BaseException as error:
             end, failed, outcome = perf_counter(), True, _pack_error(error, worker.address)

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R
+from perfcal_runtime.core.arguments import ConstantArgs
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.errors import InputError, TaskError
@@ -391,7 +392,7 @@ def _run(runtime: Runtime, steps: Sequence[SparseTask], results: Sequence[Handle
         [step[:3] for step in steps], [min(step.seconds.values()) for step in steps]
     )
     tasks = [
-        runtime.submit(kernel, *handles, args=args, priority=level, seconds=seconds)
+        runtime.submit(kernel, *handles, args=ConstantArgs(args), priority=level, seconds=seconds)
         for (kernel, handles, args, seconds), level in zip(steps, levels, strict=True)
     ]
     session_of(runtime).data.start_write_back(results)
