@@ -19,6 +19,7 @@ from perfcal_runtime.errors import InputError
 
 Shape = tuple[int, ...]
 Function = Callable[..., object]
+Order = Literal["C", "F"]
 
 #: The flag of a model entry's variant that names an implementation other than a device's first.
 IMPLEMENTATION_FLAG = "impl"
@@ -95,6 +96,8 @@ class Codelet:
     needs_inputs: bool = False
     #: The values that calibration gives a dimension: see `codelet`.
     range: Mapping[str, str | Sequence[int] | Sequence[str]] = field(default_factory=dict)
+    #: The layout that its functions get, or None for any.
+    order: Order | None = None
 
     def __repr__(self) -> str:
         return f"<codelet {self.name}>"
@@ -114,10 +117,38 @@ class Codelet:
             name = getattr(function, "__name__", "_") if taken else ""
             if name in taken:
                 name += str(len(taken))
-            self.implementations.append(Implementation(kind, function, name))
+            run = function if self.order is None else _in_order(function, self.modes, self.order)
+            self.implementations.append(Implementation(kind, run, name))
             return function
 
         return add
+
+
+def _in_order(function: Function, modes: Sequence[Mode], order: Order) -> Function:
+    """The function, on copies of those operands that are not contiguous in this order."""
+
+    @functools.wraps(function)
+    def run(*operands: Any, **args: Any) -> object:
+        # By `id`, so that an array that is given twice stays one array.
+        copies = {id(each): each.copy(order) for each in operands if not _has_order(each, order)}
+        written = {}
+        for operand, mode in zip(operands, modes, strict=True):
+            if mode.writes and id(operand) in copies:
+                written[id(operand)] = operand
+            elif mode is R and isinstance(operand, np.ndarray) and id(operand) in copies:
+                copies[id(operand)].flags.writeable = operand.flags.writeable
+        value = function(*[copies.get(id(each), each) for each in operands], **args)
+        for key, operand in written.items():
+            operand[...] = copies[key]
+        return value
+
+    return run
+
+
+def _has_order(array: Any, order: Order) -> bool:
+    flags = array.flags
+    contiguous = flags.f_contiguous if order == "F" else flags.c_contiguous
+    return bool(contiguous and getattr(flags, "aligned", True))  # CuPy's arrays always are
 
 
 def dimensions(kernel: Codelet, shapes: Sequence[Shape], args: Mapping[str, Any]) -> Shape:
@@ -193,6 +224,7 @@ def codelet(
     modes: Sequence[Mode],
     name: str | None = None,
     devices: Sequence[str] = ("cpu",),
+    order: Order | None = None,
     dims: Sequence[str] = (),
     flags: Mapping[str, Sequence[str]] | None = None,
     sizes: Callable[..., Sequence[int]] | None = None,
@@ -211,6 +243,8 @@ def codelet(
     modes: R, W, RW or SCRATCH for each operand.
     name: the key of its models; the function's name by default.
     devices: where the function runs, on NumPy (`cpu`) or CuPy (`cuda`) arrays.
+    order: `F` for a function that needs contiguous column-major operands, and `C` for row-major
+        ones. An operand of any other layout is copied for the call, and back if it is written.
     dims: names of the dimensions that its time depends on. One that is also a parameter of the
         function is passed as an argument; the others are the axes of the first operand.
     flags: arguments that select a variant, each with its values, the main one first.
@@ -228,6 +262,8 @@ def codelet(
     """
     if isinstance(modes, Mode) or not all(isinstance(mode, Mode) for mode in modes):
         raise InputError(f"modes must be a sequence of R, W, RW and SCRATCH, not {modes!r}")
+    if order not in (None, "F", "C"):
+        raise InputError(f"order must be 'F' (column-major) or 'C' (row-major), not {order!r}")
     names = (dims,) if isinstance(dims, str) else tuple(dims)
     for label in (*names, *(flags or {})):
         if not (label.isascii() and label.isidentifier()):
@@ -237,6 +273,7 @@ def codelet(
         made = Codelet(
             name=name or _name_of(function),
             modes=tuple(modes),
+            order=order,
             dims=names,
             flags=dict(flags or {}),
             sizes=sizes,

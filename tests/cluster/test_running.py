@@ -122,6 +122,17 @@ def test_the_error_state_at_submission_reaches_the_nodes(rt):
     assert ask(rt, np.geterr, None).result() == np.geterr()
 
 
+def test_a_codelet_gets_its_order_on_the_nodes(rt):
+    @codelet(modes=(R, RW), order="F")
+    def add(x, y):
+        y += x
+        return x.flags.f_contiguous and y.flags.f_contiguous
+
+    x, y = np.arange(6.0).reshape(2, 3), rt.register(np.ones((2, 3)))
+    assert rt.submit(add, rt.register(x), y).result()
+    np.testing.assert_array_equal(rt.unregister(y), x + 1)
+
+
 def test_a_task_cannot_change_what_it_only_reads(rt):
     @codelet(modes=(R,))
     def cheat(x):
