@@ -124,7 +124,8 @@ def make_inputs(target: Target, shape: Shape, seed: int) -> list[Array]:
     if len(arrays) != len(kernel.modes) or not all(isinstance(a, np.ndarray) for a in arrays):
         found = ", ".join(type(each).__name__ for each in arrays)
         raise TypeError(f"inputs must give {len(kernel.modes)} NumPy array(s), not ({found})")
-    return arrays
+    # The codelet would otherwise convert them within the timed call.
+    return [each.copy(kernel.order) for each in arrays] if kernel.order else arrays
 
 
 def operand_specs(target: Target, shape: Shape) -> Sequence[OperandSpec]:
