@@ -131,3 +131,11 @@ def test_stacked_updates_on_equal_workers_give_the_same_factor(dtype, order):
         factor = linalg.cholesky(rt, a, tile=8)  # the last of 13 tiles is one row high
         assert sum(rt.statistics().kernels[kernels.for_dtype("gemm", dtype).name].values()) < 200
     np.testing.assert_allclose(factor, np.linalg.cholesky(a), atol=1e-10)
+
+
+def test_a_matrix_given_by_its_upper_triangle_is_refused_and_kept(rt):
+    whole = definite(complex, 6)
+    a = np.triu(whole)
+    with pytest.raises(InputError, match=r"none below: .* pass a.conj\(\).T"):
+        linalg.cholesky(rt, a, tile=4, overwrite=True)
+    assert_factor_of(linalg.cholesky(rt, a.conj().T, tile=4), whole)

@@ -55,6 +55,19 @@ def test_definite_systems(rt, solve, dtype):
     )
 
 
+def by_qr(rt, a, b):
+    return linalg.lstsq(rt, a, b, tile=8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("solve", [by_cholesky, by_qr, by_sparse("cholesky"), by_sparse("ldlt")])
+def test_the_solvers_own_arithmetic_does_not_trip_a_strict_error_state(rt, solve, dtype):
+    a, x = definite(dtype, ORDER), random(dtype, ORDER)
+    a = (a + a.conj().T) / 2
+    with np.errstate(all="raise"):
+        assert_accurate(solve(rt, a, a @ x), x)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("zero_diagonal", [0, 1])
 def test_indefinite_systems(rt, dtype, zero_diagonal):

@@ -6,6 +6,7 @@ import scipy.linalg
 
 from perfcal_runtime import InputError, linalg
 from support.matrices import DTYPES, LAYOUTS, assert_close, frozen, laid_out, op, random
+from support.programs import call
 
 FLAGS = [
     dict(zip(("side", "uplo", "trans", "diag"), each, strict=True))
@@ -66,6 +67,48 @@ def test_a_zero_on_the_diagonal_is_named_and_b_is_kept(anywhere):
         with pytest.raises(np.linalg.LinAlgError, match="zero at index 3"):
             linalg.solve_triangular(anywhere, a, b, tile=2, overwrite=overwrite)
         assert (b == 1).all()
+
+
+def solve_ones(rt, a, tiled, **options):
+    operands = [a, np.ones((len(a), 1))]
+    if tiled:
+        operands = [linalg.TiledMatrix.from_array(rt, each, tile=2) for each in operands]
+    return np.asarray(linalg.solve_triangular(rt, *operands, tile=2, **options))[:, 0]
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("place", [(0, 1), (0, 4), (2, 3)])
+def test_an_upper_triangular_matrix_needs_its_uplo(anywhere, tiled, place):
+    a = np.eye(5)
+    a[place] = 3
+    with pytest.raises(InputError, match='none below: give uplo="U"'):
+        solve_ones(anywhere, a, tiled)
+    assert_close(a @ solve_ones(anywhere, a, tiled, uplo="U"), np.ones(5))
+    assert_close(solve_ones(anywhere, a, tiled, uplo="L"), np.ones(5))
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("places", [[], [(4, 0)], [(0, 1), (4, 2)], [(0, 4), (3, 2)]])
+def test_any_other_matrix_is_taken_as_lower_triangular(rt, tiled, places):
+    a = np.eye(5)
+    for place in places:
+        a[place] = 3
+    assert_close(np.tril(a) @ solve_ones(rt, a, tiled), np.ones(5))
+
+
+def test_nan_above_a_diagonal_is_no_data(rt):
+    assert_close(solve_ones(rt, np.where(np.tri(5), np.eye(5), np.nan), False), np.ones(5))
+
+
+def test_the_triangles_are_judged_after_earlier_tasks_and_before_b_is_overwritten(rt):
+    def make_upper():
+        a[0, 1] = 1
+
+    a, b = 2 * np.eye(3), np.ones(3)
+    rt.submit(call, rt.register(a), args={"function": make_upper})
+    with pytest.raises(InputError, match="none below"):
+        linalg.solve_triangular(rt, a, b, tile=2, overwrite=True)
+    assert (b == 1).all()
 
 
 def test_bad_arguments_are_named(rt):

@@ -20,6 +20,7 @@ from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, Codelet, Implementation, R, Shape
 from perfcal_runtime.linalg.arguments import require_few_tasks, require_square, working_dtype
 from perfcal_runtime.linalg.dense.tile_tasks import gemm_tasks, trsm_tasks
+from perfcal_runtime.linalg.dense.triangles import require_lower_array
 from perfcal_runtime.linalg.elementwise import KEEP_TRIANGLE, ZERO
 from perfcal_runtime.linalg.graph import TaskGraph
 from perfcal_runtime.linalg.grid import LOWER, UPPER, Grid, tile_count
@@ -47,6 +48,8 @@ def cholesky(
     require_few_tasks(cholesky_tasks(matrix.shape[0], size), size)
     with Job(runtime, [matrix]) as job:
         factor = job.writable(matrix, "a", dtype, (size, size), LOWER, overwrite=overwrite)
+        if not isinstance(matrix, Grid):
+            require_lower_array(job, matrix, "the lower triangle is read, so pass a.conj().T")
         job.end_checks()
         _factorise(runtime, job.graph, factor)
         for i, j in factor.positions(UPPER):

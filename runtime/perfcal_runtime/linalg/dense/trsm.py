@@ -12,6 +12,7 @@ from perfcal_runtime.linalg.arguments import (
     working_dtype,
 )
 from perfcal_runtime.linalg.dense.tile_tasks import gemm_tasks, trsm_tasks
+from perfcal_runtime.linalg.dense.triangles import require_lower_array, require_lower_tiles
 from perfcal_runtime.linalg.elementwise import CHECK_DIAGONAL
 from perfcal_runtime.linalg.graph import TaskGraph
 from perfcal_runtime.linalg.grid import Grid, Triangle, tile_count
@@ -25,6 +26,8 @@ from perfcal_runtime.linalg.tiled import (
 )
 from perfcal_runtime.runtime import Runtime
 
+_NAME_THE_TRIANGLE = 'give uplo="U" to use the upper triangle, or uplo="L" for the diagonal alone'
+
 
 def solve_triangular(
     runtime: Runtime,
@@ -32,7 +35,7 @@ def solve_triangular(
     b: Matrix,
     *,
     side: str = "L",
-    uplo: str = "L",
+    uplo: str | None = None,
     trans: str = "N",
     diag: str = "N",
     tile: int | None = None,
@@ -41,7 +44,7 @@ def solve_triangular(
     """The x with `op(a) x = b` (side L) or `x op(a) = b` (side R). `b` may be a vector.
 
     uplo: whether the lower (L) or the upper (U) triangle of `a` is meant. The other is not read.
-        The default is the lower one, whereas that of `scipy.linalg.solve_triangular` is the upper.
+        Left out, it is the lower one, and a matrix with data only in the upper one is refused.
     trans: N, T for the transpose, or C for the conjugate transpose.
     diag: U takes the diagonal to be ones, and does not read it.
     overwrite: lets x take the place of `b`.
@@ -49,7 +52,8 @@ def solve_triangular(
     Raises `numpy.linalg.LinAlgError`, with the index, if the diagonal has a zero, and also where
     a solution that is waited for overflows.
     """
-    side, uplo = flag("side", side, "LR"), flag("uplo", uplo, "LU")
+    assumed = uplo is None
+    side, uplo = flag("side", side, "LR"), "L" if uplo is None else flag("uplo", uplo, "LU")
     trans, diag = flag("trans", trans, "NTC"), flag("diag", diag, "NU")
     matrix = as_operand(runtime, a, "a")
     given, vector = as_operand_or_vector(runtime, b, "b", row=side == "R")
@@ -63,6 +67,10 @@ def solve_triangular(
     with Job(runtime, [matrix, given]) as job:
         x = job.writable(given, "b", dtype, (size, size), overwrite=overwrite)
         triangle = job.readable(matrix, "a", dtype, (size, size), part)
+        if assumed and not isinstance(matrix, Grid):
+            require_lower_array(job, matrix, _NAME_THE_TRIANGLE)
+        elif assumed and isinstance(matrix, Grid) and x.tiles.size:
+            require_lower_tiles(job, matrix, x, _NAME_THE_TRIANGLE)
         for k in range(0 if part.unit or not others else len(triangle.tiles)):
             tiles = triangle.tiles[k, k], x.tiles[0, 0]
             job.graph.add(CHECK_DIAGONAL, *tiles, args={"offset": k * size})
