@@ -43,6 +43,7 @@ ARGUMENTS = {
     "trmv": "uplo trans diag n a lda x incx",
     "ger": "m n alpha x incx y incy a lda",
     "gerc": "m n alpha x incx y incy a lda",
+    "syr": "uplo n real_alpha x incx a lda",
     # BLAS 1
     "scal": "n alpha x incx",
     "rscal": "n real_alpha x incx",
@@ -113,6 +114,7 @@ _NAMES = {
 #: Families whose complex routines are the Hermitian or unitary ones.
 _COMPLEX_NAMES = {
     "symv": "hemv",
+    "syr": "her",
     "orgqr": "ungqr",
     "ormqr": "unmqr",
     "syev": "heev",

@@ -50,6 +50,7 @@ _FOR_APPLICATIONS: tuple[Callable[[Precision], Codelet], ...] = (
     blas3.her2k,
     blas12.ger,
     blas12.gerc,
+    blas12.syr,
     blas12.symv,
     blas12.trmv,
     blas12.swap,

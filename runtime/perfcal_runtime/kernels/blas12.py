@@ -389,6 +389,29 @@ def _outer_product(precision: Precision, family: str, transpose: str) -> Codelet
     )
 
 
+def syr(precision: Precision) -> Codelet:
+    """One triangle of a += alpha x x^H, for a real alpha."""
+
+    def check(before: Arrays, after: Arrays, uplo: str = "L", alpha: float = 1) -> float:
+        x, a = before
+        product = alpha * np.outer(wide(x), x.conj())
+        return update_error(hermitian(after[1], uplo), product, 1, hermitian(a, uplo))
+
+    return from_signature(
+        precision,
+        "syr",
+        {"x": R, "a": RW},
+        rule="x is a vector of n, and a is n x n",
+        flags=(UPLO,),
+        sizes=lambda x, *_, **__: x,
+        operands=lambda n, **_: precision.random((n,), (n, n)),
+        repeatable=True,
+        flops=lambda n, **_: precision.weight * (n + 1.0) * n,
+        terms=["n*n"],
+        check=check,
+    )
+
+
 def symv(precision: Precision) -> Codelet:
     """y = alpha a x + beta y, for a symmetric a, or a Hermitian one if it is complex."""
 
