@@ -62,6 +62,13 @@ class OperandSpec(NamedTuple):
     content: Literal["random", "dominant", "pivots", "workspace"] = "random"
 
 
+class RequiredArgs(NamedTuple):
+    """Arguments whose defaults serve calibration, and would surprise in a task."""
+
+    any_of: frozenset[str]
+    advice: str
+
+
 @dataclass(eq=False, kw_only=True, repr=False)
 class Codelet:
     """A kernel that can be both calibrated and submitted. `codelet` makes one, and explains it."""
@@ -98,6 +105,8 @@ class Codelet:
     range: Mapping[str, str | Sequence[int] | Sequence[str]] = field(default_factory=dict)
     #: The layout that its functions get, or None for any.
     order: Order | None = None
+    #: A task must give at least one of these.
+    required: RequiredArgs | None = None
 
     def __repr__(self) -> str:
         return f"<codelet {self.name}>"

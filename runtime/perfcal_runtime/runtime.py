@@ -6,6 +6,7 @@ import atexit
 import math
 import numbers
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import RW, Codelet, Mode
+from perfcal_runtime.codelets import RW, SCRATCH, Codelet, Mode
 from perfcal_runtime.core.arguments import snapshot
 from perfcal_runtime.core.handles import Handle
 from perfcal_runtime.core.interfaces import Policy
@@ -153,8 +154,7 @@ class Runtime:
     ) -> Task:
         """Add a call of a codelet, or of a built-in kernel such as `"dgemm"`, and give its future.
 
-        Unlike BLAS's usual call, `submit("dgemm", a, b, c)` transposes b: it adds `a @ b.T` to c.
-        For `a @ b`, give `args={"transb": "N"}`.
+        A gemm, trsm or trmm needs its flags, as in `args={"transa": "N", "transb": "N"}`.
 
         args: keyword arguments of the function. It gets read-only copies of the NumPy arrays among
             them, also inside lists, dicts and tuples, and other objects as they are.
@@ -171,6 +171,8 @@ class Runtime:
         args = NO_ARGS if args is None else snapshot(args, self._data.await_writers)
         if len(handles) != len(modes):
             raise InputError(f"{kernel.name} takes {len(modes)} handles, and got {len(handles)}")
+        if kernel.required is not None and kernel.required.any_of.isdisjoint(args):
+            raise InputError(f"{kernel.name} {kernel.required.advice}")
         if type(priority) not in (int, float) or priority != priority:
             priority = _plain_priority(priority)
         if callback is not None and not callable(callback):
@@ -188,6 +190,8 @@ class Runtime:
             else:
                 call = self._predictor.priced_call(kernel, seconds)
             task = Task(scheduler, name or kernel.name, handles, modes, call, args, priority)
+            if kernel.family and len(task.accesses) < len(handles):
+                _require_separate_outputs(kernel, handles)
             task.callback = callback
             task.context = copy_context()
             if on is not None or scheduler.platform.bounded:
@@ -254,8 +258,15 @@ class Runtime:
             self._abandon()
 
     def _left_open(self) -> None:
-        """The interpreter is exiting."""
-        lost = 0 if self._scheduler.stopped else self._scheduler.unfinished
+        """The interpreter is exiting, which ends the runtime as leaving a `with` block would."""
+        # A script that an exception has ended has `last_value`. So may a prompt, which has `ps1`.
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        running = self._scheduler.stopped is None
+        if running and self._executor.local and not crashed:
+            self.close()
+            return
+        # Dask needs thread pools, which Python has shut down by now.
+        lost = self._scheduler.unfinished if running else 0
         self._abandon()
         if lost:
             message = f"a runtime was never closed, so {lost} unfinished tasks are abandoned"
@@ -280,6 +291,18 @@ class SessionRuntime(Runtime):
 def session_of(runtime: Runtime) -> Session:
     """The session behind a runtime. It is not an attribute, since all of those are public."""
     return runtime._session  # noqa: SLF001
+
+
+def _require_separate_outputs(kernel: Codelet, handles: Sequence[Handle]) -> None:
+    """BLAS and LAPACK give wrong results where an output is another operand too."""
+    shared = [pair for pair in zip(handles, kernel.modes, strict=True) if pair[1] is not SCRATCH]
+    uses = [handle for handle, _ in shared]
+    for handle, mode in shared:
+        if mode.writes and uses.count(handle) > 1:
+            raise InputError(
+                f"{kernel.name} writes {handle}, which is also another of its operands: "
+                "give it a copy for one of them"
+            )
 
 
 def _plain_priority(priority: object) -> float:

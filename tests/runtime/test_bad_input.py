@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from perfcal_runtime import RW, InputError, Runtime, TaskError, codelet
+from perfcal_runtime import RW, InputError, Runtime, TaskError, codelet, kernels
 from perfcal_runtime.core.task import KEPT, Failure
 from perfcal_runtime.perfmodel import predictor
 from support.gpu_double import fake_gpus
@@ -59,9 +59,46 @@ def test_a_broken_hook_is_named(rt, hooks, message):
         rt.submit(broken, rt.register(shape=1))
 
 
+@pytest.mark.parametrize("seconds", [None, {"cpu": 1}])
+@pytest.mark.parametrize(
+    ("kernel", "args", "advice"),
+    [
+        ("dgemm", None, '"transb": "N"} for a @ b, or .* for a @ b.T'),
+        ("zgemm", {"alpha": 2, "beta": 0}, "needs its flags"),
+        ("strsm", {}, r'"side": "L", "uplo": "L", "transa": "N"} for inv\(a\) @ b'),
+        ("dtrmm", {"alpha": 2}, "for b @ a.T"),
+        ("dscal", None, '"alpha"'),
+        ("zdscal", None, '"alpha"'),
+        ("drot", None, "cosine and sine"),
+        ("dgecon", {"norm": "I"}, '"anorm"'),
+        ("dpocon", None, '"anorm"'),
+    ],
+)
+def test_a_kernel_with_surprising_defaults_needs_its_arguments(rt, kernel, args, advice, seconds):
+    handles = [rt.register(shape=(2, 2)) for _ in kernels.get(kernel).modes]
+    with pytest.raises(InputError, match=f"{kernel} .*{advice}"):
+        rt.submit(kernel, *handles, args=args, seconds=seconds)
+
+
+def test_a_built_in_kernel_does_not_write_one_of_its_inputs(rt):
+    a, b = rt.register(np.ones((2, 2))), rt.register(np.ones((2, 2)))
+    with pytest.raises(InputError, match=r"dgemm writes .* also another of its operands"):
+        rt.submit("dgemm", a, b, a, args={"transb": "N"})
+    assert (rt.unregister(a) == 1).all()
+
+
+def test_a_masked_array_is_refused_where_it_would_lose_its_mask(rt):
+    masked = np.ma.masked_less(np.arange(3.0), 1)
+    with fake_gpus(1), Runtime(workers={"cuda": 1}) as gpu, pytest.raises(InputError, match="mask"):
+        gpu.register(masked)
+    total = codelet(modes=(RW,), name="total")(lambda x: x.count())
+    assert rt.submit(total, rt.register(masked)).result() == 2
+
+
 def test_numpy_scalars_serve_as_flags_and_priorities(rt):
     a, c = rt.register(np.ones((2, 2))), rt.register(np.ones((2, 2)))
-    task = rt.submit("dgemm", a, a, c, args={"beta": np.array(2.0)}, priority=np.uint8(1))
+    args = {"transb": "N", "beta": np.array(2.0)}
+    task = rt.submit("dgemm", a, a, c, args=args, priority=np.uint8(1))
     assert -task.priority == -1
     assert rt.unregister(c).tolist() == [[4, 4], [4, 4]]
 

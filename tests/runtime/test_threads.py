@@ -1,5 +1,6 @@
 """Several threads, interrupts, and waits that cannot end."""
 
+import subprocess
 import sys
 import threading
 import time
@@ -187,12 +188,24 @@ def test_closing_can_be_finished_after_an_interrupt(rt, monkeypatch):
     assert not any(thread.is_alive() for thread in rt._executor._threads)
 
 
-def test_tasks_that_are_abandoned_at_exit_are_mentioned(rt):
-    handle = rt.register(shape=1)
-    rt.acquire(handle)
-    rt.submit(work, handle)
-    with pytest.warns(RuntimeWarning, match="never closed"):
-        rt._left_open()
+LEFT_OPEN = """
+import sys, numpy as np
+from perfcal_runtime import RW, Runtime, codelet
+
+rt = Runtime(workers={"cpu": 1})
+x = rt.register(np.memmap("x.bin", float, "w+", shape=2))
+rt.acquire(x)  # so that the task cannot start before the exit
+rt.submit(codelet(modes=(RW,), name="fill")(lambda x: x.fill(7)), x)
+eval(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("ending", "value"), [("0", 7), ("sys.exit(3)", 7), ("1 / 0", 0)])
+def test_the_exit_of_python_ends_a_runtime_as_a_with_block_would(ending, value):
+    command = [sys.executable, "-W", "ignore:no calibration", "-c", LEFT_OPEN, ending]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150, check=False)
+    assert ("tasks are abandoned" in done.stderr) == (value == 0)
+    assert (np.fromfile("x.bin") == value).all()
 
 
 def test_polling_makes_plan_hand_its_tasks_out(monkeypatch):

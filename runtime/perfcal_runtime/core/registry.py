@@ -95,6 +95,11 @@ class Registry:
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
             found = "an array of objects" if isinstance(array, np.ndarray) else type(array).__name__
             raise InputError(f"only a NumPy array of numbers can be registered, not {found}")
+        if self._scheduler.coherence is not None and isinstance(array, np.ma.MaskedArray):
+            raise InputError(
+                "a mask does not travel to a GPU or a node: register the array's data and its "
+                "mask separately"
+            )
         if array.flags.writeable and overlaps_itself(array):
             raise InputError("the array's elements overlap one another: register a copy")
         handle = Handle.of(array)

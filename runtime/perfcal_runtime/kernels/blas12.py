@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, Shape, W
+from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, RequiredArgs, Shape, W
 from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.kernels.define import (
@@ -30,6 +30,11 @@ from perfcal_runtime.kernels.define import (
 )
 
 Arrays = Sequence[Array]
+
+_FACTOR = RequiredArgs(frozenset({"alpha"}), 'needs its factor, as in args={"alpha": 2.0}')
+_ANGLE = RequiredArgs(
+    frozenset({"c", "s"}), 'needs its cosine and sine, as in args={"c": 0.6, "s": 0.8}'
+)
 
 
 def gemv(precision: Precision) -> Codelet:
@@ -134,7 +139,9 @@ def scal(precision: Precision) -> Codelet:
         return relative_error(after[0], alpha * wide(before[0]))
 
     flops = 6.0 if precision.is_complex else 1.0
-    return _elementwise(precision, name, run, (RW,), "n", check=check, flops=lambda n: flops * n)
+    return _elementwise(
+        precision, name, run, (RW,), "n", check=check, flops=lambda n: flops * n, required=_FACTOR
+    )
 
 
 def copy(precision: Precision) -> Codelet:
@@ -257,6 +264,7 @@ def rot(precision: Precision) -> Codelet:
         sizes=lambda x, *_: x,
         operands=lambda n: precision.random((n,), (n,)),
         scalars={"c": cosine, "s": sine},
+        required=_ANGLE,
         repeatable=True,
         flops=lambda n: (12.0 if precision.is_complex else 6.0) * n,
         terms=["n"],
@@ -278,6 +286,7 @@ def rscal(precision: Precision) -> Codelet:
         sizes=lambda x, *_: x,
         operands=lambda n: precision.random((n,)),
         scalars={"alpha": -1},  # libraries skip a scaling by 1
+        required=_FACTOR,
         repeatable=True,
         flops=lambda n: 2.0 * n,
         terms=["n"],

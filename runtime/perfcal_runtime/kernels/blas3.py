@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, Shape
+from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, RequiredArgs, Shape
 from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.kernels.define import (
@@ -30,6 +30,21 @@ from perfcal_runtime.kernels.define import (
 
 _SIDE = Flag("side", "RL")
 Arrays = Sequence[Array]
+
+_GEMM_FLAGS = RequiredArgs(
+    frozenset({"transa", "transb"}),
+    'needs its flags: give args={"transa": "N", "transb": "N"} for a @ b, '
+    'or args={"transa": "N", "transb": "T"} for a @ b.T',
+)
+
+
+def _triangular_flags(factor: str) -> RequiredArgs:
+    return RequiredArgs(
+        frozenset({"side", "uplo", "transa", "diag"}),
+        f'needs its flags: give args={{"side": "L", "uplo": "L", "transa": "N"}} for {factor} @ b, '
+        f'or args={{"side": "R", "uplo": "L", "transa": "T"}} for b @ {factor}.T, '
+        'with "uplo": "U" if a is upper triangular',
+    )
 
 
 def gemm(precision: Precision) -> Codelet:
@@ -85,6 +100,7 @@ def gemm(precision: Precision) -> Codelet:
         (R, R, RW),
         dims="m n k",
         flags=(op_a, op_b),
+        required=_GEMM_FLAGS,
         beta=True,
         mirror=mirror,
         sizes=sizes,
@@ -114,7 +130,7 @@ def trsm(precision: Precision) -> Codelet:
     def check(before: Arrays, after: Arrays, alpha: complex = 1, **flags: str) -> float:
         return relative_error(_times(before[0], after[1], **flags), alpha * wide(before[1]))
 
-    return _triangular(precision, "trsm", check)
+    return _triangular(precision, "trsm", check, _triangular_flags("inv(a)"))
 
 
 def trmm(precision: Precision) -> Codelet:
@@ -123,7 +139,7 @@ def trmm(precision: Precision) -> Codelet:
     def check(before: Arrays, after: Arrays, alpha: complex = 1, **flags: str) -> float:
         return relative_error(after[1], alpha * _times(before[0], before[1], **flags))
 
-    return _triangular(precision, "trmm", check)
+    return _triangular(precision, "trmm", check, _triangular_flags("a"))
 
 
 def _times(
@@ -133,7 +149,7 @@ def _times(
     return factor @ b if _SIDE[side] == b"L" else b @ factor
 
 
-def _triangular(precision: Precision, family: str, check: Any) -> Codelet:
+def _triangular(precision: Precision, family: str, check: Any, required: RequiredArgs) -> Codelet:
     name, dtype = precision.letter + family, precision.dtype
     op_a = precision.transposes("transa", "T")
 
@@ -181,6 +197,7 @@ def _triangular(precision: Precision, family: str, check: Any) -> Codelet:
         (R, RW),
         dims="m n",
         flags=(_SIDE, UPLO, op_a, DIAG),
+        required=required,
         mirror=mirror,
         sizes=sizes,
         operands=operands,

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from perfcal_runtime.codelets import RW, SCRATCH, Codelet, Mode, OperandSpec, R, Shape, W
+from perfcal_runtime.codelets import (
+    RW,
+    SCRATCH,
+    Codelet,
+    Mode,
+    OperandSpec,
+    R,
+    RequiredArgs,
+    Shape,
+    W,
+)
 from perfcal_runtime.devices.base import Array, BlasBackend
 from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.kernels.define import (
@@ -41,6 +51,9 @@ from perfcal_runtime.kernels.define import (
 
 _SYTRF_BLOCK = 64  # LAPACK's default
 Arrays = Sequence[Array]
+_ANORM = RequiredArgs(
+    frozenset({"anorm"}), 'needs the norm of the matrix that was factorised, as args={"anorm": ...}'
+)
 _NORM = Flag("norm", "OI")  # the one-norm and the infinity norm
 _SINGULAR = "the matrix is singular: the pivot at index {index} is exactly zero"
 
@@ -496,7 +509,9 @@ def gecon(precision: Precision) -> Codelet:
     def exact(a: Array, norm: str = "O", anorm: float = 1) -> float:
         return 1 / (anorm * _norm(np.linalg.inv(triangle(a, "L", "U") @ triangle(a, "U")), norm))
 
-    return _condition(precision, "gecon", factors, exact, flags=(_NORM,), scalars={"anorm": 1})
+    return _condition(
+        precision, "gecon", factors, exact, flags=(_NORM,), scalars={"anorm": 1}, required=_ANORM
+    )
 
 
 def pocon(precision: Precision) -> Codelet:
@@ -509,7 +524,9 @@ def pocon(precision: Precision) -> Codelet:
     def exact(a: Array, uplo: str = "L", anorm: float = 1) -> float:
         return 1 / (anorm * _norm(np.linalg.inv(_cholesky_product(a, uplo)), "O"))
 
-    return _condition(precision, "pocon", factors, exact, flags=(UPLO,), scalars={"anorm": 1})
+    return _condition(
+        precision, "pocon", factors, exact, flags=(UPLO,), scalars={"anorm": 1}, required=_ANORM
+    )
 
 
 def trcon(precision: Precision) -> Codelet:
