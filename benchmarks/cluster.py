@@ -163,8 +163,8 @@ def client_costs(quick: bool) -> None:
     tasks, tiles, rounds = (100, 4, 3) if quick else (400, 12, 5)
     with connect("local:2") as own:
         address = own.run_on_scheduler(lambda dask_scheduler: dask_scheduler.address)
-        with connect(address) as dialled:
-            clients = {"in process": own, "over TCP": dialled}
+        with Client(address, security=own.security, set_as_default=False) as dialled:
+            clients = {"in process": own, "over TLS": dialled}
             for title, measure, count in (
                 ("an empty task", per_task, tasks),
                 ("an 8 MiB tile, to a node and back", per_tile, tiles),

@@ -4,8 +4,8 @@ from support.clusters import two_nodes
 
 
 @pytest.fixture(scope="module")
-def _shared(tmp_path_factory):
-    with two_nodes(tmp_path_factory.mktemp("workers")) as nodes:
+def _shared():
+    with two_nodes() as nodes:
         yield nodes
 
 

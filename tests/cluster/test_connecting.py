@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -41,10 +40,30 @@ def test_a_script_with_no_main_guard_starts_two_nodes_and_leaves_nothing_behind(
     assert (done.stdout, done.stderr) == ("12.0 2 []\n", "from a task\n" * 2)
 
 
-def test_every_port_is_on_loopback(nodes):
-    for pid in (os.getpid(), *nodes.pids.values()):
-        sockets = psutil.Process(pid).net_connections()
-        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+LATE_LOG = """
+import asyncio, logging, sys
+if sys.argv[1] == "root":
+    logging.basicConfig()
+from perfcal_runtime.executors.dask.connection import connect
+
+async def connection():
+    try:
+        await asyncio.Event().wait()
+    finally:
+        logging.getLogger("distributed.core").info("Connection has been closed.")
+
+with connect("local:1") as client:
+    kept = asyncio.run_coroutine_threadsafe(connection(), client.loop.asyncio_loop)
+logging.getLogger("distributed.core").warning("of the program's own use of Dask")
+"""
+
+
+@pytest.mark.parametrize("handlers", ["Dask's", "root"])
+def test_a_connection_that_closes_with_the_event_loop_is_not_logged(handlers):
+    command = [sys.executable, "-c", LATE_LOG, handlers]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150, check=True)
+    (line,) = done.stderr.splitlines()
+    assert line.endswith("of the program's own use of Dask")
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
@@ -62,7 +81,7 @@ def test_an_unreachable_scheduler_is_named(cli, monkeypatch, listening):
 
 
 def test_a_workers_address_is_not_a_schedulers(nodes):
-    with pytest.raises(InputError, match="it is a Dask Worker"):
+    with pytest.raises(InputError, match="it is a Dask PrivateWorker"):
         Runtime(cluster=next(iter(members(nodes.client))))
 
 

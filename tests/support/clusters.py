@@ -4,6 +4,9 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from pathlib import Path
+
+import dask
 
 from perfcal_runtime.executors.dask.local_cluster import loopback_cluster, start_worker
 from perfcal_runtime.executors.dask.members import members
@@ -19,11 +22,11 @@ def wait_until(condition, seconds=60):
 
 
 class TwoNodes:
-    def __init__(self, client, folder):
+    def __init__(self, client):
         self.client = client
         self.address = client.scheduler.address
         self.replacements = []
-        self._folder = folder
+        self.folder = Path(client.security.tls_ca_file).parent
         self.pids = self._pids()
 
     def _pids(self):
@@ -41,7 +44,7 @@ class TwoNodes:
         wait_until(lambda: len(members(self.client)) == len(self.pids))
         for node, name in enumerate(NAMES):
             if node not in self.pids:
-                self.replacements.append(start_worker(self.address, name, 1, self._folder))
+                self.replacements.append(start_worker(self.address, name, 1, self.folder))
         wait_until(lambda: len(members(self.client)) == len(NAMES))
         self.pids = self._pids()
 
@@ -49,10 +52,16 @@ class TwoNodes:
         return sum(self.client.run(lambda dask_worker: dask_worker.state.nbytes).values())
 
 
+def tls_settings(client):
+    """Dask's configuration, with which the cluster's owner can dial its address."""
+    names = ("ca-file", "client.cert", "client.key")
+    return {f"distributed.comm.tls.{name}": client.security.tls_ca_file for name in names}
+
+
 @contextmanager
-def two_nodes(folder):
-    with loopback_cluster("2", threads=1) as client:
-        nodes = TwoNodes(client, str(folder))
+def two_nodes():
+    with loopback_cluster("2", threads=1) as client, dask.config.set(tls_settings(client)):
+        nodes = TwoNodes(client)
         try:
             yield nodes
         finally:

@@ -109,9 +109,9 @@ def test_a_factor_larger_than_the_gpus():
     assert gpus.allocated() == 0
 
 
-def test_on_dask_workers(tmp_path):
+def test_on_dask_workers():
     a = laplacian(10, 10, 10)
-    with two_nodes(tmp_path) as nodes, Runtime(cluster=nodes.client) as runtime:
+    with two_nodes() as nodes, Runtime(cluster=nodes.client) as runtime:
         check(runtime, a, tile=60)
         a[5, 5] = -1
         with pytest.raises(LinAlgError, match="not positive definite at index 5:"):

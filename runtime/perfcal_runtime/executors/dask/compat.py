@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from distributed import Client, LocalCluster, Scheduler, SchedulerPlugin, Worker, stealing
+from distributed import Client, Scheduler, SchedulerPlugin, SpecCluster, Worker, stealing
 from distributed.active_memory_manager import (
     ActiveMemoryManagerPolicy,
     ReduceReplicas,
@@ -148,7 +148,22 @@ def _drop_topic(scheduler: Scheduler, topic: str) -> None:
     scheduler._broker._topics.pop(topic, None)  # noqa: SLF001
 
 
-def listen_in_process(cluster: LocalCluster) -> str:
+class _WithoutHttp:
+    """Dask's HTTP server has no switch and no authentication, and shows logs, tasks and stacks."""
+
+    def start_http_server(self, *args: object, **options: object) -> None:
+        pass
+
+
+class PrivateScheduler(_WithoutHttp, Scheduler):
+    """A scheduler that listens at its own address only."""
+
+
+class PrivateWorker(_WithoutHttp, Worker):
+    """A worker that listens at its own address only."""
+
+
+def listen_in_process(cluster: SpecCluster) -> str:
     """Give the cluster's scheduler a second address, which only this process can reach."""
     assert cluster.scheduler is not None
     cluster.sync(cluster.scheduler.listen, "inproc://", allow_offload=False)

@@ -28,8 +28,7 @@ _FORMS = "give an address such as tcp://HOST:8786, a scheduler file, or local:N"
 @contextmanager
 def connect(cluster: Cluster) -> Iterator[Client]:
     """A client of the cluster. What this starts it also ends, and the rest is left as it is."""
-    if util.find_spec("distributed") is None:
-        raise InputError("cluster: Dask is not installed; run: pip install 'dask[distributed]'")
+    _require_package("distributed")
     from distributed import Client
 
     if isinstance(cluster, Client):
@@ -42,6 +41,7 @@ def connect(cluster: Cluster) -> Iterator[Client]:
     text = os.fspath(cluster).strip()
     with ExitStack() as stack:
         if local := re.fullmatch(r"local(?:\s*:\s*(.*))?", text, re.IGNORECASE):
+            _require_package("cryptography")
             from perfcal_runtime.executors.dask.local_cluster import loopback_cluster
 
             client = stack.enter_context(loopback_cluster(local[1] or "", in_process=True))
@@ -54,6 +54,14 @@ def connect(cluster: Cluster) -> Iterator[Client]:
             client = _dial(scheduler_address(text))
             stack.callback(_hang_up, client)
         yield client
+
+
+def _require_package(name: str) -> None:
+    if util.find_spec(name) is None:
+        raise InputError(
+            f"cluster: {name} is not installed; install perfcal with its cluster extra, "
+            "as in: pip install '.[cluster]'"
+        )
 
 
 def dask_timeout(name: str) -> float:
