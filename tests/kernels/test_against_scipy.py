@@ -147,3 +147,13 @@ def test_tpqrt_leaves_the_reflectors_below_both_triangles_alone(bench, rng):
         found = bench.run(kernel, [*operands, np.zeros(10, dtype)], l=5)  # l is lowered to 3
         assert_same(found[0], only(r, masks[0]))
         assert_same(found[1], only(v, masks[1]))
+
+
+def test_syr_updates_one_triangle(rng):
+    for name, uplo in itertools.product(["ssyr", "dsyr", "cher", "zher"], "LU"):
+        dtype = kernels.PRECISIONS[name[0]]
+        x, a = uniform(rng, dtype, 10)[::2], positive_definite(rng, dtype, 5)
+        expected = get_blas_funcs(name[1:], dtype=dtype)(-1.5, x, lower=uplo == "L", a=a)
+        a = only(a, half(5, uplo))
+        kernels.get(name)(x, a, uplo=uplo, alpha=-1.5)
+        assert_same(a, only(expected, half(5, uplo)))

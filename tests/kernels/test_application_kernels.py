@@ -1,6 +1,8 @@
 """What the kernels that are built from a signature add to the checks of every kernel."""
 
 import itertools
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ import perfcal
 from perfcal_runtime import kernels
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import parse_monomial
+from support.blas_libraries import debian_blas
 from support.kernel_bench import bench_on
 
 
@@ -107,3 +110,23 @@ def test_a_table_may_still_give_such_a_name_dimensions_of_its_own():
     table = pd.DataFrame({"kernel": "dgeqrf", "device": "cpu", "n": sizes, "time_ns": sizes**3})
     (entry,) = perfcal.fit_tables(table).model.file.entries
     assert (entry.kernel, entry.dims) == ("dgeqrf", ("n",))
+
+
+RANK_ONE_UPDATES = """
+void dsyr_(char *, int *, double *, double *, int *, double *, int *);
+int main(void) {
+    static double a[64 * 64], x[64] = {1};
+    double alpha = -1;
+    int one = 1, ld = 64;
+    for (int n = 63; n > 0; n--) dsyr_("L", &n, &alpha, x, &one, a, &ld);
+}
+"""
+
+
+def test_recorded_calls_of_dsyr_are_calibrated(cli):
+    library = Path(debian_blas("ref"))
+    command = ["cc", "-x", "c", "-", "-x", "none", library, f"-Wl,-rpath,{library.parent}"]
+    subprocess.run(command, input=RANK_ONE_UPDATES, text=True, check=True)
+    assert cli("record", "--", "./a.out").status == 0
+    model = perfcal.calibrate(shapes="calls.csv", budget=2, out="out", report=False, quiet=True)
+    assert {(each.kernel, each.variant["uplo"]) for each in model.file.entries} == {("dsyr", "L")}
