@@ -6,6 +6,7 @@ Process 1 has one for each link. Times are microseconds since the runtime starte
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
 
 class Trace:
     def __init__(self, path: Path) -> None:
+        if not os.path.isdir(path.parent):  # noqa: PTH112 (never raises)
+            raise InputError(f"cannot write the trace to {path}: name a file in an existing folder")
         require_replaceable(path, _TRACE)
         self._path = path.absolute()
         self._events: list[Event] = []
