@@ -16,6 +16,7 @@ from perfcal_runtime.core.handles import Transfer
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
 from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.errors import InputError
 from perfcal_runtime.policies import policy_name
 from perfcal_runtime.publishing import FileKind, require_replaceable, write_files
 
