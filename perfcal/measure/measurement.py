@@ -233,7 +233,8 @@ class _Dispatcher:
 
     def run(self, *, afresh: bool) -> None:
         hang_seconds = max(HANG_SECONDS, _HANG_PART * self.seconds)
-        with open_workers(self.plan, list(self._specs.values()), hang_seconds, afresh) as workers:
+        specs = list(self._specs.values())
+        with open_workers(self.plan, specs, self.seconds, hang_seconds, afresh) as workers:
             self._workers = workers
             self._refill_idle()
             while any(self._pending.values()):

@@ -5,8 +5,8 @@ that are only read come from one pool, and those that are written from the other
 feed back into inputs. A matrix that must be well conditioned gets ones on its diagonal meanwhile.
 
     warm   each call's operands lie packed at the start of the pools
-    cold   operands are cut in turn from pools that are larger than the last-level cache; on a
-           CPU they are tiles of a large matrix, as in a tiled run
+    cold   each call has operands of its own, which are in no cache (see `caches`); on a CPU they
+           are tiles of a large matrix, as in a tiled run
 
 For an application, matrices have its leading dimension in both modes, and vectors its increment.
 
@@ -19,17 +19,17 @@ from __future__ import annotations
 import math
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from perfcal.measure.caches import LEAST_CACHE_BYTES, cache_share, line_flusher
 from perfcal.measure.command import ReportedSeconds
 from perfcal.measure.records import Target
 from perfcal_runtime.codelets import OperandSpec, Shape, call_args
 from perfcal_runtime.devices import Array
-from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.devices.signatures import DType
 from perfcal_runtime.models.schema import Key
 
@@ -43,9 +43,8 @@ _BAND = 32
 _ALIGNMENT = 128  # elements
 #: An application's stride is typical of all its sizes, and would spread the largest too far.
 _WIDEST_SPAN = 2**24  # elements
-#: Each cold pool is this many times the cache that it must not fit in.
-_CACHE_MULTIPLE = 4
-_LEAST_CACHE_BYTES = 2**22
+#: Each cold pool, and the buffer that is swept, is this many times the cache.
+_POOL_MULTIPLE, _SWEEP_MULTIPLE = 4, 2
 #: Random numbers that are drawn. The pools are copies of them, from shifting offsets.
 _DRAWN, _PLAY = 2**18, 2**14
 #: Limits on the users' inputs that are kept, and on the copies of them that are staged at once.
@@ -79,19 +78,7 @@ class HostMemory:
         target[...] = source
 
     def cache_bytes(self) -> int:
-        """This worker's part of the last-level cache, which the other workers fill too."""
-        sizes: dict[str, int] = {}  # of each instance, by the CPUs that share it
-        caches = list((topology.SYSFS / "system/cpu").glob("cpu[0-9]*/cache/index*/size"))
-        last = max((path.parent.name for path in caches), default="")
-        for path in (path for path in caches if path.parent.name == last):
-            sizes[path.with_name("shared_cpu_list").read_text()] = _bytes_in(path.read_text())
-        sizes = sizes or {"unknown": 2**25}
-        share = min(sum(sizes.values()) // self._workers, max(sizes.values()))
-        return max(share, _LEAST_CACHE_BYTES)
-
-
-def _bytes_in(size: str) -> int:
-    return int(size.strip("K\n") or 0) * 1024
+        return cache_share(self._workers)
 
 
 class StagedCall(NamedTuple):
@@ -99,6 +86,7 @@ class StagedCall(NamedTuple):
 
     run: Callable[[], object]
     renew: Callable[[], None] | None = None  # prepares for another run, where that takes anything
+    operands: Sequence[Array] = ()  # without the workspaces, which stay in the caches
 
 
 def clone(memory: Allocator, array: Array) -> Array:
@@ -254,12 +242,35 @@ def _elements(spec: OperandSpec, ld: int) -> int:
     return int(count) + 2 * _ALIGNMENT
 
 
-class OperandSource:
-    """Stages calls in one worker's memory. `release` ends a set of them."""
+def _cold_pool_count(targets: Iterable[Target]) -> int:
+    """Each precision has one pool that is read and one that is written."""
+    cold = (each for each in targets if each.cache == "cold" and uses_pools(each))
+    return 2 * len({each.kernel.precision for each in cold})
 
-    def __init__(self, memory: Allocator, seed: int) -> None:
+
+class OperandSource:
+    """Stages calls in one worker's memory. `release` ends a set of them.
+
+    The cold pools of `targets` take `allowance` bytes at most, unless one call needs more.
+    `is_cold` is False if that is too little to keep their operands out of the cache.
+    """
+
+    def __init__(
+        self,
+        memory: Allocator,
+        seed: int,
+        targets: Iterable[Target] = (),
+        allowance: float = math.inf,
+    ) -> None:
         self.memory, self._seed = memory, seed
-        self._cache_bytes = memory.cache_bytes()
+        self._flush_lines = line_flusher() if isinstance(memory, HostMemory) else None
+        cache = memory.cache_bytes()
+        affordable = allowance / (_POOL_MULTIPLE * _cold_pool_count(targets) + _SWEEP_MULTIPLE)
+        #: The cache that the pools are sized for.
+        self._cache_bytes = int(
+            min(cache, affordable, LEAST_CACHE_BYTES if self._flush_lines else math.inf)
+        )
+        self.is_cold = bool(self._flush_lines) or _SWEEP_MULTIPLE * self._cache_bytes >= cache
         self._pools: dict[_PoolKey, _OperandPool] = {}
         self._noises: dict[DType, _Noise] = {}
         self._constants: dict[tuple[DType, int], Array] = {}
@@ -267,7 +278,7 @@ class OperandSource:
         self._kept_bytes = self._staged_bytes = 0
         self._to_refill: list[tuple[_Noise, Array]] = []
         self._touched = False  # whether staging has brought cold operands into the cache
-        self._flush_buffers: list[Array] = []
+        self._sweep_buffers: list[Array] = []
 
     def stage(
         self, target: Target, shape: Shape, count: int, *, must_fit: bool
@@ -282,19 +293,25 @@ class OperandSource:
             return self._from_pools(target, operand_specs(target, shape), args, count, must_fit)
         return self._from_inputs(target, shape, args, count, must_fit)
 
-    def flush_if_touched(self) -> None:
-        """Flush the cache, if operands that are to be cold were written while they were staged."""
-        if not self._touched:
-            return
+    def flush(self, calls: Iterable[StagedCall], *, have_run: bool = False) -> None:
+        """Remove the operands of these cold calls from the caches."""
+        if self._flush_lines is not None:
+            for call in calls:
+                for operand in call.operands:
+                    self._flush_lines(operand)
+        elif self._touched or have_run:
+            self._sweep()
         self._touched = False
-        if not self._flush_buffers:
+
+    def _sweep(self) -> None:
+        if not self._sweep_buffers:
             on_host = isinstance(self.memory, HostMemory)
-            ones = np.ones(2 * self._cache_bytes // 8)
-            self._flush_buffers = [ones] if on_host else [clone(self.memory, ones) for _ in "ab"]
-        if len(self._flush_buffers) == 1:
-            self._flush_buffers[0][::8].sum()  # one word of each cache line
+            ones = np.ones(_SWEEP_MULTIPLE * self._cache_bytes // 8)
+            self._sweep_buffers = [ones] if on_host else [clone(self.memory, ones) for _ in "ab"]
+        if len(self._sweep_buffers) == 1:
+            self._sweep_buffers[0][::8].sum()  # one word of each cache line
         else:
-            self.memory.copy(*self._flush_buffers)
+            self.memory.copy(*self._sweep_buffers)
 
     def release(self) -> None:
         """Put random numbers back wherever the staged calls have left others."""
@@ -321,10 +338,10 @@ class OperandSource:
         calls: list[StagedCall] = []
         while len(calls) < count:
             if not self._make_room(needs, is_cold, may_rewind=must_fit and not calls):
-                return calls if must_fit else []
+                break
             calls.append(self._pooled_call(target, specs, args, lds))
         self._touched |= is_cold and any(spec.content == "dominant" for spec in specs)
-        return calls
+        return calls if must_fit or len(calls) == count else []
 
     def _make_room(self, needs: dict[_PoolKey, int], is_cold: bool, *, may_rewind: bool) -> bool:
         """Whether each pool has so many elements left, once it is enlarged or rewound."""
@@ -335,7 +352,7 @@ class OperandSource:
             if not may_rewind:
                 return False
             if pool is None or pool.size < need:
-                least = _CACHE_MULTIPLE * self._cache_bytes // dtype.itemsize if is_cold else 0
+                least = _POOL_MULTIPLE * self._cache_bytes // dtype.itemsize if is_cold else 0
                 size = max(need, least, min(2 * pool.size, 2 * need) if pool else 2**16)
                 pool = self._pools.pop(key, None)  # freed first, since both may not fit
                 del pool
@@ -347,7 +364,7 @@ class OperandSource:
     def _pooled_call(
         self, target: Target, specs: Sequence[OperandSpec], args: dict[str, Any], lds: Sequence[int]
     ) -> StagedCall:
-        operands, changed = [], []
+        operands, pooled, changed = [], [], []
         compounds = any(spec.content == "dominant" for spec in specs)
         is_repeated = target.cache == "warm" or target.cold_shares is not None
         for spec, mode, ld in zip(specs, target.kernel.modes, lds, strict=True):
@@ -357,6 +374,7 @@ class OperandSource:
             pool = self._pools[spec.dtype, mode.writes, target.cache]
             view = pool.cut(spec, ld)
             operands.append(view.array)
+            pooled.append(view.array)
             if view.diagonal is not None:
                 self._set_diagonal(view)
                 self._to_refill.append((pool.noise, view.diagonal))
@@ -377,7 +395,8 @@ class OperandSource:
                 noise.fill(view.array)
                 self._set_diagonal(view)
 
-        return StagedCall(partial(target.function, *operands, **args), renew if changed else None)
+        run = partial(target.function, *operands, **args)
+        return StagedCall(run, renew if changed else None, pooled)
 
     def _set_diagonal(self, view: _View) -> None:
         if view.diagonal is not None:
@@ -432,7 +451,7 @@ class OperandSource:
                 if mode.reads and mode.writes:
                     self.memory.copy(operand, array)
 
-        return StagedCall(partial(target.function, *operands, **args), renew)
+        return StagedCall(partial(target.function, *operands, **args), renew, operands)
 
 
 def _total_bytes(arrays: Sequence[Array]) -> int:

@@ -28,6 +28,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import TypeVar
 
 from perfcal.machine_speed import reference_loops
+from perfcal.measure.caches import line_flusher, pool_allowance
 from perfcal.measure.records import (
     IN_REFERENCE,
     Death,
@@ -339,17 +340,24 @@ class WorkerProcesses:
 
 @contextmanager
 def open_workers(
-    plan: Plan, specs: Sequence[WorkerSpec], hang_seconds: float, afresh: bool
+    plan: Plan, specs: Sequence[WorkerSpec], seconds: float, hang_seconds: float, afresh: bool
 ) -> Iterator[WorkerProcesses]:
-    """The workers, which start at their first request. `afresh` makes them new interpreters."""
-    native_loop()  # both are built once, for all the forked workers
+    """The workers of a measurement of `seconds`, which start at their first request.
+
+    `afresh` makes them new interpreters.
+    """
+    native_loop()  # these are built once, for all the forked workers
     reference_loops()
+    line_flusher()
+    # A group that waits for its turn keeps its pools, and fills them in its own part of the time.
+    on_cpu = sum(not spec.is_accelerator for spec in specs)
+    pool_bytes = pool_allowance(on_cpu, seconds / (len(plan.groups) or 1))
     setups = {}
     for spec in specs:
         targets = plan.targets_of(spec)
         group = plan.group(next(iter(targets.values())).group)
         cpu_workers = sum(each in specs and not each.is_accelerator for each in group)
-        setups[spec.name] = WorkerSetup(spec, targets, plan.seed, cpu_workers)
+        setups[spec.name] = WorkerSetup(spec, targets, plan.seed, cpu_workers, pool_bytes)
     workers = WorkerProcesses(setups, hang_seconds, afresh)
     try:
         yield workers

@@ -195,6 +195,7 @@ class WorkerFacts(NamedTuple):
     dispatch_seconds: float  # Python's part of a call
     launch_seconds: float  # from the call until the host sees it end
     memory_bytes: int | None  # of an accelerator
+    is_cold: bool = True  # whether it can keep cold operands out of the caches
 
 
 class Fault(NamedTuple):

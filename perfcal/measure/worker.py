@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_limits
 
 from perfcal.address_space import require_buffers
 from perfcal.machine_speed import reference_loops
+from perfcal.measure.caches import MEMORY_PART
 from perfcal.measure.checking import check_results
 from perfcal.measure.design import small_shape
 from perfcal.measure.operands import (
@@ -87,6 +88,7 @@ class WorkerSetup(NamedTuple):
     targets: Mapping[int, Target]  # those of its device class, by their position in the plan
     seed: int
     cpu_workers: int  # that run at once, and share the last-level caches
+    pool_bytes: int  # that a CPU worker's cold pools may take
 
 
 class Progress:
@@ -125,9 +127,15 @@ def serve(
         threads = stack.enter_context(blas_threads(Machine(workers=(spec,))))[spec.device]
         memory = stack.enter_context(closing(open_memory(spec))) if spec.is_accelerator else None
         timer = Timer(spec, stack.enter_context(open_backend(spec)))
-        operands = OperandSource(memory or HostMemory(setup.cpu_workers), setup.seed)
+        capacity = memory.capacity() if memory else None
+        operands = OperandSource(
+            memory or HostMemory(setup.cpu_workers),
+            setup.seed,
+            setup.targets.values(),
+            setup.pool_bytes if capacity is None else MEMORY_PART * capacity,
+        )
         worker = MeasuringWorker(setup, timer, operands, progress)
-        facts = WorkerFacts(threads, 0.0, 0.0, memory.capacity() if memory else None)
+        facts = WorkerFacts(threads, 0.0, 0.0, capacity, operands.is_cold)
         with suppress(EOFError, ConnectionError):
             while True:
                 try:
@@ -268,7 +276,8 @@ class MeasuringWorker:
         while position < len(request.shapes) and time.perf_counter() < request.deadline:
             began = time.perf_counter()
             staged, position = self._stage(target, request, position, reply)
-            self._operands.flush_if_touched()
+            if target.cache == "cold":
+                self._operands.flush(call for _, calls in staged for call in calls)
             if self._loops and time.perf_counter() > self._due + _IDLE_SECONDS:
                 self._loops.wake(self._quickest)
             staging = (time.perf_counter() - began) / max(len(staged), 1)
@@ -322,7 +331,7 @@ class MeasuringWorker:
         shape, expected = request.shapes[position], request.expected[position]
         uncounted, counted = self._call_counts(target, expected, request.span)
         began = time.perf_counter()
-        before, runs = self._read_reference(), self._runs(calls, position)
+        before, runs = self._read_reference(), self._runs(target, calls, position)
         gpu_timer, warm = None, 0.0
         try:
             if gpu := self._timer.blocking:
@@ -358,12 +367,16 @@ class MeasuringWorker:
             timed = self._timer.time_kernel(target, call.run, expected, may_loop=not call.renew)
         return max(timed.seconds - timed.preempted, 0.0)
 
-    def _runs(self, calls: list[StagedCall], position: int) -> Iterator[Callable[[], object]]:
+    def _runs(
+        self, target: Target, calls: list[StagedCall], position: int
+    ) -> Iterator[Callable[[], object]]:
         """The calls in turn and without end, each with its operands ready."""
         for index, call in enumerate(itertools.cycle(calls)):
             self._progress.begin(position)
             if index >= len(calls) and call.renew is not None:
                 call.renew()
+            if index >= len(calls) and target.cache == "cold":  # there was no room for more calls
+                self._operands.flush([call], have_run=True)
             yield call.run
 
     def _read_reference(self) -> float:

@@ -10,7 +10,6 @@ import pytest
 from perfcal.measure import operands, timer, worker
 from perfcal.measure.design import nearest_valid, small_shape, square
 from perfcal.measure.operands import (
-    HostMemory,
     OperandSource,
     make_inputs,
     operand_specs,
@@ -18,7 +17,6 @@ from perfcal.measure.operands import (
 from perfcal.measure.records import CheckRequest, StartRequest, TimingRequest, WorkerFacts
 from perfcal_runtime import RW, R, codelet, kernels
 from perfcal_runtime.devices import open_backend
-from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.devices.signatures import ARGUMENTS
 from support.fake_workers import make_plan
 from support.memories import SmallCache
@@ -30,7 +28,7 @@ def answers():
 
     def answer(plan, requests):
         spec = plan.machine.workers[0]
-        setup = worker.WorkerSetup(spec, dict(enumerate(plan.targets)), 0, 1)
+        setup = worker.WorkerSetup(spec, dict(enumerate(plan.targets)), 0, 1, 2**30)
         progress = worker.Progress(mmap.mmap(-1, worker.Progress.BYTES))
         with open_backend(spec) as backend:
             parts = timer.Timer(spec, backend), OperandSource(SmallCache(), 0), progress
@@ -58,16 +56,6 @@ def test_cold_tiles_are_strided_and_overlap_neither_each_other_nor_the_last_call
     assert len(tiles) > 12
     assert all((tile == number).all() for number, tile in enumerate(tiles))
     assert {tile.strides[1] // 4 % 32 for tile in tiles} == {16}
-
-
-def test_the_cold_pool_follows_the_last_level_cache(tmp_path, monkeypatch):
-    for cpu, (index, size) in itertools.product(range(4), [(2, "1024K"), (3, "98304K")]):
-        folder = tmp_path / f"system/cpu/cpu{cpu}/cache/index{index}"
-        folder.mkdir(parents=True)
-        (folder / "size").write_text(f"{size}\n")
-        (folder / "shared_cpu_list").write_text(f"{cpu if index == 2 else cpu // 2}\n")
-    monkeypatch.setattr(topology, "SYSFS", tmp_path)
-    assert [HostMemory(workers).cache_bytes() >> 20 for workers in (1, 2, 4)] == [96, 96, 48]
 
 
 @pytest.mark.parametrize("cache", ["cold", "warm"])

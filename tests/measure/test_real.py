@@ -101,8 +101,7 @@ def test_a_gpus_operands_are_filled_once_and_its_flush_follows_its_cache():
                 memory.copy = lambda to, data: (
                     copies.append((type(data), data.nbytes)) or copy(to, data)
                 )
-                source.stage(target, (40, 30), 2, must_fit=True)
-                source.flush_if_touched()
+                source.flush(source.stage(target, (40, 30), 2, must_fit=True))
                 source.release()
             del source
     assert np.ndarray not in {kind for kind, _ in copies}

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -83,6 +84,7 @@ _SAME_TYPE = 0.85
 
 SYSFS = Path("/sys/devices")
 CPUINFO = Path("/proc/cpuinfo")
+MEMINFO = Path("/proc/meminfo")
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,12 @@ def host_bytes() -> int:
     limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def available_bytes() -> int:
+    """`host_bytes`, or less where other programs have taken much of the machine's memory."""
+    found = re.search(r"MemAvailable: +(\d+) kB", _read(MEMINFO))
+    return min(host_bytes(), int(found[1]) * 1024) if found else host_bytes()
 
 
 def require_host_memory(what: str, nbytes: int, advice: str) -> None:
