@@ -170,6 +170,13 @@ def _remarks(target: Target, entry: Entry, found: Measurement) -> list[Diagnosti
     if max(high for _, high in entry.range.values()) < target.largest / 2:
         text = f"the budget did not reach sizes near {target.largest}; raise --budget"
         remarks.append(Diagnostic("short-range", text))
+    facts = found.facts.get(target.key.device)
+    if facts and not facts.is_cold and target.cache == "cold" and target.kernel.modes:
+        text = (
+            "cold operands may have stayed in the cache; raise --budget, free some memory or, "
+            "for a CPU, install a C compiler"
+        )
+        remarks.append(Diagnostic("not-cold", text))
     return remarks
 
 

@@ -206,6 +206,8 @@ def _measurement(parts: Sequence[Part], network: Network) -> Measurement:
             for (key, why), code in zip(finished.refused, codes, strict=False):
                 found.faults[key] = Fault(code, f"on {part.label}, {why}")
             found.raised |= dict(finished.failures)
+    for device in {p.node.device for p in parts if p.finished and not p.finished.is_cold}:
+        found.facts[device] = found.facts[device]._replace(is_cold=False)
     return found
 
 

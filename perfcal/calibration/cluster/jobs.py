@@ -43,6 +43,7 @@ class Finished(msgspec.Struct, frozen=True, kw_only=True):
     dispatch_seconds: dict[str, float]
     codes: list[str] = []  # of the faults in `refused`; version 1 has none
     warned: list[str] = []  # the texts of its workers' warnings
+    is_cold: bool = True  # see `WorkerFacts`
 
     def shareable(self) -> Finished:
         """What the journal keeps: no text of the user's kernel or program."""
@@ -99,6 +100,7 @@ def measure_node(packed: bytes, place: str, topic: str, seconds: float) -> Finis
         warned=sorted(found.warned),
         failures=list(found.raised.items()),
         dispatch_seconds={device: facts.dispatch_seconds for device, facts in found.facts.items()},
+        is_cold=all(facts.is_cold for facts in found.facts.values()),
     )
 
 
