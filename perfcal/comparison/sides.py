@@ -18,7 +18,6 @@ from perfcal.formats.folder import REPLACED
 from perfcal.prediction import space
 from perfcal.samples.series import Box, Series, by_kernel, load_series, name_of
 from perfcal.samples.table import shape_medians, undisturbed
-from perfcal.units import format_bytes
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
@@ -282,8 +281,6 @@ def _facts(side: Side, alone: bool) -> Iterator[Fact]:
         device = next((each for each in file.devices if each.name == name), None)
         if hardware := file.fingerprint.hardware.get(name) or (device and device.hardware):
             yield ("hardware", f"{prefix}processor"), hardware
-        if device and device.memory_bytes:
-            yield ("hardware", f"{prefix}memory"), format_bytes(device.memory_bytes)
         conditions = {
             "source": _joined(entry.source for entry in entries),
             "cache": _joined(entry.conditions.cache for entry in entries),

@@ -7,7 +7,7 @@ from perfcal.comparison import page
 from perfcal.report.rendering import Gallery, house_style
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model
-from perfcal_runtime.models.schema import Conditions
+from perfcal_runtime.models.schema import Conditions, Device
 from support.made_up import GEMM, calibration, entry, model_file, samples
 from support.pages import Page, label_faults
 
@@ -149,3 +149,13 @@ def test_kernels_without_dimensions_are_compared(tmp_path):
 def test_what_cannot_be_compared_gets_one_message(models, options, cause):
     with pytest.raises(InputError, match=cause):
         perfcal.compare(*models, **options)
+
+
+def test_a_gpus_free_memory_is_no_difference_of_hardware():
+    def with_free(memory_bytes):
+        gpu = Device(
+            name="cuda", kind="cuda", workers=1, hardware="H100", memory_bytes=memory_bytes
+        )
+        return bare(entry(device="cuda"), devices=(gpu,))
+
+    assert not perfcal.compare(with_free(70 << 30), with_free(60 << 30)).differences
