@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 
 from perfcal.installed_blas import InstalledLibrary, installed_libraries
-from perfcal.measure.plan import capacity
+from perfcal.measure.plan import capacity, measuring_machine
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import can_run
-from perfcal_runtime.devices import fingerprint, plan_workers
+from perfcal_runtime.devices import fingerprint
 from perfcal_runtime.records import Record
 
 
@@ -37,11 +37,11 @@ def list_devices(
     threads: int = 1,
     quiet: bool = False,
 ) -> list[DeviceClass]:
-    """The workers that `calibrate` and `Runtime` would use with these options.
+    """The workers that `calibrate` would use with these options.
 
     Unless `quiet`, a line on stderr says why there is no GPU among them.
     """
-    machine = plan_workers(workers, blas=blas, threads=threads)
+    machine = measuring_machine(workers, blas=blas, threads=threads)
     if machine.no_gpu_reason and not quiet:
         print(f"No GPU: {machine.no_gpu_reason}.", file=sys.stderr)
     libraries = fingerprint(machine).libraries

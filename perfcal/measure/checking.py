@@ -51,7 +51,7 @@ def _check_call(
     try:
         before, args = make_inputs(target, shape, 0), arguments(target, shape)
         operands = after = [clone(memory, array) for array in before]
-        backend.time_call(partial(target.function, *operands, **args))
+        backend.launch(partial(target.function, *operands, **args))()
         if not isinstance(memory, HostMemory):
             after = [np.empty_like(array) for array in before]
             for array, operand in zip(after, operands, strict=True):

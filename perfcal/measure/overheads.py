@@ -19,6 +19,7 @@ from perfcal.measure.records import Clock
 from perfcal_runtime import RW, R, Runtime, codelet, kernels, linalg
 from perfcal_runtime.devices import Machine, open_memory
 from perfcal_runtime.devices.base import HOST, Array, DeviceMemory, WorkerSpec
+from perfcal_runtime.devices.planning import MOST_CPU_WORKERS
 from perfcal_runtime.executors.simulated import FLUSHING_BYTES
 from perfcal_runtime.linalg.elementwise import CHECK, COPY, Origin
 from perfcal_runtime.models.schema import Link
@@ -156,7 +157,7 @@ def measure_runtime_costs(machine: Machine) -> RuntimeCosts:
     """Time empty tasks, small linalg calls, and passes over tiles, on the CPU workers."""
     # On SciPy's BLAS, since the user's may be one that crashes.
     specs = (replace(worker, blas=None) for worker in machine.workers if worker.kind == "cpu")
-    cores = Machine(workers=tuple(specs))
+    cores = Machine(workers=tuple(specs)[:MOST_CPU_WORKERS])  # these are threads of one process
     if not cores.workers:
         return RuntimeCosts()
     rows, columns = _matrix_shape(len(cores.workers))

@@ -8,15 +8,24 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 
 from perfcal.measure.design import small_shape
 from perfcal.measure.kernel_spec import LARGEST_SIZE, Choice, Ranges, parse_range, range_text
 from perfcal.measure.operands import make_inputs, operand_specs
+from perfcal.measure.processes import call_on_devices
 from perfcal.measure.records import Axis, Cache, Plan, Target
 from perfcal.samples.table import STRIDED
 from perfcal.units import format_bytes
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, can_run
-from perfcal_runtime.devices import KINDS, Machine, WorkerSpec, open_memory, plan_workers
+from perfcal_runtime.devices import (
+    KINDS,
+    Machine,
+    WorkerSpec,
+    open_memory,
+    plan_workers,
+    start_faults,
+)
 from perfcal_runtime.devices.cpu.topology import host_bytes, read_topology
 from perfcal_runtime.devices.planning import checked_counts
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -33,6 +42,24 @@ Footprint = Callable[[int], float]
 _WARM_BYTES = 2**20
 #: So are those with a thousandth of its time, which are not worth filling cold operand pools for.
 _NEGLIGIBLE_WEIGHT = 0.001**0.5
+
+
+def measuring_machine(
+    workers: Mapping[str, int] | None = None,
+    *,
+    blas: Mapping[str, str] | None = None,
+    threads: int = 1,
+) -> Machine:
+    """`plan_workers` for a measurement, whose workers are processes of their own."""
+    return plan_workers(workers, blas=blas, threads=threads, separate_processes=True, trial=_trial)
+
+
+def _trial(gpus: Sequence[WorkerSpec]) -> dict[str, str]:
+    """A GPU that cannot compile kernels passes, since the plain timer needs none."""
+    try:
+        return call_on_devices(gpus, partial(start_faults, gpus, compiling=False), 0.0)
+    except RuntimeError as error:
+        return {gpu.name: f"cannot start ({error}); check it with nvidia-smi" for gpu in gpus}
 
 
 def machines_for(
@@ -53,16 +80,23 @@ def machines_for(
         )
     libraries = [f"cpu-{name}" for name in blas or {}]
     if workers is None:
-        first = plan_workers(threads=threads)
+        first = measuring_machine(threads=threads)
         idle = [each for each in first.workers if each.device == "cpu"][callers or cores :]
         first = dataclasses.replace(first, workers=tuple(w for w in first.workers if w not in idle))
-        count = sum(worker.device == "cpu" for worker in first.workers)
-        others = [plan_workers({each: count}, blas=blas, threads=threads) for each in libraries]
-        return [first, *others]
+        cpu = [worker for worker in first.workers if worker.device == "cpu"]
+        others = [measuring_machine({n: len(cpu)}, blas=blas, threads=threads) for n in libraries]
+        return [first, *(_on_cores_of(cpu, each) for each in others)]
     counts = checked_counts(workers)
     groups = [{device: n for device, n in counts.items() if n and device not in libraries}]
     groups += [{device: n} for device, n in counts.items() if n and device in libraries]
-    return [plan_workers(group, blas=blas, threads=threads) for group in groups if group]
+    return [measuring_machine(group, blas=blas, threads=threads) for group in groups if group]
+
+
+def _on_cores_of(workers: Sequence[WorkerSpec], machine: Machine) -> Machine:
+    """The machine with its workers where these are, and so off the cores that GPUs have kept."""
+    pairs = zip(machine.workers, workers, strict=True)
+    moved = (dataclasses.replace(own, cpus=to.cpus, numa_node=to.numa_node) for own, to in pairs)
+    return dataclasses.replace(machine, workers=tuple(moved))
 
 
 def threaded_class(device: str, threads: int) -> str:

@@ -12,6 +12,7 @@ import ctypes
 import mmap
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -359,7 +360,11 @@ def open_workers(
         cpu_workers = sum(each in specs and not each.is_accelerator for each in group)
         setups[spec.name] = WorkerSetup(spec, targets, plan.seed, cpu_workers, pool_bytes)
     workers = WorkerProcesses(setups, hang_seconds, afresh)
+    # Each worker takes two file descriptors, and the usual soft limit is 1024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * len(specs), hard), hard))
     try:
         yield workers
     finally:
         workers.close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

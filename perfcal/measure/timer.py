@@ -14,6 +14,7 @@ import ctypes
 import functools
 import operator
 import statistics
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import repeat, starmap
@@ -26,11 +27,12 @@ from perfcal.measure.command import ReportedSeconds
 from perfcal.measure.records import LEAST_SECONDS, GpuTimer, Target
 from perfcal_runtime.codelets import Shape
 from perfcal_runtime.devices import Backend, WorkerSpec
-from perfcal_runtime.devices.base import BlockingBackend
+from perfcal_runtime.devices.base import BlockingBackend, NoGpuError
 from perfcal_runtime.devices.cpu.backend import CpuBackend
 from perfcal_runtime.devices.cpu.fortran import Null, Stopwatch, bind
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.signatures import Routines
+from perfcal_runtime.errors import ModelWarning
 
 _LOOP_SECONDS, _MOST_LOOPED = 20e-6, 200
 #: Shorter calls are seldom preempted, and reading the thread's CPU time would disturb them.
@@ -96,7 +98,8 @@ class GpuTimerChoice:
     new shape also gets them if it is at least as large in every dimension as one that waits.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, can_block: bool = True) -> None:
+        self._usual: GpuTimer = "blocked" if can_block else "plain"
         self._known: dict[Shape, GpuTimer] = {}
         self._timeouts: Counter[Shape] = Counter()  # in a row
         self._waiting: list[Shape] = []  # those that stand for all larger ones
@@ -104,7 +107,7 @@ class GpuTimerChoice:
     def of(self, shape: Shape) -> GpuTimer:
         if shape not in self._known and any(_covers(shape, each) for each in self._waiting):
             self._known[shape] = "plain"
-        return self._known.get(shape, "blocked")
+        return self._known.get(shape, self._usual)
 
     def record(self, shape: Shape, *, timed_out: bool) -> None:
         """Take in how a blocked call ended."""
@@ -122,12 +125,25 @@ def _covers(large: Shape, small: Shape) -> bool:
     return all(map(operator.ge, large, small))
 
 
+def _can_block(spec: WorkerSpec, gpu: BlockingBackend) -> bool:
+    try:
+        gpu.time_call(lambda: None)
+    except NoGpuError as error:
+        message = f"timing with plain events, which include the host's latency: {spec.hardware}"
+        warnings.warn(f"{message} {error}", ModelWarning, stacklevel=2)
+        return False
+    return True
+
+
 class Timer:
     """Times calls on the thread that has opened the backend."""
 
     def __init__(self, spec: WorkerSpec, backend: Backend) -> None:
         self.backend = backend
-        self.blocking = backend if isinstance(backend, BlockingBackend) else None
+        self.gpu = backend if isinstance(backend, BlockingBackend) else None
+        self.can_block = self.gpu is not None and _can_block(spec, self.gpu)
+        is_plain = self.gpu is not None and not self.can_block
+        self._time_call = self.gpu.time_unblocked if self.gpu and is_plain else backend.time_call
         self._watch = _LoopWatch()
         if isinstance(backend, CpuBackend):
             backend.routines = Routines(
@@ -143,7 +159,7 @@ class Timer:
         watch.running, watch.repeats = True, repeats
         watch.calls, watch.seconds, watch.elapsed = 0, 0.0, 0.0
         try:
-            kernel, dispatch = self.backend.time_call(call)
+            kernel, dispatch = self._time_call(call)
         finally:
             watch.running = False
         if not watch.calls:
@@ -169,4 +185,4 @@ class Timer:
         """All of a user's function is its own time, even where it waits or calls our kernels."""
         if isinstance(getattr(call, "func", None), ReportedSeconds):
             return TimedCall(float(call()), 0.0)  # type: ignore[arg-type]
-        return TimedCall(*self.backend.time_call(call))
+        return TimedCall(*self._time_call(call))

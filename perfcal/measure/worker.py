@@ -175,7 +175,9 @@ class MeasuringWorker:
         self._reading = self._due = 0.0
         self._reading_cost = self._quickest = float("inf")
         self._limited: set[Target] = set()
-        self._gpu_timers: defaultdict[Target, GpuTimerChoice] = defaultdict(GpuTimerChoice)
+        self._gpu_timers: defaultdict[Target, GpuTimerChoice] = defaultdict(
+            partial(GpuTimerChoice, can_block=timer.can_block)
+        )
         # A pool's threads spin after a call. They take the cores from another pool's threads,
         # whose every barrier then waits some milliseconds for the operating system's scheduler.
         has_users = not all(target.is_built_in for target in setup.targets.values())
@@ -334,7 +336,7 @@ class MeasuringWorker:
         before, runs = self._read_reference(), self._runs(target, calls, position)
         gpu_timer, warm = None, 0.0
         try:
-            if gpu := self._timer.blocking:
+            if gpu := self._timer.gpu:
                 choice = self._gpu_timers[target]
                 times, gpu_timer = _time_on_gpu(gpu, choice, shape, runs, uncounted, counted)
             else:

@@ -1,5 +1,9 @@
 """Whole runs on GPUs that are busy, short of memory, or unable to pin."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -8,7 +12,7 @@ from perfcal_runtime import RW, InputError, Runtime, codelet, linalg
 from perfcal_runtime.core.handles import FIRST_RETRY
 from perfcal_runtime.devices import fingerprint, open_memory, plan_workers
 from perfcal_runtime.devices.fingerprints import Fingerprint, library_changes
-from support.gpu_double import fake_gpus
+from support.gpu_double import CompileException, fake_gpus
 
 BUSY, OUT_OF_MEMORY = 46, 2
 ONE_GPU = {"cuda": 1}
@@ -45,6 +49,46 @@ def test_with_every_gpu_busy_the_cpu_is_used_and_asking_for_one_is_an_error(cli)
         assert listed.status == 0 and "busy" in listed.out + listed.err
         with pytest.raises(InputError, match=r"GPU 0 .* busy"):
             Runtime(workers=ONE_GPU)
+
+
+def test_a_gpu_without_a_cublas_handle_is_left_out_of_a_run_or_refused():
+    with fake_gpus(2) as gpus:
+        gpus.no_handle[0] = "CUBLAS_STATUS_ALLOC_FAILED"
+        words = r"GPU 0 .*ALLOC_FAILED\); free some"
+        with pytest.warns(RuntimeWarning, match=f"{words}.* left out"), Runtime() as rt:
+            rt.submit(double, rt.register(np.ones(3))).result()
+            assert list(rt.statistics().links) == ["host->cuda1"]
+        with pytest.raises(InputError, match=words):
+            Runtime(workers={"cuda": 2})
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (CompileException("invalid value for --gpu-architecture"), "extra cuda12"),
+        (PermissionError(13, "Permission denied", "/home/.cupy/tmp"), "set CUPY_CACHE_DIR"),
+    ],
+)
+def test_a_run_goes_on_without_a_gpu_that_cannot_compile(error, remedy):
+    a = definite(8)
+    with fake_gpus() as gpus:
+        gpus.compile_error = error
+        with pytest.warns(RuntimeWarning, match=remedy), Runtime() as rt:
+            np.testing.assert_allclose(linalg.cholesky(rt, a, tile=4), np.linalg.cholesky(a))
+            assert not rt.statistics().links
+
+
+def test_the_real_cupy_without_a_writable_cache_leaves_the_cpu(tmp_path):
+    (tmp_path / "home").touch()  # nobody can make a folder in a file
+    script = (
+        "from perfcal_runtime.devices import plan_workers\n"
+        "from perfcal_runtime.devices.cuda import cupy_adapter\n"
+        "cupy_adapter.CDLL = str\n"
+        "print(plan_workers().no_gpu_reason)"
+    )
+    environment = os.environ | {"CUPY_CACHE_DIR": str(tmp_path / "home/cache")}
+    said = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert said.endswith("set CUPY_CACHE_DIR to a writable folder\n") and said.count("\n") == 1
 
 
 def test_a_class_keeps_its_name_while_a_faster_gpu_is_busy():

@@ -17,7 +17,7 @@ from perfcal.measure.timer import GpuTimerChoice
 from perfcal_runtime import RW, ModelWarning, codelet
 from perfcal_runtime.devices import open_memory, plan_workers
 from perfcal_runtime.models.schema import Conditions, Key
-from support.gpu_double import fake_gpus
+from support.gpu_double import CompileException, fake_gpus
 from support.gpu_double_core import Timing
 
 SMALL = {"budget": 0.5, "max_size": 48, "report": False, "quiet": True}
@@ -44,7 +44,7 @@ def test_exclusive_gpus_are_calibrated_and_validated_by_their_own_clock_and_left
         model = calibrate(kernels="sgemm,strsm,spotrf", workers={"cuda": 2}, **SMALL)
         results = validate(model, budget=0.3, workers=ONE_GPU, quiet=True)
         assert gpus.contexts == set()
-        assert gpus.calls["new interpreter"] == 4  # the links, two workers, and then one
+        assert gpus.calls["new interpreter"] == 7  # three trials, the links, and three workers
     for kernel, dims in {"sgemm": "mnk", "strsm": "mn", "spotrf": "n"}.items():
         seconds = model.predict(kernel, device="cuda", **dict.fromkeys(dims, 24))
         assert seconds == pytest.approx(3e-6, rel=0.05)
@@ -65,7 +65,7 @@ def test_a_crashed_workers_successor_gets_its_exclusive_gpu_beside_cpu_workers(n
     with fake_gpus() as gpus, pytest.warns(ModelWarning, match="fragile on cuda: at n=32"):
         gpus.exclusive = True
         model = calibrate(kernels=[fragile, "dpotrf"], workers={"cpu": 1} | ONE_GPU, **SMALL)
-        assert gpus.calls["new interpreter"] == 2
+        assert gpus.calls["new interpreter"] == 3  # the trial, the worker and its successor
     assert {(e.kernel, e.device) for e in model.measured} == {("dpotrf", "cpu"), ("dpotrf", "cuda")}
     samples = pd.read_csv("calibrations/local/samples.csv")
     assert list(samples.gpu_timer.notna()) == list(samples.device == "cuda")
@@ -114,12 +114,33 @@ def test_only_the_shapes_that_wait_for_the_gpu_get_plain_events_and_are_marked(n
 
     with fake_gpus(timing=Timing(api_seconds=15e-6, launch_floor=3e-6)) as gpus:
         calibrate(kernels=waits_if_large, workers=ONE_GPU, cache="warm", **SMALL)
-        assert gpus.calls["new interpreter"] == 0
+        assert gpus.calls["new interpreter"] == 1  # the trial
     samples = pd.read_csv("calibrations/local/samples.csv")
     small, large = samples[samples.n <= 20], samples[samples.n > 20]
     assert (set(small.gpu_timer), set(large.gpu_timer)) == ({"blocked"}, {"plain"})
     assert list(small.raw_s) == pytest.approx([3e-6] * len(small))
     assert large.raw_s.between(30e-6, 1e-3).all()
+
+
+def test_a_gpu_that_cannot_compile_gets_plain_events_and_one_line(no_links, cli):
+    with fake_gpus(2, timing=Timing(api_seconds=15e-6, launch_floor=3e-6)) as gpus:
+        gpus.compile_error = CompileException("nvrtc: error: invalid value for\n--gpu-architecture")
+        flags = "--workers", "cuda=2", "--budget", 0.5, "--max-size", 48, "--no-report"
+        done = cli("calibrate", "--kernels", "dtrsm", *flags)
+    (line,) = [line for line in done.err.splitlines() if "compile" in line]
+    assert done.status == 0 and "plain events" in line and "extra cuda12" in line
+    assert set(pd.read_csv("calibrations/local/samples.csv").gpu_timer) == {"plain"}
+
+
+def test_without_a_cublas_handle_the_cpu_is_calibrated_and_no_kernel_is_blamed(cli):
+    with fake_gpus() as gpus:
+        gpus.no_handle[0] = "CUBLAS_STATUS_ARCH_MISMATCH"
+        done = cli(
+            "calibrate", "--kernels", "dgemm", "--budget", 1, "--max-size", 48, "--no-report"
+        )
+    (line,) = [line for line in done.err.splitlines() if "GPU" in line or "cuda" in line]
+    assert done.status == 0 and "ARCH_MISMATCH); install a CUDA" in line
+    assert line.endswith("Calibrating the CPU.")
 
 
 def test_a_shape_that_keeps_timing_out_stands_for_larger_ones_only():

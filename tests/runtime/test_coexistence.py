@@ -147,7 +147,7 @@ def test_open_runtimes_take_different_cores_while_there_are_any(tmp_path, monkey
         (tmp_path / f"system/cpu/cpu{cpu}").mkdir(parents=True)
     monkeypatch.setattr(topology, "SYSFS", tmp_path)
     monkeypatch.setattr(topology, "_affinity", lambda: {0, 1, 2})
-    monkeypatch.setattr("joblib.cpu_count", lambda: 3)
+    monkeypatch.setattr(topology, "CGROUPS", tmp_path)
 
     def cores(rt):
         return [worker.spec.cpus for worker in rt._session.workers]

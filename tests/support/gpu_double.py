@@ -75,10 +75,10 @@ class Runtime:
             "memoryBusWidth": bus,
             "multiProcessorCount": count,
             "l2CacheSize": self._gpus.cache_bytes,
+            "pciDomainID": 0,
+            "pciBusID": 0x3B + device,
+            "pciDeviceID": 0,
         }
-
-    def runtimeGetVersion(self):
-        return 12090
 
     def memGetInfo(self):
         gpus = self._gpus
@@ -211,6 +211,10 @@ def _empty_pinned(gpus, shape, dtype):
     return array
 
 
+class CompileException(Exception):
+    """NVRTC's log."""
+
+
 class RawKernel:
     """The double knows one kernel in CUDA C: the one that blocks a stream."""
 
@@ -219,6 +223,8 @@ class RawKernel:
         self._gpus = gpus
 
     def compile(self):
+        if self._gpus.compile_error:
+            raise self._gpus.compile_error
         self._gpus.synchronize()
 
     def __call__(self, grid, block, args):
@@ -249,6 +255,7 @@ def build_modules(gpus):
         Event=Event,
         get_current_stream=lambda: gpus.current.stream(),
         get_elapsed_time=partial(_elapsed_ms, gpus),
+        compiler=SimpleNamespace(CompileException=CompileException),
         memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
         device=SimpleNamespace(
             get_cublas_handle=partial(libraries.handle, "cublas"),
@@ -265,7 +272,9 @@ def build_modules(gpus):
         get_default_memory_pool=lambda: pool,
     )
     libs = SimpleNamespace(
-        cublas=libraries.cublas(runtime._streams.__getitem__), cusolver=libraries.cusolver()
+        cublas=libraries.cublas(runtime._streams.__getitem__),
+        cusolver=libraries.cusolver(),
+        nvrtc=SimpleNamespace(getVersion=lambda: (12, 9)),
     )
     cupyx = SimpleNamespace(empty_pinned=partial(_empty_pinned, gpus))
     return {"cupy": cupy, "cupyx": cupyx, "cupy_backends.cuda.libs": libs}, libraries.symbols()

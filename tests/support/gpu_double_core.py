@@ -107,7 +107,7 @@ class Gpus:
     #: What a new interpreter takes over. The rest belongs to one process.
     SETTINGS = (
         *("can_pin", "allocation_unit", "workspace", "taken", "unavailable", "exclusive"),
-        *("kernel_seconds", "synchronising"),
+        *("kernel_seconds", "synchronising", "no_handle", "compile_error"),
     )
 
     def __init__(self, names, memory_bytes, cache_bytes, timing, folder):
@@ -128,6 +128,8 @@ class Gpus:
         self.workspace = 2  # elements that cuSOLVER asks for
         self.taken = Counter()  # bytes that other processes hold, by GPU
         self.unavailable = {}  # the status with which opening a context fails, by GPU
+        self.no_handle = {}  # the status with which making a cuBLAS handle fails, by GPU
+        self.compile_error = None  # what compiling a kernel raises
         self.contexts = set()  # the GPUs on which this process has one
         self.peers = set()
         self.busy = set()

@@ -61,6 +61,8 @@ class Libraries:
 
     def handle(self, library):
         key = library, threading.get_ident(), self.gpus.open_context()
+        if status := self.gpus.no_handle.get(key[2]):
+            raise RuntimeError(status)
         with self.gpus.lock:
             return self.handles.setdefault(key, 1000 + len(self.handles))
 

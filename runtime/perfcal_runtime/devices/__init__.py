@@ -12,4 +12,5 @@ from perfcal_runtime.devices.kinds import KINDS as KINDS
 from perfcal_runtime.devices.kinds import current_backend as current_backend
 from perfcal_runtime.devices.kinds import open_backend as open_backend
 from perfcal_runtime.devices.kinds import open_memory as open_memory
+from perfcal_runtime.devices.kinds import start_faults as start_faults
 from perfcal_runtime.devices.planning import plan_workers as plan_workers

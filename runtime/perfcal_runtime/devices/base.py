@@ -52,6 +52,7 @@ class Machine:
 
     workers: tuple[WorkerSpec, ...]
     no_gpu_reason: str | None = None  # one line, where accelerators were looked for in vain
+    has_unusable_gpu: bool = False  # whether that reason is a fault, and not an absence
 
 
 class CallTime(NamedTuple):
@@ -80,6 +81,7 @@ class BlockingBackend(Backend, Protocol):
     """A backend whose `time_call` holds the device back until the whole call is queued.
 
     That keeps the host's latency out of the time, but fails for a call that waits for the device.
+    `time_call` raises NoGpuError if the kernel that holds the device back cannot be compiled.
     """
 
     def timed_out(self) -> bool:
@@ -148,6 +150,10 @@ class BlasBackend(Backend, Protocol):
 
 class NoGpuError(Exception):
     """A kind of accelerator is absent or unusable. The message says why, in one line."""
+
+
+class AbsentGpuError(NoGpuError):
+    """The hardware or its software is not installed, which is no fault."""
 
 
 @dataclass(frozen=True, kw_only=True)

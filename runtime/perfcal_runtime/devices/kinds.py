@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from perfcal_runtime.devices.base import BlasBackend, DeviceKind, DeviceMemory, WorkerSpec
+from perfcal_runtime.devices.base import (
+    BlasBackend,
+    DeviceKind,
+    DeviceMemory,
+    NoGpuError,
+    WorkerSpec,
+)
 from perfcal_runtime.devices.cpu.backend import CPU, CpuBackend
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.cuda.kind import CUDA
@@ -41,6 +48,26 @@ def open_backend(spec: WorkerSpec) -> Iterator[BlasBackend]:
             yield backend
         finally:
             _thread.backend = previous
+
+
+def start_faults(specs: Sequence[WorkerSpec], *, compiling: bool = True) -> dict[str, str]:
+    """The `Trial` of accelerators in this process: each opens its backend on a thread of its own.
+
+    With `compiling` each also times a call, for which a GPU compiles a kernel, as tasks need to.
+    """
+
+    def fault(spec: WorkerSpec) -> str | None:
+        try:
+            with open_backend(spec) as backend:
+                if compiling:
+                    backend.time_call(lambda: None)
+        except NoGpuError as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(len(specs) or 1) as threads:
+        found = zip(specs, threads.map(fault, specs), strict=True)
+        return {spec.name: reason for spec, reason in found if reason}
 
 
 def open_memory(spec: WorkerSpec) -> DeviceMemory:

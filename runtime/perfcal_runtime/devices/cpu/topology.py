@@ -85,6 +85,8 @@ _SAME_TYPE = 0.85
 SYSFS = Path("/sys/devices")
 CPUINFO = Path("/proc/cpuinfo")
 MEMINFO = Path("/proc/meminfo")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,8 @@ class Topology:
 
 
 def read_topology() -> Topology:
-    import joblib
-
     with unbound():
-        allowed, quota = _affinity(), joblib.cpu_count()
+        allowed = _affinity()
     tiers = _tiers()
     nodes = {
         cpu: int(node.name.removeprefix("node"))
@@ -119,7 +119,30 @@ def read_topology() -> Topology:
         if cpu == min(allowed & _siblings(cpu))
     ]
     cores.sort(key=lambda core: (core.tier, core.numa_node, core.cpu))
-    return Topology(tuple(cores), min(len(cores), quota))
+    return Topology(tuple(cores), min([len(cores), *_cpu_quotas()]))
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """The whole cores that each enclosing cgroup allows. With one more, all would be throttled."""
+    for folder in _cgroup_folders("cpu"):
+        names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # of version 2, and of version 1
+        words = [word for name in names for word in _read(folder / name).split()]
+        if len(words) == 2 and words[0].isdecimal():
+            yield max(int(words[0]) // int(words[1]), 1)
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and all above it, since the limit of each of them applies."""
+    for _, controllers, name in (line.split(":", 2) for line in _read(OWN_CGROUPS).splitlines()):
+        if not controllers or controller in controllers.split(","):
+            root = CGROUPS / controller if controllers else CGROUPS
+            yield from (root / each.relative_to("/") for each in (Path(name), *Path(name).parents))
+
+
+def numa_node_of(pci_address: str) -> int:
+    """The NUMA node of a PCI device such as `0000:3b:00.0`, or 0 if Linux knows of none."""
+    text = _read(PCI_DEVICES / pci_address / "numa_node")
+    return int(text) if text.isdecimal() else 0
 
 
 @functools.cache
@@ -185,16 +208,8 @@ def _read(path: Path) -> str:
 @functools.cache
 def host_bytes() -> int:
     """The machine's memory, or less under a container's or a batch job's limit."""
-    root, membership = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-    groups = membership.read_text().splitlines() if membership.exists() else []
-    files = []
-    for _, controllers, name in (line.split(":", 2) for line in groups):
-        folders = [folder.relative_to("/") for folder in (Path(name), *Path(name).parents)]
-        if not controllers:
-            files += [root / folder / "memory.max" for folder in folders]
-        elif "memory" in controllers.split(","):
-            files += [root / "memory" / folder / "memory.limit_in_bytes" for folder in folders]
-    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    names = "memory.max", "memory.limit_in_bytes"  # of cgroups in version 2, and in version 1
+    limits = [_read(folder / name) for folder in _cgroup_folders("memory") for name in names]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
 
@@ -223,8 +238,8 @@ def require_host_memory(what: str, nbytes: int, advice: str) -> None:
 def claim_cores(machine: Machine, claims: ExitStack) -> Machine:
     """The machine with its pinned workers on cores that are theirs until `claims` closes.
 
-    A worker whose core is taken gets a free one of the same type. If there is none it may use any
-    core of that type, so that the system spreads the load.
+    A worker whose core is taken gets a free one of the same type, if it can on the same NUMA node.
+    If there is none it may use any core of that type, so that the system spreads the load.
     """
     pinned = [spec for spec in machine.workers if len(spec.cpus) == 1]
     displaced = [spec for spec in pinned if not _claim(spec.cpus[0], claims)]
@@ -236,7 +251,7 @@ def claim_cores(machine: Machine, claims: ExitStack) -> Machine:
 
     def moved(spec: WorkerSpec) -> WorkerSpec:
         alike = [core for core in cores if core.tier == tiers.get(spec.cpus[0])]
-        for core in alike:
+        for core in sorted(alike, key=lambda core: core.numa_node != spec.numa_node):
             if core.cpu not in tried:
                 tried.add(core.cpu)
                 if _claim(core.cpu, claims):

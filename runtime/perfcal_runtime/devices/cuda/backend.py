@@ -167,7 +167,7 @@ class CudaBackend:
 
     @cached_property
     def _blocker(self) -> BlockingKernel:
-        """Compiled on first use, since only calibration needs it."""
+        """Compiled on first use, since a calibration can do without it."""
         return BlockingKernel(self._cuda)
 
     def launch(self, call: Callable[[], object]) -> Callable[[], float]:
@@ -206,7 +206,7 @@ class CudaBackend:
 
     def warm_up(self) -> None:
         """Make the handles and load cuBLAS's code, which would add a second to a first task."""
-        self._cuda.solver("dpotrf")
+        self._cuda.make_handles()
         tiny = self._cuda.empty((2,), PRECISIONS["d"])
         self._cuda.clear(tiny, self._stream)
         a = self._cuda.address(tiny)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfcal_runtime.devices.base import Array, NoGpuError
+from perfcal_runtime.devices.base import AbsentGpuError, Array, NoGpuError
 from perfcal_runtime.devices.signatures import DType, split_name
 
 # The GPUs' primary contexts, through the driver's own interface.
@@ -81,6 +81,8 @@ _INVALID_VALUE = 1
 _NO_DEVICE = 100
 _PINNED_HOST = 1  # a type of memory
 _PORTABLE = 1  # pinned for every GPU
+_OLDER_CUDA = "install a CUDA that supports this GPU, such as perfcal's extra cuda12 for an old one"
+_MEMORY_OR_DRIVER = "free some of the GPU's memory, or update the driver"
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class GpuProperties:
     bus_width: int
     multiprocessors: int
     cache_bytes: int
+    pci_address: str
 
 
 class Runs(NamedTuple):
@@ -109,16 +112,19 @@ class Cuda:
             # Importing CuPy takes a second, so look for the driver first.
             self._contexts = Contexts(CDLL("libcuda.so.1"))
         except OSError:
-            raise NoGpuError("no NVIDIA driver was found") from None
+            raise AbsentGpuError("no NVIDIA driver was found") from None
         try:
             import cupy
             import cupyx
 
             self._count = int(cupy.cuda.runtime.getDeviceCount())
             # Only this form of import finds CUDA libraries that pip installed.
-            from cupy_backends.cuda.libs import cublas, cusolver
-        except (ImportError, RuntimeError) as error:
-            raise NoGpuError(_reason(error)) from None
+            from cupy_backends.cuda.libs import cublas, cusolver, nvrtc
+
+            # The runtime reports the CUDA that CuPy was built with, and NVRTC the installed one.
+            self._toolkit = ".".join(map(str, nvrtc.getVersion()))
+        except (ImportError, OSError, RuntimeError) as error:
+            raise _no_gpu(error) from None
         self._cupy, self._cupyx, self._cublas, self._cusolver = cupy, cupyx, cublas, cusolver
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
 
@@ -127,7 +133,7 @@ class Cuda:
         try:
             found = [self._runtime.getDeviceProperties(number) for number in range(self._count)]
         except RuntimeError as error:
-            raise NoGpuError(_reason(error)) from None
+            raise _no_gpu(error) from None
         return [
             GpuProperties(
                 i,
@@ -135,6 +141,7 @@ class Cuda:
                 each["memoryBusWidth"],
                 each["multiProcessorCount"],
                 each["l2CacheSize"],
+                "{pciDomainID:04x}:{pciBusID:02x}:{pciDeviceID:02x}.0".format_map(each),
             )
             for i, each in enumerate(found)
         ]
@@ -164,10 +171,10 @@ class Cuda:
         return any(contexts.is_open(i) and contexts.is_exclusive(i) for i in range(self._count))
 
     def versions(self) -> str:
-        """Of the runtime and cuBLAS. It makes no handle, which would open a context."""
-        runtime, blas = _dotted(self._runtime.runtimeGetVersion()), self._cublas.getVersion(0)
+        """Of the installed CUDA and cuBLAS. It makes no handle, which would open a context."""
         # Each worker's handle is new, and so has the default mode.
-        return f"CUDA {runtime}, cuBLAS {blas}, math mode {self._cublas.CUBLAS_DEFAULT_MATH}"
+        blas, mode = self._cublas.getVersion(0), self._cublas.CUBLAS_DEFAULT_MATH
+        return f"CUDA {self._toolkit}, cuBLAS {blas}, math mode {mode}"
 
     def driver_version(self) -> str:
         """The newest CUDA that the driver supports."""
@@ -215,9 +222,16 @@ class Cuda:
             return float(self._cuda.get_elapsed_time(start, end)) / 1e3
 
     def single_thread_kernel(self, source: str, name: str) -> Callable[[tuple[Any, ...]], None]:
-        """Compile CUDA C. The result launches it on the current stream with given arguments."""
+        """Compile CUDA C, or raise NoGpuError. The result launches it on the current stream."""
         kernel = self._cupy.RawKernel(source, name)
-        kernel.compile()
+        try:
+            kernel.compile()
+        except OSError as error:
+            raise NoGpuError(f"cannot compile kernels: {_no_gpu(error)}") from None
+        except (RuntimeError, self._cuda.compiler.CompileException) as error:
+            raise NoGpuError(
+                f"cannot compile kernels with CUDA {self._toolkit} ({_line(error)}); {_OLDER_CUDA}"
+            ) from None
         return partial(kernel, (1,), (1,))
 
     def empty(self, shape: tuple[int, ...], dtype: DType, order: str = "F") -> Array:
@@ -297,6 +311,17 @@ class Cuda:
             "d": {b"N": cublas.CUBLAS_DIAG_NON_UNIT, b"U": cublas.CUBLAS_DIAG_UNIT},
         }
 
+    def make_handles(self) -> None:
+        """Make this thread's cuBLAS and cuSOLVER handles, or raise NoGpuError."""
+        try:
+            self._cuda.device.get_cublas_handle()
+            self._cuda.device.get_cusolver_handle()
+        except RuntimeError as error:
+            remedy = _OLDER_CUDA if "ARCH_MISMATCH" in str(error) else _MEMORY_OR_DRIVER
+            raise NoGpuError(
+                f"cannot start the libraries of CUDA {self._toolkit} ({_line(error)}); {remedy}"
+            ) from None
+
     def blas(self, name: str, signature: str, stream: Stream) -> Callable[..., object]:
         """A cuBLAS function on this thread's handle. It takes scalars by their host address."""
         handle = self._cuda.device.get_cublas_handle()
@@ -337,9 +362,18 @@ def _dotted(version: int) -> str:
     return f"{major}.{minor}"
 
 
-def _reason(error: Exception) -> str:
+def _no_gpu(error: Exception) -> NoGpuError:
     if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-        return "CuPy is not installed (install perfcal's extra cuda12 or cuda13)"
+        return AbsentGpuError("CuPy is not installed (install perfcal's extra cuda12 or cuda13)")
     if getattr(error, "status", None) == _NO_DEVICE:
-        return "the NVIDIA driver shows no GPU (check CUDA_VISIBLE_DEVICES)"
-    return f"CuPy cannot use CUDA ({' '.join(str(error).split())[:200]})"
+        return AbsentGpuError("the NVIDIA driver shows no GPU (check CUDA_VISIBLE_DEVICES)")
+    if isinstance(error, OSError) and error.filename:
+        return NoGpuError(
+            f"CuPy cannot write its kernel cache ({_line(error)}); "
+            "set CUPY_CACHE_DIR to a writable folder"
+        )
+    return NoGpuError(f"CuPy cannot use CUDA ({_line(error)})")
+
+
+def _line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]

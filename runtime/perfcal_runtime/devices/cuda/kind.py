@@ -6,7 +6,8 @@ import os
 import re
 import warnings
 
-from perfcal_runtime.devices.base import DeviceKind, NoGpuError, WorkerSpec
+from perfcal_runtime.devices.base import AbsentGpuError, DeviceKind, NoGpuError, WorkerSpec
+from perfcal_runtime.devices.cpu.topology import numa_node_of
 from perfcal_runtime.devices.cuda.backend import open_cuda
 from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, GpuProperties
 from perfcal_runtime.devices.cuda.memory import CudaMemory, probe_capacity
@@ -21,7 +22,7 @@ def gpu_workers() -> list[WorkerSpec]:
     cuda = Cuda()
     gpus = cuda.gpus()
     if not gpus:
-        raise NoGpuError("the NVIDIA driver shows no GPU (check CUDA_VISIBLE_DEVICES)")
+        raise AbsentGpuError("the NVIDIA driver shows no GPU (check CUDA_VISIBLE_DEVICES)")
     # The memory bus tells a compute GPU from a graphics GPU that has more multiprocessors.
     # Unusable GPUs count here, so that a class keeps its name while one of them is busy.
     fastest = max(gpus, key=lambda gpu: (gpu.bus_width, gpu.multiprocessors, gpu.name))
@@ -33,6 +34,7 @@ def gpu_workers() -> list[WorkerSpec]:
             memory=f"cuda{gpu.number}",
             hardware=gpu.name,
             gpu=gpu.number,
+            numa_node=numa_node_of(gpu.pci_address),
         )
         for gpu in _usable(cuda, gpus)
     ]
