@@ -23,6 +23,7 @@ from perfcal.measure.plan import (
     capacity,
     fitting_size,
     machines_for,
+    measuring_machine,
     taking_turns,
     targets_of,
     threaded_class,
@@ -34,7 +35,7 @@ from perfcal.messages import MeasurementError
 from perfcal.samples.table import read_samples, rows_of, shape_medians, undisturbed
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
-from perfcal_runtime.devices import KINDS, fingerprint, plan_workers
+from perfcal_runtime.devices import KINDS, fingerprint
 from perfcal_runtime.devices.base import Machine, WorkerSpec
 from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
@@ -56,8 +57,11 @@ class _Load(NamedTuple):
     threads: int
     workers: int
 
-    def machine(self, blas: Mapping[str, str] | None) -> Machine:
-        machine = plan_workers({self.device: self.workers}, blas=blas, threads=self.threads)
+    def machine(self, blas: Mapping[str, str] | None, usable: Machine) -> Machine:
+        gpus = [w for w in usable.workers if w.is_accelerator and w.device == self.device]
+        if gpus:  # these have passed their trial, which takes seconds
+            return Machine(workers=tuple(gpus[: self.workers]))
+        machine = measuring_machine({self.device: self.workers}, blas=blas, threads=self.threads)
         return with_threaded_classes(machine) if self.is_renamed else machine
 
 
@@ -123,7 +127,12 @@ def plan_validation(
         for shape in _to_avoid(target, _sampled_shapes(samples, entries[target.key]))
     )
     plans = [
-        Plan(machine=load.machine(blas), targets=tuple(targets), seed=seed + _FRESH, avoid=avoid)
+        Plan(
+            machine=load.machine(blas, machine),
+            targets=tuple(targets),
+            seed=seed + _FRESH,
+            avoid=avoid,
+        )
         for load, targets in groups.items()
     ]
     return ValidationPlan(taking_turns(plans) if plans else None, entries, failures)

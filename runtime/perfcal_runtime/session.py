@@ -214,7 +214,9 @@ def local_session(
     trace: Trace | None,
 ) -> Session:
     """A session on this machine, with its history. With no model, its calibration is looked for."""
-    machine = devices.plan_workers(workers, blas=blas)
+    machine = devices.plan_workers(workers, blas=blas, trial=devices.start_faults)
+    if machine.has_unusable_gpu:
+        warnings.warn(f"{machine.no_gpu_reason}. Using the CPU", RuntimeWarning, stacklevel=3)
     here = devices.fingerprint(machine)
     model = model or find_model(here)
     warn_if_unfit(model, here)
