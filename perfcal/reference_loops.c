@@ -2,6 +2,9 @@
  * Saved times are compared across releases, so the work that they do must never change. */
 #include <string.h>
 #include <time.h>
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
 
 typedef double Vector __attribute__((vector_size(32)));
 enum { DEPTH = 128, PASSES = 24, LINE = 64, STREAM_BYTES = 128 * 1024 };
@@ -49,8 +52,31 @@ static double now(void) {
     sink = sum[0] + sum[1] + sum[2] + sum[3]; \
     return now() - start;
 
+#ifdef __aarch64__
+/* The same product in NEON's 128-bit registers, since GCC keeps wider vectors in memory there.
+ * The loops over the twenty sums are unrolled, so that each sum has a register. */
+static double plain_product(void) {
+    float64x2_t sums[20] = {0};
+    double start = now();
+    for (int pass = 0; pass < PASSES; pass++) {
+        __asm__ volatile("" ::: "memory");
+        for (int k = 0; k < DEPTH; k++) {
+            const double *x = (const double *)&left[2 * k];
+#pragma GCC unroll 20
+            for (int i = 0; i < 20; i++)
+                sums[i] = vfmaq_n_f64(sums[i], vld1q_f64(x + i % 4 * 2), right[5 * k + i / 4]);
+        }
+    }
+    float64x2_t sum = {0};
+#pragma GCC unroll 20
+    for (int i = 0; i < 20; i++) sum += sums[i];
+    sink = sum[0] + sum[1];
+    return now() - start;
+}
+#else
 #define PLAIN_ADD(sum, x, b) sum += x * b
 static double plain_product(void) { PRODUCT(PLAIN_ADD) }
+#endif
 
 #ifdef __x86_64__
 /* The instruction is spelled out, since compilers differ in whether they fuse such a sum. */

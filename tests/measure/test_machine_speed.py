@@ -2,13 +2,16 @@
 
 import itertools
 import json
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from perfcal import calibrate, fit_tables
+from perfcal import calibrate, fit_tables, machine_speed
 from perfcal.calibration.settings import Settings, make_plan
 from perfcal.fit.diagnostics import verdict_of
 from perfcal.machine_speed import SpeedMonitor, slowdown
@@ -146,3 +149,14 @@ def test_the_monitor_reads_both_real_loops():
     with SpeedMonitor() as monitor:
         pass
     assert monitor.speed.arithmetic_seconds > 0 and monitor.speed.memory_seconds > 0
+
+
+def test_the_arithmetic_loop_keeps_its_sums_in_registers_on_aarch64():
+    if not (compiler := shutil.which("aarch64-linux-gnu-gcc")):
+        pytest.skip("needs Debian's gcc-aarch64-linux-gnu")
+    source = Path(machine_speed.__file__).with_name("reference_loops.c")
+    text = subprocess.check_output([compiler, "-O2", "-fPIC", "-S", source, "-o", "-"], text=True)
+    blocks = re.split(r"^\.L\d+:|\tbne.*", text, flags=re.MULTILINE)
+    loops = [block for block in blocks if "fmla" in block]
+    assert {block.count("fmla") for block in loops} == {20}  # ten sums of four doubles
+    assert not re.search(r"\tst[rp1]|\[sp", "".join(loops))
