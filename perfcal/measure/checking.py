@@ -25,9 +25,9 @@ def check_results(
 ) -> Fault | None:
     """Make a call at each shape on this thread's worker, and give the first fault.
 
-    Computing the expected result may cost far more than the call, as it does for a GPU. Where it
-    would take longer than the request allows, only the last shape is still run, and checked for
-    finite values and unchanged inputs. `begin` is told each shape's position.
+    Computing the expected result may cost far more than the call, as it does for a GPU. A shape is
+    left out if that would take longer than the request allows. The last one may still be run, and
+    checked for finite values and unchanged inputs. `begin` is told each shape's position.
     """
     if not request.shapes:
         return Fault("raised", "it accepts none of the shapes that were tried")
@@ -36,7 +36,7 @@ def check_results(
     seconds, work = 0.0, 1.0
     for position, shape in enumerate(request.shapes):
         compares = seconds * (target.work(shape) / work) ** power <= request.allowance
-        if compares or position == len(request.shapes) - 1:
+        if compares or (request.runs_last and position == len(request.shapes) - 1):
             begin(position)
             began = time.perf_counter()
             if fault := _check_call(target, shape, backend, memory, compares=compares):

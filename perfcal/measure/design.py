@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from perfcal.measure.records import Target
+from perfcal.measure.operands import operand_specs
+from perfcal.measure.records import Axis, Target
 from perfcal_runtime.codelets import Shape
 
 Point = Sequence[float]
@@ -25,6 +27,9 @@ _TILE_KINDS = ("tile", "edge", "square", "tile", "edge")
 _INNER_DIMS = ("l", "ib")
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval evenly at every length
 _DRAWN_AT_ONCE = 256
+_SMALL_SIZE = 48
+#: The most elements in the operands of a thin shape that is checked.
+_THIN_ELEMENTS = 2**20
 
 
 def nearest_valid(target: Target, point: Point) -> Shape | None:
@@ -62,11 +67,44 @@ def square(target: Target, size: float) -> Shape | None:
     return nearest_valid(target, [size] * len(target.axes))
 
 
-def small_shape(target: Target, size: int = 48) -> Shape | None:
+def small_shape(target: Target, size: int = _SMALL_SIZE) -> Shape | None:
     """A cheap valid shape whose dimensions differ where they may, so that mix-ups show."""
     uneven = [max(size - 5 * index, 1) for index in range(len(target.axes))]
     others = (nearest_valid(target, point) for point in itertools.islice(_trials(target), 500))
     return nearest_valid(target, uneven) or square(target, size) or next(filter(None, others), None)
+
+
+def from_size_one(target: Target) -> Target:
+    """The target with all the sizes below its own. A built-in kernel can be checked at those."""
+    axes = tuple(Axis(min(axis.low, 1), axis.high) for axis in target.axes)
+    return dataclasses.replace(target, axes=axes, focus=())
+
+
+def shapes_up_to(target: Target, largest: Shape) -> list[Shape]:
+    """Shapes at which to check a built-in kernel, whose costs rise gradually.
+
+    Thin ones come first, which have one of the sizes of `largest` but small operands. Then it is
+    scaled down, and grows by a factor of 1.41 at a time.
+    """
+    target = from_size_one(target)
+    short = [min(size, _SMALL_SIZE) for size in largest]
+    thin = ([*short[:i], size, *short[i + 1 :]] for i, size in enumerate(largest))
+    steps = range(max(int(2 * math.log2(max(*largest, 1) / _SMALL_SIZE)), 0), 0, -1)
+    scaled = ([size * 2 ** (-step / 2) for size in largest] for step in steps)
+    shapes = [
+        *(s for s in _valid(target, thin) if _elements(target, s) <= _THIN_ELEMENTS),
+        *_valid(target, scaled),
+        largest,
+    ]
+    return list(dict.fromkeys(shapes))
+
+
+def _valid(target: Target, points: Iterable[Point]) -> Iterator[Shape]:
+    return filter(None, (nearest_valid(target, point) for point in points))
+
+
+def _elements(target: Target, shape: Shape) -> int:
+    return sum(math.prod(spec.shape) for spec in operand_specs(target, shape))
 
 
 def _trials(target: Target) -> Iterator[Point]:

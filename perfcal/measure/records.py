@@ -173,6 +173,7 @@ class CheckRequest(NamedTuple):
     target: int  # its position in the plan
     shapes: list[Shape]
     allowance: float  # seconds that computing one expected result may take
+    runs_last: bool = True  # whether to run the last shape even where it cannot be compared
 
 
 class TimingRequest(NamedTuple):

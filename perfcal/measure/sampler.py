@@ -12,7 +12,6 @@ an application spends most of its time.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import random
 from collections import defaultdict
@@ -23,9 +22,16 @@ from statistics import median
 import numpy as np
 
 from perfcal.machine_speed import DISTURBED, undisturbed_seconds
-from perfcal.measure.design import Design, Point, affordable_shape, small_shape, square
+from perfcal.measure.design import (
+    Design,
+    Point,
+    affordable_shape,
+    from_size_one,
+    shapes_up_to,
+    small_shape,
+    square,
+)
 from perfcal.measure.records import (
-    Axis,
     CheckRequest,
     Fault,
     Plan,
@@ -57,6 +63,9 @@ _LAUNCH_FLOOR_CHANCE = 0.1
 _MOST_MISSES = 400
 _BATCH_SECONDS, _BATCHES_AT_LEAST = 0.04, 16
 _CHECK_SECONDS = 0.5
+#: The part of a GPU's time for a built-in kernel that one comparison on the host may take. All the
+#: smaller ones before it take about half as much again.
+_GPU_CHECK_PART = 1 / 18
 
 
 @dataclass(slots=True)
@@ -121,6 +130,7 @@ class Sampler:
         self.raised: list[str] = []
         self._index, self._samples_wanted = index, samples
         self._on_gpu = plan.workers(target)[0].is_accelerator
+        self._workers = len(plan.workers(target))
         self._rng = random.Random(f"{plan.seed} {target.key}")
         self._barred = {shape for key, shape in plan.avoid if key == target.key}
         design = Design(target, plan.seed)
@@ -163,9 +173,8 @@ class Sampler:
 
     def first_check(self) -> CheckRequest:
         target = self.target
-        if target.focus and target.is_built_in:  # an application may have only large shapes
-            axes = tuple(Axis(min(axis.low, 1), axis.high) for axis in target.axes)
-            target = dataclasses.replace(target, axes=axes, focus=())
+        if target.is_built_in and (target.focus or self._on_gpu):  # all its shapes may be large
+            target = from_size_one(target)
         shape = small_shape(target)
         return CheckRequest(self._index, [] if shape is None else [shape], math.inf)
 
@@ -177,8 +186,15 @@ class Sampler:
         if not timed or self._shapes[timed[-1]].work <= self._checked_work:
             return None
         ladder = [timed.pop()]
+        if self.target.is_built_in and self._on_gpu:
+            # Only making and copying the largest operands would take the host longer than all the
+            # kernel's timings. The check ends below that size, so it is made only once.
+            self._checked_work = math.inf
+            shapes = shapes_up_to(self.target, ladder[0])
+            allowance = _GPU_CHECK_PART * self.share / self._workers
+            return CheckRequest(self._index, shapes, allowance, runs_last=False)
         self._checked_work = self._shapes[ladder[0]].work
-        if self.target.is_built_in and not self._on_gpu:
+        if self.target.is_built_in:
             return CheckRequest(self._index, ladder, math.inf)  # it costs about what the call does
         for shape in reversed(timed):
             if 8 * self._shapes[shape].work <= self._shapes[ladder[-1]].work:
