@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import itertools
 import mmap
-import os
 import statistics
 import time
 import warnings
@@ -58,6 +57,7 @@ from perfcal_runtime.devices import (
     open_memory,
 )
 from perfcal_runtime.devices.base import BlockingBackend
+from perfcal_runtime.devices.cpu.threads import thread_variables
 from perfcal_runtime.errors import ModelWarning
 
 #: The part of the time that goes to the reference. Disturbances come and go within a millisecond,
@@ -76,11 +76,8 @@ _SHORT_CALL = {"cold": 2e-4, "warm": 1e-3}
 _LONGEST_REPEATED = 0.02
 #: Intel's OpenMP spins the longest after a call, for 0.2 s.
 _LONGEST_SPIN = 0.25
-#: The variables by which libraries that are loaded later learn their number of threads.
-_THREAD_VARIABLES = (
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
-    *("NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS"),
-)
+#: A gemm that any threaded library splits among its threads, and how long to repeat it.
+_THREADED_SIZE, _THREADED_SECONDS = 256, 0.03
 
 
 class WorkerSetup(NamedTuple):
@@ -122,7 +119,7 @@ def serve(
     with ExitStack() as stack:
         if owns_process:
             _collect_warnings(raised)
-            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)))
+            stack.enter_context(thread_variables(spec.threads))
             gc.freeze()  # collections then walk only what this process makes
         threads = stack.enter_context(blas_threads(Machine(workers=(spec,))))[spec.device]
         memory = stack.enter_context(closing(open_memory(spec))) if spec.is_accelerator else None
@@ -203,6 +200,8 @@ class MeasuringWorker:
         kind, backend = KINDS[self._spec.kind], self._timer.backend
         gemm = self._gemm(kind.reference_size).run
         backend.launch(gemm)()  # the library maps its buffers while there is room for them
+        if facts.threads == 1 < self._spec.threads and self._uses_threads():
+            facts = facts._replace(threads=self._spec.threads)
         self._fill_pools()
         # A GPU has no loops, nor has a CPU without a compiler. A gemm serves, unless its threads
         # would go on spinning beside those of a user's kernel.
@@ -224,6 +223,15 @@ class MeasuringWorker:
             dispatch_seconds=statistics.median(dispatches),
             launch_seconds=statistics.median(launches) if self._spec.is_accelerator else 0.0,
         )
+
+    def _uses_threads(self) -> bool:
+        """Whether other threads take part in a gemm. Not every threaded library reports a count."""
+        gemm = self._gemm(_THREADED_SIZE).run
+        _wait_for_idle_threads()
+        whole, own = time.process_time(), time.thread_time()
+        while (spent := time.thread_time() - own) < _THREADED_SECONDS:
+            gemm()
+        return time.process_time() - whole > 1.25 * spent
 
     def _fill_pools(self) -> None:
         """Fill the first target's operand pools now, while the other workers fill theirs."""

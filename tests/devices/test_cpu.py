@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from perfcal_runtime.devices import (
 from perfcal_runtime.devices.cpu import backend as cpu_backend
 from perfcal_runtime.devices.cpu import fortran, topology
 from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.devices.cpu.threads import own_threads, thread_variables
 from perfcal_runtime.errors import InputError
 from support.blas_libraries import debian_blas
 
@@ -101,6 +103,57 @@ def test_the_count_given_is_the_one_that_each_library_really_has():
     machine = Machine(workers=tuple(using(name, 2) for name in ("openblas", "blis", "ref")))
     with blas_threads(machine) as observed:
         assert observed == {"cpu-openblas": 2, "cpu-blis": 1, "cpu-ref": 1}
+
+
+THREADS_OF_A_TASK = """
+import ctypes, os, sys, numpy
+from perfcal_runtime import Runtime
+a, c = (numpy.ones((256, 256), order="F") for _ in "ac")
+def own_gemm():
+    n, one = (ctypes.c_int * 2)(256), (ctypes.c_double * 1)(1)
+    pa, pc = a.ctypes, c.ctypes
+    ctypes.CDLL(sys.argv[1]).dgemm_(b"N", b"N", n, n, n, one, pa, n, pa, n, one, pc, n)
+def new_threads(call):  # OpenMP keeps its threads after a call
+    before = os.listdir("/proc/self/task")
+    call()
+    return len(set(os.listdir("/proc/self/task")).difference(before))
+if sys.argv[2] == "started":
+    ctypes.CDLL(sys.argv[1]).ddot_(*[(ctypes.c_int * 2)()] * 5)
+variables = dict(os.environ)
+with Runtime(workers={"cpu-x": 1}, blas={"x": sys.argv[1]}) as rt:
+    ha, hc = rt.register(a), rt.register(c)
+    print(new_threads(lambda: rt.submit("dgemm", ha, ha, hc).result()))
+print(new_threads(own_gemm), c[0, 0] == c[-1, -1] == 513, variables == os.environ)
+"""
+
+
+@pytest.mark.parametrize("variable", ["BLIS_JC_NT", "BLIS_IC_NT", "OMP_NUM_THREADS"])
+@pytest.mark.parametrize("name", ["blis-openmp", "blis-openmp-blas"])
+def test_a_threaded_blis_has_one_thread_in_a_runtime_and_its_own_after(name, variable):
+    said = run_python(THREADS_OF_A_TASK, debian_blas(name), "started", **{variable: "2"})
+    assert said == ["0", "1", "True", "True"]
+
+
+def test_a_blis_without_controls_starts_with_one_thread():
+    said = run_python(THREADS_OF_A_TASK, debian_blas("blis-openmp-blas"), "new", BLIS_JC_NT="2")
+    assert said == ["0", "0", "True", "True"]
+
+
+def test_mkl_gets_a_count_for_the_thread_even_where_it_reports_the_right_one():
+    counts = []
+    mkl = SimpleNamespace(internal_api="mkl", num_threads=1, set_num_threads=counts.append)
+    with own_threads(SimpleNamespace(controller=mkl), 1):
+        assert counts == [1]
+
+
+def test_variables_that_override_a_count_are_hidden_and_come_back(monkeypatch):
+    for name in ("BLIS_JR_NT", "MKL_DOMAIN_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.setenv(name, "8")
+    before = dict(os.environ)
+    with thread_variables(2):
+        assert not {"BLIS_JR_NT", "MKL_DOMAIN_NUM_THREADS"} & os.environ.keys()
+        assert os.environ["OMP_NUM_THREADS"] == os.environ["BLIS_NUM_THREADS"] == "2"
+    assert os.environ == before
 
 
 def test_a_library_without_lapack_lacks_those_kernels():

@@ -18,6 +18,7 @@ from perfcal.measure.operands import OperandSource
 from perfcal.measure.plan import make_targets
 from perfcal_runtime import load_model
 from perfcal_runtime.devices import Machine, open_backend, open_memory, plan_workers
+from support.blas_libraries import debian_blas
 from support.gpu_double import fake_gpus
 
 SMALL = {"budget": 0.5, "max_size": 48, "report": False, "quiet": True}
@@ -129,3 +130,10 @@ def test_ctrl_c_keeps_the_samples():
     kept = len(journal.read_text().splitlines()) - 1
     (entry,) = calibrate(out="box", resume=True, budget=0.1, report=False, quiet=True).measured
     assert entry.samples >= 0.9 * kept
+
+
+@pytest.mark.parametrize(("name", "threads"), [("blis-openmp-blas", 2), ("ref", 1)])
+def test_the_saved_threads_are_those_that_a_library_without_controls_used(name, threads):
+    options = {"blas": {"x": debian_blas(name)}, "workers": {"cpu-x": 1}, "threads": 2}
+    (entry,) = calibrate(kernels="dgemm", **options, **SMALL).measured
+    assert entry.conditions.threads == threads

@@ -8,6 +8,8 @@ import pytest
 FILES = {
     "ref": "blas/libblas.so.3",
     "blis": "blis-serial/libblis.so.4",
+    "blis-openmp": "blis-openmp/libblis.so.4",
+    "blis-openmp-blas": "blis-openmp/libblas.so.3",
     "openblas": "openblas-pthread/libopenblas.so.0",
     "ilp64": "openblas64-pthread/libopenblas64.so.0",
     "lapack": "lapack/liblapack.so.3",

@@ -7,15 +7,39 @@ comes back when the last one ends.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from perfcal_runtime.devices.base import Machine
 from perfcal_runtime.devices.cpu.library import Library, load_library
+
+#: The variables from which libraries learn their number of threads as they start.
+_COUNTS = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "RAYON_NUM_THREADS"),
+)
+#: BLIS takes a number of threads for each of these loops, its ways, which override its count.
+_BLIS_LOOPS = ("jc", "pc", "ic", "jr", "ir")
+_NO_WAYS = (-1,) * len(_BLIS_LOOPS)
+_OVERRIDES = (*(f"BLIS_{loop.upper()}_NT" for loop in _BLIS_LOOPS), "MKL_DOMAIN_NUM_THREADS")
+
+
+@contextmanager
+def thread_variables(count: int) -> Iterator[None]:
+    """For the block, have the environment give `count` threads to libraries and programs."""
+    saved = {name: os.environ.pop(name) for name in (*_COUNTS, *_OVERRIDES) if name in os.environ}
+    os.environ.update(dict.fromkeys(_COUNTS, str(count)))
+    try:
+        yield
+    finally:
+        for name in _COUNTS:
+            os.environ.pop(name, None)
+        os.environ.update(saved)
 
 
 @dataclass
@@ -24,6 +48,7 @@ class _Pool:
 
     controller: Any
     original: int
+    original_ways: tuple[int, ...]
     limits: dict[object, int] = field(default_factory=dict)  # by holder, oldest first
 
 
@@ -49,8 +74,10 @@ def blas_threads(machine: Machine) -> Iterator[dict[str, int]]:
     holder = object()
     try:
         with _lock:
+            for library in libraries.values():
+                _start(library, limit)
             for each in ThreadpoolController().select(user_api="blas").lib_controllers:
-                pool = _pools.setdefault(each.filepath, _Pool(each, each.num_threads))
+                pool = _pools.setdefault(each.filepath, _Pool(each, each.num_threads, _ways(each)))
                 pool.limits[holder] = limit
                 _set_threads(each, limit)
             observed = {w.device: _observed(libraries.get(w.device)) for w in machine.workers}
@@ -59,22 +86,47 @@ def blas_threads(machine: Machine) -> Iterator[dict[str, int]]:
         _release(holder)
 
 
+def _start(library: Library, count: int) -> None:
+    """Make a library's first call, at which one without a controller reads its count for good."""
+    if library.controller is None:
+        with thread_variables(count):
+            _ = library.integer_bytes
+
+
 @contextmanager
 def own_threads(library: Library, count: int) -> Iterator[None]:
     """Apply the limit again on a worker's thread, where a library counts for each thread apart."""
     controller = library.controller
-    per_thread = controller is not None and (
-        controller.internal_api == "mkl" or getattr(controller, "threading_layer", "") == "openmp"
-    )
-    before = controller.num_threads if per_thread else count
-    if before == count:
+    with ExitStack() as stack:
+        if controller is None:
+            if count == 1:
+                _disable_openmp(library.handle, stack)
+        # MKL's count for a thread also overrides those for its domains, which it does not report.
+        elif controller.internal_api == "mkl" or (
+            getattr(controller, "threading_layer", "") == "openmp"
+            and controller.num_threads != count
+        ):
+            stack.callback(controller.set_num_threads, controller.num_threads)
+            controller.set_num_threads(count)
         yield
-        return
-    controller.set_num_threads(count)
-    try:
-        yield
-    finally:
-        controller.set_num_threads(before)
+
+
+def _disable_openmp(handle: ctypes.CDLL, stack: ExitStack) -> None:
+    """Give this thread's parallel regions one thread, even in a library that started with more."""
+    levels = getattr(handle, "omp_get_max_active_levels", lambda: 0)()
+    if levels:
+        handle.omp_set_max_active_levels(0)
+        stack.callback(handle.omp_set_max_active_levels, levels)
+
+
+def _ways(controller: Any) -> tuple[int, ...]:
+    if controller.internal_api != "blis":
+        return _NO_WAYS
+    return tuple(controller.dynlib[f"bli_thread_get_{loop}_nt"]() for loop in _BLIS_LOOPS)
+
+
+def _set_ways(controller: Any, ways: tuple[int, ...]) -> None:
+    controller.dynlib.bli_thread_set_ways(*map(ctypes.c_ssize_t, ways))
 
 
 def _set_threads(controller: Any, count: int) -> None:
@@ -84,6 +136,8 @@ def _set_threads(controller: Any, count: int) -> None:
     """
     forget_first_thread = getattr(controller, "clear_controlling_thread", lambda force: None)
     forget_first_thread(force=True)
+    if max(_ways(controller)) > 0:  # before BLIS 1.0, setting the count leaves them
+        _set_ways(controller, _NO_WAYS)
     controller.set_num_threads(count)
     forget_first_thread(force=True)
 
@@ -99,7 +153,11 @@ def _observed(library: Library | None) -> int:
 def _release(holder: object) -> None:
     with _lock:
         for path, pool in list(_pools.items()):
-            if pool.limits.pop(holder, None) is not None:
-                _set_threads(pool.controller, next(reversed(pool.limits.values()), pool.original))
+            is_held = pool.limits.pop(holder, None) is not None
             if not pool.limits:
+                _set_threads(pool.controller, pool.original)
+                if max(pool.original_ways) > 1:
+                    _set_ways(pool.controller, pool.original_ways)
                 del _pools[path]
+            elif is_held:
+                _set_threads(pool.controller, next(reversed(pool.limits.values())))
