@@ -220,3 +220,11 @@ def test_thread_counts_of_the_same_cores_are_not_simulated_side_by_side():
     classes = ("cpu-t2", "cpu", "cpu-t16")
     model = Model(model_file([entry(device=name, slope=1e-10) for name in classes]))
     assert [worker.device for worker in modelled_platform(model, None).workers] == ["cpu"] * 2
+
+
+def test_a_simulation_has_the_cpu_workers_that_a_run_would_have():
+    file = model_file([entry()])
+    devices = (msgspec.structs.replace(file.devices[0], workers=192),)
+    model = Model(msgspec.structs.replace(file, devices=devices))
+    assert len(modelled_platform(model, None).workers) == 64
+    assert len(modelled_platform(model, {"cpu": 192}).workers) == 192

@@ -24,6 +24,7 @@ from perfcal_runtime.core.interfaces import Policy
 from perfcal_runtime.core.platform import Platform, Worker
 from perfcal_runtime.core.task import Task
 from perfcal_runtime.devices.base import HOST, NODE, WorkerSpec, kind_name
+from perfcal_runtime.devices.planning import MOST_CPU_WORKERS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.simulated import (
     Durations,
@@ -186,7 +187,7 @@ def modelled_platform(model: Model, workers: Mapping[str, int] | None) -> Platfo
 
 def _counts(records: Mapping[str, Device], workers: Mapping[str, int] | None) -> dict[str, int]:
     if workers is None:
-        workers = {name: max(records[name].workers, 1) for name in _on_separate_cores(records)}
+        workers = {name: _usual_count(records[name]) for name in _on_separate_cores(records)}
     for name, count in workers.items():
         if not isinstance(count, numbers.Integral) or count < 0:
             raise InputError(f"{name} needs a whole number of workers, not {count!r}")
@@ -195,6 +196,12 @@ def _counts(records: Mapping[str, Device], workers: Mapping[str, int] | None) ->
     if not 0 < sum(workers.values()) <= MAX_WORKERS:
         raise InputError(f"a simulation needs from 1 to {MAX_WORKERS} workers")
     return {name: count for name, count in workers.items() if count}
+
+
+def _usual_count(device: Device) -> int:
+    """A calibration uses every core, but a runtime in one process may not."""
+    is_in_process = set(device.memories) <= {HOST} and device.kind == "cpu"
+    return max(min(device.workers, MOST_CPU_WORKERS) if is_in_process else device.workers, 1)
 
 
 def _on_separate_cores(classes: Collection[str]) -> list[str]:
