@@ -243,3 +243,14 @@ def test_a_64_bit_build_with_suffixed_symbols_works():
     with open_backend(spec):
         kernels.get("dgetrf")(a, ipiv)
     assert (a.tolist(), ipiv.tolist()) == ([[4, 4], [0.25, 1]], [2, 2])
+
+
+def test_a_bare_name_is_the_systems_library_even_after_another_of_that_name():
+    script = """
+import sys
+from perfcal_runtime.devices import fingerprint, plan_workers
+blas = dict(each.split("=") for each in sys.argv[1:])
+print(fingerprint(plan_workers({"cpu-sys": 1}, blas=blas)).libraries["cpu-sys"])
+"""
+    both = run_python(script, f"ref={debian_blas('ref')}", "sys=libblas.so.3")
+    assert both == run_python(script, "sys=libblas.so.3")

@@ -148,13 +148,16 @@ def _cpu_classes(host: Topology, blas: Mapping[str, str]) -> dict[str, _CpuClass
     tiers = sorted({core.tier for core in host.cores})
     names = {0: "cpu", 1: "cpu-e"}
     found = [_CpuClass(names.get(tier, f"cpu-e{tier}"), tier) for tier in tiers]
-    for name, path in blas.items():
+    for name in blas:
         if not re.fullmatch(r"(?!e\d*$)[A-Za-z0-9][A-Za-z0-9_-]*", name):
             raise InputError(
                 f"blas: {name!r} cannot name a library; use letters, digits, - and _, "
                 "and not e, e2, ..., which name types of core"
             )
-        found.append(_CpuClass(f"cpu-{name}", tiers[0], _library_path(name, path)))
+    # Bare file names load first, since the loader would take a loaded library of the same name.
+    in_order = sorted(blas, key=lambda name: "/" in str(blas[name]))
+    paths = {name: _library_path(name, blas[name]) for name in in_order}
+    found += [_CpuClass(f"cpu-{name}", tiers[0], paths[name]) for name in blas]
     return {each.device: each for each in found}
 
 
