@@ -255,8 +255,12 @@ class _Dispatcher:
 
     def _refill_idle(self) -> None:
         """Give work to the idle workers. If none is then on the cores, begin the next turn."""
+        unneeded = set()  # if one worker gets no request, neither would its equals
         for name in [name for name, held in self._pending.items() if not held]:
-            self._refill(name)
+            if self._checker(name) not in unneeded or name not in self._started:
+                self._refill(name)
+                if not self._pending[name]:
+                    unneeded.add(self._checker(name))
         if any(self._pending[name] for name in self._groups):
             return
         last = self._turns.current

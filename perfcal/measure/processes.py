@@ -43,7 +43,7 @@ from perfcal.measure.records import (
 )
 from perfcal.measure.timer import native_loop
 from perfcal.measure.worker import Progress, WorkerSetup, serve
-from perfcal_runtime.devices import KINDS, WorkerSpec
+from perfcal_runtime.devices import KINDS, Machine, WorkerSpec, blas_threads
 from perfcal_runtime.serialisation import serialise
 
 _POLL_SECONDS = 0.2
@@ -364,7 +364,10 @@ def open_workers(
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 2 * len(specs), hard), hard))
     try:
-        yield workers
+        # After a fork, setting OpenBLAS's count starts a thread for each core. A worker that
+        # inherits the right count starts none.
+        with blas_threads(Machine(workers=())):
+            yield workers
     finally:
         workers.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

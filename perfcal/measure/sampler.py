@@ -62,6 +62,8 @@ _LAUNCH_FLOOR_CHANCE = 0.1
 #: After so many draws in a row have given nothing new, a stream counts as used up.
 _MOST_MISSES = 400
 _BATCH_SECONDS, _BATCHES_AT_LEAST = 0.04, 16
+#: With more workers the batches are longer, since one process prepares the batches of all.
+_WORKERS_AT_BATCH_SECONDS = 4
 _CHECK_SECONDS = 0.5
 #: The part of a GPU's time for a built-in kernel that one comparison on the host may take. All the
 #: smaller ones before it take about half as much again.
@@ -143,6 +145,7 @@ class Sampler:
         self._probe_size: int | None = 16  # None once probing has ended
         self._round: list[Shape] = []
         self._checked_work = 0.0
+        self._has_new_shapes = False  # timed since the largest was last looked for
         self._first_spent = 0.0  # on the first sample of each shape
         self._curve_shapes = 0
         self._fewest = FEWEST_SHAPES
@@ -180,6 +183,9 @@ class Sampler:
 
     def largest_check(self) -> CheckRequest | None:
         """A check of the largest timed shape, by way of smaller ones, unless that has been made."""
+        if not self._has_new_shapes:
+            return None
+        self._has_new_shapes = False
         timed = sorted(self.timings(), key=lambda shape: self._shapes[shape].work)
         if self.target.focus:  # its calls may be so long that a check would leave no time
             timed = [shape for shape in timed if self._shapes[shape].cost < self._limit()]
@@ -222,7 +228,8 @@ class Sampler:
 
     def next_batch(self, deadline: float, seconds_left: float) -> TimingRequest | None:
         """New shapes or repeats, none of which is expected to take over `seconds_left`."""
-        allowance = min(_BATCH_SECONDS, self.share / _BATCHES_AT_LEAST)
+        longest = _BATCH_SECONDS * max(self._workers / _WORKERS_AT_BATCH_SECONDS, 1)
+        allowance = min(longest, self.share / _BATCHES_AT_LEAST)
         is_owed = not self.has_minimum
         # The shapes that it is owed come alone, since no deadline stops them.
         shapes = self._new_shapes(0.0 if is_owed else allowance)
@@ -292,6 +299,7 @@ class Sampler:
         record = self._expect(shape, seconds, cost)
         record.seconds = min(record.seconds, seconds) if record.times else seconds
         record.cost = min(record.cost, cost) if record.times else cost
+        self._has_new_shapes |= not record.times
         record.times.append(seconds)
         record.references.append(reference)
         self._first_spent += cost if len(record.times) == 1 else 0.0
@@ -356,7 +364,8 @@ class Sampler:
             stream.misses += 1
             return None
         work = self.target.work(shape)
-        record = _ShapeRecord(work, self._seconds(work), self._cost(work))
+        # The curve begins with the probes, whose samples are not lengthened to the span.
+        record = _ShapeRecord(work, self._seconds(work), max(self._cost(work), self._span()))
         if stream.is_thinned and self._shapes and self._rng.random() > self._chance(record):
             return None
         stream.misses = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import mmap
+import os
 import statistics
 import time
 import warnings
@@ -16,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from perfcal.address_space import require_buffers
 from perfcal.machine_speed import reference_loops
@@ -68,7 +69,7 @@ _IDLE_SECONDS = 2e-3
 _WARM_UP_CALLS = 16
 #: What Python spends around each call, roughly.
 _CALL_OVERHEAD = 25e-6
-_MOST_CALLS = 32
+_MOST_CALLS = 1024
 #: A shorter call notices whether its code (cold) or its data (warm) is in the caches, and so
 #: follows a call that is not counted.
 _SHORT_CALL = {"cold": 2e-4, "warm": 1e-3}
@@ -124,6 +125,8 @@ def serve(
         threads = stack.enter_context(blas_threads(Machine(workers=(spec,))))[spec.device]
         memory = stack.enter_context(closing(open_memory(spec))) if spec.is_accelerator else None
         timer = Timer(spec, stack.enter_context(open_backend(spec)))
+        if owns_process and not spec.is_accelerator:
+            _pin_all_threads(spec.cpus)
         capacity = memory.capacity() if memory else None
         operands = OperandSource(
             memory or HostMemory(setup.cpu_workers),
@@ -142,6 +145,13 @@ def serve(
                 while raised:
                     connection.send(raised.popleft())
                 connection.send(reply)
+
+
+def _pin_all_threads(cpus: tuple[int, ...]) -> None:
+    """A library's threads start before the worker is pinned, and could run on others' cores."""
+    for thread in Path("/proc/self/task").iterdir() if cpus else ():
+        with suppress(OSError):  # it has ended, or a sandbox forbids pinning
+            os.sched_setaffinity(int(thread.name), cpus)
 
 
 def _collect_warnings(raised: deque[Warning]) -> None:
@@ -271,7 +281,9 @@ class MeasuringWorker:
     def _limit_threads(self, target: Target) -> None:
         """Limit OpenMP and every other pool that a user's kernel may have loaded."""
         if not target.is_built_in:
-            threadpool_limits(self._spec.threads)
+            pools, count = ThreadpoolController(), self._spec.threads
+            others = {pool.num_threads for pool in pools.lib_controllers} - {count}
+            pools.select(num_threads=list(others)).limit(limits=count)
 
     def _time(self, target: Target, request: TimingRequest) -> TimingReply:
         reply = TimingReply([], [], 0.0)
@@ -340,6 +352,8 @@ class MeasuringWorker:
         """Time one shape as the median of its calls, and add it to the reply."""
         shape, expected = request.shapes[position], request.expected[position]
         uncounted, counted = self._call_counts(target, expected, request.span)
+        if target.cache == "cold":  # a repeated call would have to be flushed again
+            counted = max(min(counted, len(calls) - uncounted), 1)
         began = time.perf_counter()
         before, runs = self._read_reference(), self._runs(target, calls, position)
         gpu_timer, warm = None, 0.0

@@ -105,8 +105,10 @@ def test_the_flushed_bytes_are_those_of_the_operand(index):
     assert np.count_nonzero(matrix) == matrix[index].size
 
 
-@pytest.mark.parametrize("shape", [(32, 32, 32), (2, 1000, 1000)], ids=["many fit", "one fits"])
-def test_every_cold_call_finds_its_operands_flushed_since_their_last_use(monkeypatch, shape):
+@pytest.mark.parametrize(
+    ("shape", "calls"), [((32, 32, 32), 12), ((2, 1000, 1000), 6)], ids=["many fit", "one fits"]
+)
+def test_every_cold_call_finds_its_operands_flushed_since_their_last_use(monkeypatch, shape, calls):
     flushed, found = set(), []
     monkeypatch.setattr(operands, "line_flusher", lambda: lambda a: flushed.add(a.ctypes.data))
 
@@ -124,7 +126,7 @@ def test_every_cold_call_finds_its_operands_flushed_since_their_last_use(monkeyp
         parts = timer.Timer(spec, backend), OperandSource(HugeCache(), 0), progress
         request = TimingRequest(0, [shape] * 3, [1e-6] * 3, 1e-4)
         worker.MeasuringWorker(setup, *parts).answer(request, None)
-    assert found == [True] * 12
+    assert found == [True] * calls
 
 
 @pytest.mark.parametrize(("cache", "warned"), [("cold", True), ("warm", False)])

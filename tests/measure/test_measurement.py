@@ -215,3 +215,12 @@ def test_few_shapes_are_spent_on_the_launch_floor_of_a_gpu(run):
         return np.mean([seconds(plan.targets[0], shape) < 4e-6 for shape in shapes])
 
     assert floor_share("cpu") > 0.6 > 0.45 > floor_share("cuda")
+
+
+def test_many_workers_ask_no_more_of_the_dispatcher_than_a_few(run):
+    def requests(workers):
+        fake = FakeWorkers(lambda target, shape: 0.02, overhead=0.0)
+        run(make_plan(workers=workers, max_size=64), fake, 10)
+        return len(fake.spans) - workers  # each is also started
+
+    assert requests(64) < 1.5 * requests(4)

@@ -213,3 +213,14 @@ def test_a_programs_failure_shows_its_stderr_and_no_shell_sees_its_words(cli):
 def test_a_bad_command_is_refused(kernels, command, words):
     with pytest.raises(InputError, match=words):
         calibrate(kernels=kernels, command=command, range={"n": "8:64"})
+
+
+def test_a_worker_starts_no_idle_blas_threads_and_pins_all_that_it_has():
+    @vector_kernel
+    def mine(x):
+        masks = [os.sched_getaffinity(int(each.name)) for each in Path("/proc/self/task").iterdir()]
+        Path(f"{len(masks)} threads on {len(set().union(*masks))} CPU").touch()
+
+    with threadpool_limits(8):
+        calibrate(kernels=mine, **SMALL | {"workers": {"cpu": 1}})
+    assert [path.name for path in Path().glob("* CPU")] == ["2 threads on 1 CPU"]

@@ -138,7 +138,8 @@ def _set_threads(controller: Any, count: int) -> None:
     forget_first_thread(force=True)
     if max(_ways(controller)) > 0:  # before BLIS 1.0, setting the count leaves them
         _set_ways(controller, _NO_WAYS)
-    controller.set_num_threads(count)
+    if controller.num_threads != count:  # in a forked process, OpenBLAS would start all its threads
+        controller.set_num_threads(count)
     forget_first_thread(force=True)
 
 
