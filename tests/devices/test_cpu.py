@@ -122,7 +122,8 @@ if sys.argv[2] == "started":
 variables = dict(os.environ)
 with Runtime(workers={"cpu-x": 1}, blas={"x": sys.argv[1]}) as rt:
     ha, hc = rt.register(a), rt.register(c)
-    print(new_threads(lambda: rt.submit("dgemm", ha, ha, hc).result()))
+    flags = {"transa": "N", "transb": "N"}
+    print(new_threads(lambda: rt.submit("dgemm", ha, ha, hc, args=flags).result()))
 print(new_threads(own_gemm), c[0, 0] == c[-1, -1] == 513, variables == os.environ)
 """
 
