@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from support.tools import require
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
@@ -22,6 +24,12 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re
 def run_line(line, cli):
     """Run a line, with any measurement cut short. Gives its status and what it said."""
     line = line.replace("x86_64-linux-gnu", sysconfig.get_config_var("MULTIARCH"))
+    require(*re.findall(r"^(?:cc|cmake|gfortran)\b", line))
+    if re.search(r"perfcal (record|speedup) ", line):
+        require("cc")
+    for library in re.findall(r"/usr/lib/\S+", line):
+        if not Path(library).exists():
+            pytest.skip(f"needs Debian's {Path(library).name}")
     short = "--budget 0.5" + (" --no-report" if "perfcal calibrate" in line else "")
     line = re.sub(r"--budget \d+", short, line)
     if line.startswith("perfcal "):

@@ -25,12 +25,14 @@ from perfcal.record.calls import RecordedCalls, read_calls
 from perfcal.record.libraries import ON, recorded_libraries, stored_path
 from perfcal.record.recording import NO_CALLS, LibraryProfile, Recording, record_into
 from perfcal.report.page import require_page
-from perfcal.report.totals import MINOR_SHARE
 from perfcal.units import format_fraction, format_seconds
 from perfcal_runtime.devices import fingerprint, plan_workers
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.publishing import require_writable
+
+#: Of the time in BLAS, for a further library to get a class, and so an equal part of the budget.
+_LEAST_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,7 @@ def record_program(
     devices: list[str] = []
     versions: dict[str, str] = {}
     for libraries in _by_blas(recording.libraries):
-        if not devices or sum(each.share for each in libraries) >= MINOR_SHARE:
+        if not devices or sum(each.share for each in libraries) >= _LEAST_SHARE:
             devices.append(_add_class(blas, libraries))
             described = load_library(blas.get(devices[-1].removeprefix("cpu-"))).describe()
             versions |= {each.version: described for each in libraries}

@@ -31,6 +31,7 @@ from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.cpu.threads import own_threads, thread_variables
 from perfcal_runtime.errors import InputError
 from support.blas_libraries import debian_blas
+from support.tools import require
 
 
 @pytest.fixture
@@ -171,6 +172,7 @@ def test_the_integer_width_is_found_by_asking_the_library():
 
 
 def test_a_library_calls_its_own_symbols_and_gets_string_lengths(tmp_path):
+    require("cc")
     (tmp_path / "toy.c").write_text("""
         typedef void *p;
         double ddot_(int *n, double *x, p i, double *y, p j) { return *n == 1 ? *x * *y : 40; }

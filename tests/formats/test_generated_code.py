@@ -28,6 +28,7 @@ from perfcal_runtime.models.schema import (
 from support.c_programs import evaluate
 from support.made_up import GEMM, calibration, entry, model_file, samples
 from support.timings import fitted, gemm_law, model_of, random_shapes, timed
+from support.tools import require
 
 INCLUDE = '#include "generated_model.h"\n#include "generated_model.h"'
 SHAPES = [(64, 64, 64), (17, 333, 9), (0, 5, 5), (1, 1, 1), (150000, 128, 128), (2**40, 3, 1000)]
@@ -114,6 +115,7 @@ def test_the_header_compiles_strictly_and_agrees_with_python(machine, language):
 
 
 def in_fortran(folder, expressions):
+    require("gfortran")
     prints = "".join(f"print '(es26.17e3)', &\n{each}\n" for each in expressions)
     (folder / "main.f90").write_text(f"program main\nuse perfcal_model\n{prints}end program\n")
     command = ["gfortran", "-std=f2008", "-Wall", "-Werror", "generated_model.f90", "main.f90"]

@@ -1,7 +1,6 @@
 """What every export says of its origin, `--prefix`, and the options that a header keeps."""
 
 import runpy
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from perfcal_runtime.models.formula import parse_monomial
 from perfcal_runtime.models.schema import Conditions, Term
 from support.c_programs import evaluate
 from support.made_up import calibration, entry
+from support.tools import require
 
 HEADER = "generated_model.h"
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -67,8 +67,8 @@ def test_the_prefix_reaches_python_and_starpu(tmp_path):
     assert "box_starpu_sgemm(" in costs and "perfcal_" not in costs.lower()
 
 
-@pytest.mark.skipif(not shutil.which("gfortran"), reason="needs gfortran")
 def test_the_longest_prefix_keeps_fortran_within_its_limits(tmp_path):
+    require("gfortran")
     prefix, model = "p" * 24, calibration(tmp_path, [entry(), entry("k" * 60)])
     (path,) = export_model(model, format="fortran", out="out", prefix=prefix).files
     use = f"use {prefix}_model\nprint *, {prefix}_dgemm_cpu(1d2, 1d2, 1d2)\nend"

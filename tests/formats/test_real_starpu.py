@@ -11,6 +11,7 @@ from perfcal import export_model, import_model
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.schema import Device
 from support.made_up import entry, model_file
+from support.tools import require
 
 CHOLESKY = next(Path("/usr/lib").glob("*/starpu/examples/cholesky_implicit"), None)
 pytestmark = pytest.mark.skipif(
@@ -139,6 +140,7 @@ int main(void)
 
 
 def test_a_program_schedules_with_the_cost_functions(tmp_path, starpu):
+    require("gcc")
     export(TWO_CLASSES, tmp_path)
     flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "starpu-1.3"], text=True)
     (tmp_path / "main.c").write_text(PROGRAM)

@@ -25,6 +25,7 @@ QUICK = {"budget": 0.5, "workers": {"cpu": 1}, "range": SIZES, "report": False}
 KERNEL = """
 import ctypes
 import numpy as np
+from support.tools import require
 from perfcal_runtime import codelet
 
 BLOCK, OPTIONS, LIBRARY = 32, {"way": "rows"}, ctypes.CDLL("./libpace.so")
@@ -43,6 +44,7 @@ def mine(n):
 
 
 def compile_c(source, *options):
+    require("cc")
     subprocess.run(
         ["cc", "-x", "c", "-", "-x", "none", *options], input=source.encode(), check=True
     )
@@ -105,6 +107,8 @@ def test_the_commands_own_search_path_finds_libraries():
 
 
 def test_a_blas_library_that_is_rebuilt_at_the_same_size_has_changed():
+    require("cc")
+
     def build(error):
         source = Path(__file__).parents[1] / "speedup/toy_blas.c"
         options = "-DPAUSE=0", "-DINT=int", f"-DERROR={error}", "-shared", "-fPIC"

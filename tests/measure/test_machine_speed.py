@@ -21,6 +21,7 @@ from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
 from support.blas_libraries import debian_blas
 from support.fake_workers import FakeWorkers, plain_seconds
+from support.tools import require
 
 QUICK = {"kernels": "dgemm", "budget": 4, "report": False, "quiet": True}
 TILE = {"m": 300, "n": 300, "k": 300}
@@ -146,6 +147,7 @@ def test_a_misspelt_key_in_a_model_file_is_named():
 
 
 def test_the_monitor_reads_both_real_loops():
+    require("cc")
     with SpeedMonitor() as monitor:
         pass
     assert monitor.speed.arithmetic_seconds > 0 and monitor.speed.memory_seconds > 0

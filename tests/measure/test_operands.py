@@ -20,6 +20,7 @@ from perfcal_runtime.devices import open_backend
 from perfcal_runtime.devices.signatures import ARGUMENTS
 from support.fake_workers import make_plan
 from support.memories import SmallCache
+from support.tools import require
 
 
 @pytest.fixture
@@ -166,6 +167,7 @@ def test_time_off_the_core_is_told_apart_for_built_in_kernels_only(answers, monk
 
 @pytest.mark.parametrize("compiler", ["cc", "/absent/cc"])
 def test_the_loop_makes_each_call_with_and_without_a_compiler(monkeypatch, compiler):
+    require("cc")
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(timer, "compiled", timer.compiled.__wrapped__)
     assert (timer.native_loop() is None) == (compiler != "cc")

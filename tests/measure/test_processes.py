@@ -16,6 +16,7 @@ from perfcal import calibrate, machine_speed, validate
 from perfcal.measure import measurement, readings, worker
 from perfcal.measure.timer import Timer
 from perfcal_runtime import RW, InputError, ModelWarning, codelet, load_model
+from support.tools import require
 
 SMALL = {"budget": 0.3, "max_size": 64, "report": False, "quiet": True, "cache": "warm"}
 vector_kernel = codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [rng.random(n)])
@@ -27,6 +28,7 @@ def any_noise_will_do(monkeypatch):
 
 
 def compiled(name, source, *flags):
+    require("cc")
     Path(f"{name}.c").write_text(source)
     subprocess.run(["cc", f"{name}.c", "-o", name, *flags], check=True)
     return Path(name).absolute()
@@ -120,6 +122,7 @@ def test_openmp_obeys_the_threads_even_after_the_caller_has_used_it(threads):
 
 @pytest.mark.parametrize("compiler", ["cc", "false"])
 def test_the_reference_wakes_no_blas_threads_beside_a_users_kernel(monkeypatch, compiler):
+    require("cc")
     time_built_in = Timer.time
 
     def spy(*arguments):

@@ -15,6 +15,7 @@ from perfcal_runtime.models import load_model
 from support.blas_libraries import debian_blas
 from support.c_programs import evaluate
 from support.fake_workers import FakeWorkers
+from support.tools import require
 
 OUT = Path("calibrations/local")
 QUICK = {"budget": 3, "report": False, "quiet": True}
@@ -35,6 +36,7 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _one_recorder(private_home, cache, monkeypatch):
+    require("cc")
     monkeypatch.setenv("PERFCAL_HOME", str(cache))
 
 
@@ -131,9 +133,9 @@ def test_the_terminal_gives_both_groups_of_macros_with_their_library(fake, solve
 
 
 def test_a_program_that_calls_scipy_gets_the_plain_class(fake):
-    script = "import numpy, scipy.linalg; scipy.linalg.cholesky(numpy.eye(200))"
-    model = calibrate(program=[sys.executable, "-c", script], **QUICK)
-    assert {each.device for each in model.measured} == {"cpu"}
+    script = "import numpy, scipy.linalg; scipy.linalg.cholesky(numpy.eye(2000))"
+    model = calibrate(program=[sys.executable, "-c", script], kernels="dpotrf", **QUICK)
+    assert [each.device for each in model.measured] == ["cpu"]
 
 
 def test_an_export_says_when_no_class_has_the_recorded_library(fake, solver):

@@ -79,7 +79,7 @@ def test_a_users_kernel_gets_the_same_files_and_is_never_loaded_by_its_model(cli
 
 @pytest.mark.filterwarnings("ignore:.*more than the usable cores")
 def test_a_library_without_lapack_lacks_those_kernels():
-    (library,) = Path("/usr/lib").glob("*/blas/libblas.so.3")
+    library = Path(debian_blas("ref"))
     options = {"blas": {"ref": str(library)}, "workers": {"cpu": 1, "cpu-ref": 1}}
     model = calibrate(kernels="dgemm,dpotrf", **options, **SMALL)
     keys = [(entry.kernel, entry.device) for entry in model.file.entries]

@@ -16,12 +16,14 @@ from perfcal.record import store
 from perfcal.record.calls import read_calls
 from perfcal_runtime.errors import InputError, ModelWarning
 from support.blas_libraries import debian_blas
+from support.tools import require
 
 CIRCUMSTANCES = ["kernel", "count", "time_s", "threads", "arithmetic_s", "memory_s", "inc", "ld"]
 CIRCUMSTANCES += ["library", "library_version"]
 
 
 def build(folder, integer, *libraries):
+    require("cc")
     paths = [Path(debian_blas(name)) for name in libraries]
     search = [f"-Wl,-rpath,{path.parent}" for path in paths]
     source, program = Path(__file__).with_name("program.c"), folder / libraries[0]
@@ -37,6 +39,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _one_cache(private_home, folder, monkeypatch):
+    require("cc")
     monkeypatch.setenv("PERFCAL_HOME", str(folder))
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
 

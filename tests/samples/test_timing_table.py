@@ -147,7 +147,7 @@ def test_the_size_limit_holds_after_unpacking(monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"perfcal\[tables\]"):
+    with pytest.raises(InputError, match=r"extra 'tables'.*pip install '\.\[tables\]'"):
         read(saved("", "t.parquet"))
 
 

@@ -12,6 +12,7 @@ from perfcal.samples import tools
 from perfcal.samples.timing_table import TableOptions, read_timings
 from perfcal_runtime.errors import InputError, ModelWarning
 from support.tool_tables import gemms
+from support.tools import require
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no device column")
 
@@ -135,6 +136,7 @@ def test_options_may_still_name_a_parameter_by_its_title():
 
 @pytest.mark.parametrize("form", ["json", "csv"])
 def test_hyperfines_own_output_needs_only_the_kernels_name(form):
+    require("hyperfine")
     words = ["hyperfine", "-N", "-r", "2", "-L", "n", "1,20,300", "seq {n}", "seq -w {n}"]
     subprocess.run([*words, "--export-json", "r.json", "--export-csv", "r.csv"], check=True)
     timings = read(f"r.{form}", "seq")

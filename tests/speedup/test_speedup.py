@@ -25,6 +25,7 @@ from perfcal.speedup.supervision import supervise
 from perfcal_runtime import InputError
 from perfcal_runtime.devices.cpu import topology
 from support.blas_libraries import debian_blas
+from support.tools import require
 
 APP = """
 #include <stdio.h>
@@ -49,6 +50,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _small_machine(private_home, folder, monkeypatch):
+    require("cc")
     monkeypatch.setenv("PERFCAL_HOME", str(folder))
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     monkeypatch.setattr(libraries, "installed_libraries", list)
@@ -56,6 +58,7 @@ def _small_machine(private_home, folder, monkeypatch):
 
 
 def toy_blas(folder, *, pause=0, error=0, integer="int"):
+    require("cc")
     folder.mkdir(exist_ok=True)
     source, library = Path(__file__).with_name("toy_blas.c"), folder / "libtoy.so"
     options = [
