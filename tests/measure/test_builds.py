@@ -19,13 +19,13 @@ from perfcal.measure import readings
 from perfcal.measure.command import command_codelet
 from perfcal.measure.kernel_spec import Choice, choose
 from perfcal_runtime import ModelWarning
+from support.tools import require
 
 SIZES = {"n": "8:64"}
 QUICK = {"budget": 0.5, "workers": {"cpu": 1}, "range": SIZES, "report": False}
 KERNEL = """
 import ctypes
 import numpy as np
-from support.tools import require
 from perfcal_runtime import codelet
 
 BLOCK, OPTIONS, LIBRARY = 32, {"way": "rows"}, ctypes.CDLL("./libpace.so")
