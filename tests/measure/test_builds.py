@@ -142,7 +142,9 @@ def test_a_codelet_has_the_same_digests_in_another_process_until_its_library_cha
     build_library(1)
     Path("mine.py").write_text(KERNEL)
     program = f"import {__name__} as t; print(*t.digests(t.choose('mine.py', None)))"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))
+    }
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     choices = choose("mine.py", None)
     assert list(digests(choices)) == printed.split()
