@@ -1,8 +1,10 @@
 /* Cost models written by perfcal. Calibrate or export again rather than editing this file.
  * It is C99 and C++. Code that calls the perfcal_* functions links with -lm. */
-/* cpu: AMD EPYC (family 25, model 1) */
+/* Calibrated on 2026-12-30.
+ * cpu: AMD EPYC (family 25, model 1); openblas 0.3.30 (Haswell); 1 thread; cold cache. */
+/* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H
+#define PERFCAL_GENERATED_MODEL_H 1513222088
 
 #include <math.h>
 
@@ -10,12 +12,13 @@
 
 /* The classic macros, in MICROSECONDS. The including code supplies the formulas:
  *   gemm(i, j, k) = A*i*j*k + B*i*j + C*j*k + D*i + E*j + F    with (i, j, k) = (m, n, k)
- *   trsm(i, j)    = A*i*i*j + B*i + C        with (i, j) = (m, n) of a right-side solve,
+ *   trsm(i, j)    = A*i*i*j + B*i + C        with (i, j) = (n, m) of a right-side solve,
  *                                            which has m rows and a triangle of order n
  * A bias is the median signed error against the accurate model: + is too high. */
-#define PERFCAL_TRSM_ORDER "rows"
+#define PERFCAL_TRSM_ORDER "triangle"
 
-/* sgemm on cpu, bias +5% on tiles (p95 error 10%) and -2% on panels (p95 error 25%).
+/* sgemm on cpu, bias +5% on tiles (p95 error 10%) and -2% on panels (p95 error 25%) against the
+ * model.
  * perfcal_sgemm_nt_cpu() is the accurate model. */
 #define GEMM_CPU_A 2.347083953e-05
 #define GEMM_CPU_B 1.055320552e-05
@@ -38,14 +41,25 @@
 #define TRSM_GPU_B 0.000000000e+00
 #define TRSM_GPU_C 1.000000000e+30
 
-/* strsm on cpu, bias -45% on tiles (p95 error 57%) and +33% on panels (p95 error 326%).
- * WARNING: the formula is typically off by 45.5% on tiles and 55.1% on panels; it squares the
- * wrong dimension, so export with --trsm-order triangle.
+/* strsm on cpu, bias +14% on tiles (p95 error 28%) and -4% on panels (p95 error 38%) against the
+ * model.
  * perfcal_strsm_rltn_cpu() is the accurate model. */
-#define TRSM_CPU_A 8.372528506e-06
-#define TRSM_CPU_B 0.000000000e+00
-#define TRSM_CPU_C 2.849891201e+00
+#define TRSM_CPU_A 1.588208339e-05
+#define TRSM_CPU_B 1.791703308e-01
+#define TRSM_CPU_C 9.007072021e-02
 #define PERFCAL_TRSM_CPU_KERNEL "strsm"
+
+/* StarPU's wrapper for PaStiX passes trsm's rows as i, so its formula squares the wrong dimension,
+ * and no three constants can follow both tiles and panels. It uses these macros only where nx and
+ * ny are a panel's rows and columns. So there, and only there, C is the whole model. */
+#ifdef __STARPU_BLAS_WRAPPER_H__
+#  undef TRSM_CPU_A
+#  define TRSM_CPU_A 0.0
+#  undef TRSM_CPU_B
+#  define TRSM_CPU_B 0.0
+#  undef TRSM_CPU_C
+#  define TRSM_CPU_C (1e6 * perfcal_strsm_rltn_cpu((double)nx - (double)ny, (double)ny))
+#endif
 
 /* Helpers of the functions below. */
 
@@ -8518,4 +8532,6 @@ static inline int perfcal_dtpmqrt_cpu_in_range(double m, double n, double k, dou
     return perfcal_dtpmqrt_lt_cpu_in_range(m, n, k, l, ib);
 }
 
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 1513222088
+#error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif
