@@ -8,6 +8,7 @@ import pytest
 
 import perfcal
 from perfcal.measure import readings
+from perfcal.samples.table import format_samples
 from perfcal_runtime import load_model
 from perfcal_runtime.models.privacy import shareable_text
 from support.tool_tables import gemms
@@ -134,3 +135,13 @@ def test_paths_that_name_variants_stay_apart():
 )
 def test_perfcals_own_words_are_stored_whole(text):
     assert shareable_text(text) == text
+
+
+def test_no_spelling_of_a_home_or_a_command_line_reaches_the_samples():
+    notes = ["-L/home/alice/lib -O2", "/home/alice", "~alice/x/y", "~5 runs"]
+    rows = pd.DataFrame({"kernel": "dpotrf", "note": notes, "argv": "--token=x", "node": "n7"})
+    assert format_samples(rows).split("\n") == [
+        "kernel,note",
+        *(f"dpotrf,{note}" for note in ("'-L~/lib -O2", "~", "y", "~5 runs")),
+        "",
+    ]

@@ -13,7 +13,7 @@ import pytest
 from perfcal_runtime import Runtime
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.locks import InUseError, exclusive_use, folder_lock
-from perfcal_runtime.publishing import ANY_FILE, write_files
+from perfcal_runtime.publishing import ANY_FILE, require_replaceable, write_files
 from support.made_up import calibration, entry
 
 USERS_OWN = "kernel,m,n,k,count\ndgemm,8,8,8,1\n"
@@ -163,3 +163,11 @@ def test_any_user_of_a_shared_folder_can_take_its_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "open", as_another_user)
     with folder_lock(tmp_path):
         assert subprocess.run(["flock", "-n", tmp_path / ".lock", "true"]).returncode == 1
+
+
+def test_another_users_file_in_a_sticky_folder_is_refused_before_any_work(tmp_path, monkeypatch):
+    (tmp_path / "a").touch()
+    tmp_path.chmod(0o1777)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(InputError, match=r"another user's.*choose another --out"):
+        require_replaceable(tmp_path / "a", ANY_FILE)

@@ -4,7 +4,7 @@
  * cpu: AMD EPYC (family 25, model 1); openblas 0.3.30 (Haswell); 1 thread; cold cache. */
 /* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H 1513222088
+#define PERFCAL_GENERATED_MODEL_H 0xa272f37du
 
 #include <math.h>
 
@@ -8532,6 +8532,6 @@ static inline int perfcal_dtpmqrt_cpu_in_range(double m, double n, double k, dou
     return perfcal_dtpmqrt_lt_cpu_in_range(m, n, k, l, ib);
 }
 
-#elif PERFCAL_GENERATED_MODEL_H + 0 != 1513222088
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 0xa272f37du
 #error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif

@@ -9,7 +9,7 @@
  * cold, as recorded. */
 /* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H 1105732429
+#define PERFCAL_GENERATED_MODEL_H 0x14827791u
 
 #include <math.h>
 
@@ -2519,6 +2519,6 @@ static inline int perfcal_daxpy_cpu_in_range(double n)
     return n >= 1.0 && n <= 1499.0;
 }
 
-#elif PERFCAL_GENERATED_MODEL_H + 0 != 1105732429
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x14827791u
 #error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif

@@ -59,7 +59,7 @@ def application_choices(
     if not choices:
         listed = ", ".join(table["kernel"].unique()[:12])
         raise InputError(
-            f"shapes: the table has no call of a kernel to calibrate (it has {listed}); "
+            f"there is no call of a kernel to calibrate (the calls are of {listed}); "
             "name a kernel of your own with --kernels FILE.py:NAME"
         )
     if unknown:

@@ -13,6 +13,8 @@ That of a large file is of its size and time, since reading a vendor's libraries
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import dis
 import glob
 import hashlib
 import os
@@ -25,7 +27,7 @@ from _ctypes import CFuncPtr
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -39,6 +41,7 @@ from perfcal_runtime.devices.cpu.library import file_at, load_library
 _CODE_NAME = re.compile(r"\.(py|sh|r|jl|pl|rb|js|m|lua|tcl|jar|class|so[.\d]*)$", re.IGNORECASE)
 _PATH = re.compile(r"[\w.~+/][\w.~+/*-]*")
 _LOADED = re.compile(r"^\t(?:.* => )?(.*/.*) \(0x", re.MULTILINE)
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 _SCANNED_BYTES, _HASHED_BYTES = 2**16, 2**22
 _EMPTY_CELL = CellType()
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -105,12 +108,22 @@ def _code_files(names: Iterable[str], folder: Path) -> list[Path]:
         beside = str(folder / name.lstrip("/"))  # as in "$(dirname $0)/prog"
         for each in (os.path.expanduser(name), beside):  # noqa: PTH111 (never raises)
             found += sorted(glob.glob(each)) if each.strip("*/") and "*" in each else [each]  # noqa: PTH207
-        found += [f"{beside}.py", shutil.which(name) or ""]
+        found += [*map(str, _module_files(name, folder)), shutil.which(name) or ""]
     return [
         Path(each)
         for each in found
         if _is_readable(each) and (os.access(each, os.X_OK) or _CODE_NAME.search(each))
     ]
+
+
+def _module_files(name: str, folder: Path) -> list[Path]:
+    """The source of a Python module in this folder, or all the code of its package."""
+    top = folder / name.partition(".")[0]
+    if not top.name.isidentifier() or top.parent != folder:
+        return []
+    if os.path.isdir(top) and any(top.glob("*.py")):  # noqa: PTH112 (never raises)
+        return sorted([*top.rglob("*.py"), *top.rglob("*.so")])
+    return list(filter(_is_readable, [top.with_suffix(".py")]))
 
 
 def _file_builds(role: str, files: Iterable[Path], search_paths: Sequence[str] = ()) -> list[Build]:
@@ -200,8 +213,12 @@ class _PythonCode:
         names = tuple(name for code in codes for name in code.co_names)
         self.parts += [code.co_code for code in codes], names
         # A module that is imported inside the function is in none of its variables.
-        modules = [source.with_name(f"{name}.py") for name in names]
-        self.files += [each for each in modules if each != source and each.is_file()]
+        imported = [
+            op.argval for c in codes for op in dis.get_instructions(c) if op.opname == "IMPORT_NAME"
+        ]
+        for folder in dict.fromkeys([source.parent, Path()]):
+            modules = (each for name in imported for each in _module_files(name, folder))
+            self.files += [each for each in modules if each.resolve() != source.resolve()]
         variables = function.__globals__
         closure = [c.cell_contents for c in function.__closure__ or () if c != _EMPTY_CELL]
         used = [variables[name] for name in names if name in variables]
@@ -235,7 +252,7 @@ def _attributes(value: object) -> list[object]:
 
 
 def _contents(value: object) -> Iterable[object]:
-    """The values in a container, or behind a wrapper of a function."""
+    """The values in a container or behind a wrapper of a function, or else its own text."""
     if isinstance(value, tuple | list):
         return value
     if isinstance(value, set | frozenset):
@@ -252,4 +269,12 @@ def _contents(value: object) -> Iterable[object]:
         return value.__func__, value.__self__
     if isinstance(value, Codelet):
         return [each.function for each in value.implementations]
-    return [value.__wrapped__] if callable(value) and hasattr(value, "__wrapped__") else []
+    if isinstance(value, SimpleNamespace):
+        return [vars(value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    if callable(value) and hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
+    # Such as a range, a dtype or one of NumPy's functions. A user's object has its attributes read.
+    is_users = _is_users(sys.modules.get(type(value).__module__))
+    return [] if is_users else [_ADDRESS.sub("", repr(value))]

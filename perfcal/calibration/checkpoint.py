@@ -202,7 +202,9 @@ def find_resumable(
             old = journal.header()
             merged = settings.otherwise(checked(**asdict(old.settings)))
             if old.settings.has_shapes != settings.has_shapes:
-                raise InputError("give --shapes as before, or leave it out as before")
+                raise InputError(
+                    "give --shapes as before, or -- PROGRAM, or neither if it had neither"
+                )
             plan = planner(merged, choices or _choices(old))
             new = header_of(plan, merged)
             _require_same(old, new)

@@ -107,10 +107,12 @@ def calibrate(
     if program is not None:
         _require_program_alone(shapes=shapes, command=command, cluster=cluster)
         paused = time.perf_counter()
-        run = record_program(program, Path(out), blas, report=report, quiet=quiet)
+        run = record_program(program, Path(out), blas, workers, report=report, quiet=quiet)
         started += time.perf_counter() - paused
         calls, blas, settings = run.calls, run.blas, run.with_own_workers(settings)
-        choices = application_choices(calls, choices, run.device, alone=not run.uses_scipy)
+        choices = application_choices(
+            calls, choices, run.devices[0], alone="cpu" not in run.devices
+        )
     elif shapes is not None:
         calls = application_calls(shapes, choices)
         may_add = workers is None and cluster is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 import shlex
@@ -18,17 +19,20 @@ import msgspec
 
 from perfcal.calibration.campaign import report_folder
 from perfcal.calibration.settings import Settings
-from perfcal.formats.folder import CALLS, require_compatible
+from perfcal.formats.folder import CALLS, MODEL, require_compatible
 from perfcal.installed_blas import InstalledLibrary, installed_libraries
+from perfcal.measure.plan import measuring_machine
 from perfcal.messages import LenientStderr
 from perfcal.record.calls import RecordedCalls, read_calls
-from perfcal.record.libraries import ON, recorded_libraries, stored_path
+from perfcal.record.libraries import ON, describe_file, recorded_libraries, stored_path
 from perfcal.record.recording import NO_CALLS, LibraryProfile, Recording, record_into
 from perfcal.report.page import require_page
 from perfcal.units import format_fraction, format_seconds
 from perfcal_runtime.devices import fingerprint, plan_workers
 from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.devices.planning import checked_counts
 from perfcal_runtime.errors import InputError, ModelWarning
+from perfcal_runtime.models import load_model
 from perfcal_runtime.publishing import require_writable
 
 #: Of the time in BLAS, for a further library to get a class, and so an equal part of the budget.
@@ -41,14 +45,14 @@ class RecordedProgram:
 
     calls: RecordedCalls
     blas: Mapping[str, str]  # the user's own libraries, and the program's
-    device: str  # the class of the library that took most time
-    uses_scipy: bool  # whether it called the very BLAS of the class `cpu`
+    devices: Sequence[str]  # the classes of its libraries, from the one that took most time
 
     def with_own_workers(self, settings: Settings) -> Settings:
-        """The settings, in which `--workers cpu=N` counts workers of the program's library."""
-        if self.uses_scipy or not isinstance(settings.workers, Mapping):
+        """The settings, in which `--workers cpu=N` counts workers of the program's libraries."""
+        if settings.workers is None or "cpu" not in settings.workers:
             return settings
-        workers = {self.device if k == "cpu" else k: n for k, n in settings.workers.items()}
+        others = {name: count for name, count in settings.workers.items() if name != "cpu"}
+        workers = dict.fromkeys(self.devices, settings.workers["cpu"]) | others
         return msgspec.structs.replace(settings, workers=workers)
 
 
@@ -56,6 +60,7 @@ def record_program(
     program: Sequence[str | os.PathLike[str]],
     out: Path,
     blas: Mapping[str, str] | None,
+    workers: Mapping[str, int] | None,
     *,
     report: bool,
     quiet: bool,
@@ -65,13 +70,17 @@ def record_program(
     require_compatible(out, fingerprint(plan_workers({"cpu": 1}, blas=blas)))
     if report:
         require_page(report_folder(out))
+    counts = checked_counts(workers) if workers is not None else {}
+    if gpus := {name: n for name, n in counts.items() if n and not name.startswith("cpu")}:
+        measuring_machine(gpus)
+    known = load_model(out).file.fingerprint.libraries if (out / MODEL).exists() else {}
     recording, calls = _record(program)
     blas = dict(blas or {})
     devices: list[str] = []
     versions: dict[str, str] = {}
     for libraries in _by_blas(recording.libraries):
         if not devices or sum(each.share for each in libraries) >= _LEAST_SHARE:
-            devices.append(_add_class(blas, libraries))
+            devices.append(_add_class(blas, libraries, known))
             described = load_library(blas.get(devices[-1].removeprefix("cpu-"))).describe()
             versions |= {each.version: described for each in libraries}
     # Exports find the class by its version, which a loaded library may word otherwise.
@@ -81,8 +90,7 @@ def record_program(
     return RecordedProgram(
         calls=dataclasses.replace(calls, table=table),
         blas=blas,
-        device=devices[0],
-        uses_scipy="cpu" in devices,
+        devices=devices,
     )
 
 
@@ -115,26 +123,48 @@ def _build_of(file: str, installed: Sequence[InstalledLibrary]) -> InstalledLibr
     return next((each for each in installed if file in each.files), None)
 
 
-def _add_class(blas: dict[str, str], libraries: Sequence[LibraryProfile]) -> str:
-    """The class of one BLAS. It is added to `blas` unless it is there already, or is SciPy's."""
-    first = libraries[0].blas_path
-    files = list(dict.fromkeys([first, *(each.path for each in libraries)]))
+def _add_class(
+    blas: dict[str, str], libraries: Sequence[LibraryProfile], known: Mapping[str, str]
+) -> str:
+    """The class of one BLAS. It is added to `blas` unless it is there already, or is SciPy's.
+
+    `known` has the library of each class in the folder, whose models must keep their own.
+    """
+    first, version = libraries[0].blas_path, libraries[0].version.rpartition(ON)[2]
     scipys = load_library(None).controller
     if scipys and os.path.realpath(scipys.filepath) == first:
+        _require_same_kernels(version, load_library(None).describe())
         return "cpu"
     build = _build_of(first, installed_libraries([Path(first).parent]))
-    path = _loadable(files, build, libraries[0].version.rpartition(ON)[2])
+    path = _loadable(list(dict.fromkeys([first, *(e.path for e in libraries)])), build, version)
+    described = load_library(path).describe()
+    _require_same_kernels(version, described)
     for name, given in blas.items():
         if os.path.realpath(given) == path:
             return f"cpu-{name}"
     stem = Path(path.split(os.pathsep)[0]).name.lower().removeprefix("lib").split(".")[0]
-    name = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
+    base = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
     if build and build.source != "program":
-        name = build.name  # as `perfcal devices` lists it
-    while name in blas or re.fullmatch(r"e?\d*|t\d+", name):  # those name cores and threads
-        name = f"{name}-own".strip("-")
+        base = build.name  # as `perfcal devices` lists it
+    elif re.fullmatch(r"e?\d*|t\d+", base):  # those name types of core, and threads
+        base = "own"
+    names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
+    name = next(n for n in names if n not in blas and known.get(f"cpu-{n}", described) == described)
     blas[name] = path
     return f"cpu-{name}"
+
+
+def _require_same_kernels(recorded: str, loaded: str) -> None:
+    """A wrapper of the program may have chosen a core type, which the version has in brackets."""
+    if recorded != loaded and _release(recorded) == _release(loaded) and "bytes)" not in recorded:
+        raise InputError(
+            f"the program ran on {recorded}, but that library loads here as {loaded}. Set its "
+            "OPENBLAS_CORETYPE or BLIS_ARCH_TYPE for perfcal too, as in: VAR=... perfcal calibrate"
+        )
+
+
+def _release(version: str) -> str:
+    return version.partition(" (")[0]
 
 
 def _loadable(files: Sequence[str], build: InstalledLibrary | None, version: str) -> str:
@@ -144,7 +174,7 @@ def _loadable(files: Sequence[str], build: InstalledLibrary | None, version: str
     """
     if build and set(files) <= set(build.files):
         with suppress(InputError):
-            if load_library(build.path).describe() == version:
+            if _release(load_library(build.path).describe()) == _release(version):
                 return build.path
     load_library(files[0])
     try:
@@ -174,18 +204,18 @@ def with_installed_library(
     version, names = next(iter(recorded_libraries(calls.table).items()))
     if not names:
         return blas, None
-    builds = _installed_builds(names, version)
+    build, found = _installed_files(names, version)
     classes = {"cpu": None} | {f"cpu-{name}": file for name, file in (blas or {}).items()}
-    files = {*names, *(file for each in builds[:1] for file in each.files)}
+    files = {*names, *(build.files if build else ())}
     for device, file in reversed(classes.items()):
         if (file and os.path.realpath(file) in files) or load_library(file).describe() == version:
             return blas, device
     if not may_add:
         return blas, None
-    if builds and f"cpu-{builds[0].name}" not in classes:
+    if build and f"cpu-{build.name}" not in classes:
         with suppress(InputError):
-            path = _loadable([each.path for each in builds], builds[0], version)
-            return {**(blas or {}), builds[0].name: path}, f"cpu-{builds[0].name}"
+            path = _loadable(found, build, version)
+            return {**(blas or {}), build.name: path}, f"cpu-{build.name}"
     warnings.warn(
         f"the program called {names[0]}, which is not among the installed libraries; add "
         "--blas recorded=PATH, or run perfcal calibrate -- PROGRAM",
@@ -195,20 +225,26 @@ def with_installed_library(
     return blas, None
 
 
-def _installed_builds(names: Sequence[str], version: str) -> list[InstalledLibrary]:
-    """The installed BLAS that a table names, and then any LAPACK that it names with it."""
+def _installed_files(
+    names: Sequence[str], version: str
+) -> tuple[InstalledLibrary | None, list[str]]:
+    """The installed library that a table names, and the files to load: it, and then any LAPACK.
 
-    def is_named(file: str) -> bool:
-        is_blas_behind = version.startswith(f"{Path(file).name} (")
-        return is_blas_behind or file in real or stored_path(file) in names
-
-    real = {os.path.realpath(name) for name in names if Path(name).is_absolute()}
-    named = [each for each in installed_libraries() if any(map(is_named, each.files))]
-    lapacks = [each for each in named if Path(each.path).name.startswith("liblapack")]
-    others = [each for each in named if each not in lapacks]
-    if len(others) > 1:  # files of one name, in several folders
-        others.sort(key=lambda each: not _has_version(each, version))
-    return others[:1] + lapacks[:1]
+    Many libraries have a `libblas.so.3`, so a file's name alone counts only with the same version.
+    """
+    paths = {os.path.realpath(name) for name in names if Path(name).is_absolute()}
+    builds = {file: each for each in installed_libraries() for file in each.files}
+    named = [file for file in builds if file in paths or stored_path(file) in names]
+    lapacks = [file for file in named if Path(builds[file].path).name.startswith("liblapack")]
+    # Where the library states no version, that names the file, also behind a LAPACK.
+    candidates = itertools.chain(
+        (file for file in (*named, *builds) if describe_file(file) == version),
+        (file for file in named if file in paths and file not in lapacks),
+        (file for file in named if _has_version(builds[file], version)),
+    )
+    if (first := next(candidates, None)) is None:
+        return None, []
+    return builds[first], list(dict.fromkeys([first, *lapacks[:1]]))
 
 
 def _has_version(library: InstalledLibrary, version: str) -> bool:

@@ -216,7 +216,8 @@ def _target(
     """The target that times this entry, or why there is none."""
     if worker is None:
         is_library = entry.device.startswith("cpu-")
-        return "no such device here" + (" (give --blas as before)" if is_library else "")
+        advice = f" (give --blas {entry.device[4:]}=PATH; perfcal devices lists the installed ones)"
+        return "no such device here" + (advice if is_library else "")
     if kernel is None:
         return "not built in (give --kernels FILE.py:NAME, or --command, as before)"
     if set(entry.dims) != set(kernel.dims):

@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pandas as pd
 
 from perfcal.fit.classic import ClassicFit
@@ -22,12 +23,14 @@ from perfcal.formats.code.header import (
     HEADER_FILE,
     HeaderOptions,
     classic_fits,
+    is_edited,
     make_header,
     read_options,
 )
 from perfcal.formats.subject import Subject, subject_of
 from perfcal.messages import Notice
 from perfcal.record.calls import RecordedCalls, kernels_of, read_calls
+from perfcal.record.libraries import stored_path
 from perfcal.record.recording import RECORDING
 from perfcal.samples.table import (
     SAMPLES,
@@ -74,6 +77,7 @@ _CALLS_FILE = FileKind("a table of calls", RECORDING.signature + rb"|kernel,[^\n
 #: Beside a model, any samples.csv is that model's. Without one, only measurements are recognised.
 _MEASUREMENTS = FileKind("a table of samples", rb"kernel,device,[^\n]*time_s,raw_s,round,")
 
+_LIBRARY_CELL = re.compile(r"(?<=,)/[^,\n]*")
 # Written on one line. No string can match, since JSON escapes a string's line breaks.
 _NUMBER_LIST = re.compile(r"\[\n[-+.,\de\s]+\]")
 
@@ -119,25 +123,29 @@ def publish(
             options, outgoing = HeaderOptions(), _present(folder, SAMPLES)
         else:
             merged = _merge(folder, earlier, file)
-            rows, outgoing = _split(
-                earlier, file, read_sample_file(folder / SAMPLES, earlier.entries)
-            )
+            rows = read_sample_file(folder / SAMPLES, earlier.entries)
+            rows, outgoing = _split(earlier, file, rows, samples[used])
             rows = join_tables(rows, samples[used])
             options = read_options(folder / HEADER, Model(earlier))
         model = Model(merged, folder)
-        texts = {folder / SAMPLES: format_samples(join_tables(rows))}
+        texts: dict[Path, str | bytes] = {folder / SAMPLES: format_samples(join_tables(rows))}
         if not used.all():
             unused = join_tables(read_sample_file(folder / UNUSED, ()), samples[~used])
             texts[folder / UNUSED] = format_samples(unused)
+        held = _shareable_calls(folder)
         if calls is not None and not _holds(folder, calls):
             texts[folder / CALLS] = calls.to_csv()
+            outgoing |= held
+        elif held != _present(folder, CALLS):
+            texts[folder / CALLS] = held[CALLS]
+        if is_edited(folder / HEADER):
+            outgoing |= _present(folder, HEADER)
         subject = _header_subject(model, options, calls)
         texts[folder / HEADER] = make_header(subject, options.trsm_order, options.prefix).text
         texts[folder / MODEL] = _format_model(model.file)
-        if outgoing or folder / CALLS in texts:
-            outgoing |= _present(folder, CALLS)
-        if outgoing and earlier is not None and MODEL not in outgoing:
-            outgoing[MODEL] = _format_model(msgspec.structs.replace(earlier, entries=(), links=()))
+        if outgoing and earlier is not None:
+            empty = _format_model(msgspec.structs.replace(earlier, entries=(), links=()))
+            outgoing = {MODEL: empty} | held | outgoing
         kept = _keep(folder, outgoing) if outgoing else None
         write_files(texts, ANY_FILE)
     if kept is not None:
@@ -166,21 +174,35 @@ def _present(folder: Path, name: str) -> dict[str, str | bytes]:
     return {name: (folder / name).read_bytes()} if (folder / name).is_file() else {}
 
 
+def _shareable_calls(folder: Path) -> dict[str, str | bytes]:
+    """The folder's table of calls, without the private folders that earlier releases stored."""
+    path = folder / CALLS
+    if not (path.is_file() and _CALLS_FILE.matches(path)):
+        return _present(folder, CALLS)
+    text = os.fsdecode(path.read_bytes())
+    return {CALLS: os.fsencode(_LIBRARY_CELL.sub(lambda cell: stored_path(cell[0]), text))}
+
+
 def _split(
-    old: ModelFile, new: ModelFile, rows: pd.DataFrame
+    old: ModelFile, new: ModelFile, rows: pd.DataFrame, incoming: pd.DataFrame
 ) -> tuple[pd.DataFrame, dict[str, str | bytes]]:
     """The old samples that stay, and the files of a calibration with all that `new` replaces."""
     keys, routes = set(map(_key, new.entries)), set(map(_route, new.links))
     entries = tuple(entry for entry in old.entries if _key(entry) in keys)
     links = tuple(link for link in old.links if _route(link) in routes)
     goes = rows_of(rows, [*entries, *new.entries])
-    if all(e in new.entries for e in entries) and all(link in new.links for link in links):
+    is_same = all(e in new.entries for e in entries) and all(link in new.links for link in links)
+    if is_same and (not goes.any() or _same_times(rows[goes], incoming)):
         return rows[~goes], {}  # as when the same table is fitted again
     outgoing = msgspec.structs.replace(
         old, version=VERSION, entries=entries, links=links, failures=()
     )
     texts = {SAMPLES: format_samples(join_tables(rows[goes])), MODEL: _format_model(outgoing)}
     return rows[~goes], dict(texts)
+
+
+def _same_times(old: pd.DataFrame, new: pd.DataFrame) -> bool:
+    return len(old) == len(new) and np.allclose(old["time_s"], new["time_s"], rtol=1e-12, atol=0)
 
 
 def _keep(folder: Path, files: Mapping[str, str | bytes]) -> Path:
@@ -289,9 +311,11 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
     entries = {_key(entry): entry for entry in (*old.entries, *kept, *new.entries)}
     devices = {device.name: device for device in old.devices}
     for device in new.devices:
-        # A table knows the names of devices and nothing more, so it does not replace them.
-        if new.fingerprint.hardware or device.name not in devices:
-            devices[device.name] = device
+        known = devices.get(device.name, device)
+        # A table knows the names of devices and nothing more, so it does not replace them. Nor does
+        # a run on fewer workers, where models of the wider run stay.
+        is_narrower = device.workers < known.workers and any(e.device == known.name for e in kept)
+        devices[device.name] = device if new.fingerprint.hardware and not is_narrower else known
     links = {_route(link): link for link in (*old.links, *new.links)}
     failures = {_key(each): each for each in old.failures if _key(each) not in replaced}
     failures |= {_key(each): each for each in new.failures}

@@ -6,7 +6,7 @@ every export then describes that library, unless the user chooses another class.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -16,6 +16,7 @@ from perfcal.fit.classic import PRECISIONS, precisions_by_time
 from perfcal.record.calls import RecordedCalls
 from perfcal.record.libraries import classes_with_library, library_of, recorded_version
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.kernels import family_of
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.schema import Device, Entry
 
@@ -39,7 +40,7 @@ class Subject:
 
     def precisions(self, usual: str) -> str:
         """Those that fixed formulas may describe, in order of preference."""
-        return self.precision or self.called[:1] or usual
+        return self.precision or self.called + usual
 
 
 def subject_of(
@@ -55,28 +56,25 @@ def subject_of(
     if precision not in (None, *PRECISIONS):
         raise InputError(f"--precision must be one of s, d, c and z, not {precision!r:.60}")
     calls = None if (source := shapes or kept) is None else source.table
-    chosen, warnings = model, []
-    if device is not None:
-        model = chosen = _narrowed(model, device)
-    elif calls is not None and (version := recorded_version(calls)):
-        if recorded := _recorded_class(model, calls):
-            model, chosen = _as_plain_cpu(model, recorded), _narrowed(model, recorded)
-        elif model.file.fingerprint.libraries:
-            warnings.append(
-                f"the program ran on {version}, which no class has, so this describes another "
-                "library; calibrate its own with: perfcal calibrate -- PROGRAM"
-            )
+    recorded = None if calls is None else _recorded_class(model, calls)
+    name = recorded if device is None else model.device_class(device)
+    chosen = model if name is None else _narrowed(model, name)
+    warnings = [] if device or calls is None else list(_gaps(model, chosen, calls, recorded))
+    model = model if device is None else chosen
+    if recorded and name == recorded:
+        model = _as_plain_cpu(model, recorded)
     called = "" if calls is None else precisions_by_time(chosen, calls)
     if shapes is not None and not set(called) & set(precision or PRECISIONS):
         raise InputError(
             "the table holds no gemm or trsm call that the formulas could describe; "
             "calibrate for it with `perfcal calibrate --shapes`, or leave --shapes out"
         )
-    kernels = {entry.kernel for entry in model.file.entries}
+    kernels = {entry.kernel for entry in chosen.file.entries}
     if precision and not kernels & {f"{precision}gemm", f"{precision}trsm"}:
         raise InputError(
-            f"the model has neither {precision}gemm nor {precision}trsm; "
-            f"add them with `perfcal calibrate --precisions {precision}`"
+            f"{name or 'the model'} has neither {precision}gemm nor {precision}trsm; "
+            + ("choose another --device, or " if name else "")
+            + f"add them with `perfcal calibrate --precisions {precision}`"
         )
     return Subject(
         model=model,
@@ -88,6 +86,26 @@ def subject_of(
         has_shapes=shapes is not None,
         warnings=warnings,
     )
+
+
+def _gaps(model: Model, chosen: Model, calls: pd.DataFrame, recorded: str | None) -> Iterator[str]:
+    """Where the export cannot describe the application's library."""
+    if (
+        recorded is None
+        and (version := recorded_version(calls))
+        and model.file.fingerprint.libraries
+    ):
+        yield (
+            f"the program ran on {version}, which no class has, so this describes another "
+            "library; calibrate its own with: perfcal calibrate -- PROGRAM"
+        )
+    kept = {family_of(entry.kernel) for entry in chosen.file.entries}
+    others = {family_of(entry.kernel): entry.device for entry in model.file.entries}
+    if lost := [each for each in ("gemm", "trsm") if each in others and each not in kept]:
+        yield (
+            f"{recorded}, which the program ran on, has no model of {' or '.join(lost)}, so this "
+            f"has none either; for another library's, export with --device {others[lost[0]]}"
+        )
 
 
 def _recorded_class(model: Model, calls: pd.DataFrame) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -38,6 +39,7 @@ _BRACES = re.compile(r"\$\{(?!\{)|\{\{|\{(?P<name>[A-Za-z_]\w*)\}|\{|\}", re.ASC
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_WORD = re.compile(rf"(?:{_QUOTED.pattern}|[^ \t\r\n])+", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"\d?[<>]+(?:&\d)?|[|&;]+|`|\$(?:[\w?@*#$!]+|\{\w*\}?|\()|^#")
+_EXPANSION = re.compile(r"(?<!\\)(?:`|\$(?:[A-Za-z_]\w*|\{\w+\}|\())")
 #: A child such as `tee` may still be passing output on when the program ends. It gets the short
 #: wait if a time has been seen, and otherwise the long one.
 _SHORT_WAIT, _LONG_WAIT = 0.02, 1.0
@@ -238,23 +240,29 @@ def command_codelet(
 
 def _split(command: str) -> list[str]:
     """The words of a command line. One that a shell would read in another way is refused."""
+    command = command.replace("\\\n", "")  # a continued line
     try:
         words = shlex.split(command)
     except ValueError as error:
         raise InputError(f"command: {error}; check its quotation marks") from None
     if syntax := _shell_syntax(command):
         raise InputError(
-            f"command: it is run without a shell, so {syntax} would be a plain argument; quote it "
-            f"if it is one, and otherwise give the command as: sh -c {shlex.quote(command)}"
+            f"command: it is run without a shell, so {syntax} would be a plain argument; put it in "
+            "single quotes if it is one, and otherwise give the command as: "
+            f"sh -c {shlex.quote(command)}"
         )
     return words
 
 
 def _shell_syntax(command: str) -> str | None:
-    """The first operator or expansion outside quotation marks."""
-    for word in _SHELL_WORD.findall(command):
+    """The first operator or expansion that a shell would act on."""
+    for before, word in itertools.pairwise(["", *_SHELL_WORD.findall(command)]):
         bare = _QUOTED.sub("''", word)
         if found := _SHELL_SYNTAX.search(bare):
+            return found[0]
+        # A shell expands within double quotes too, unless they hold the script of `sh -c`.
+        double = (each for each in _QUOTED.findall(word) if each[0] == '"')
+        if not re.fullmatch(r"-\w*c", before) and (found := _EXPANSION.search("".join(double))):
             return found[0]
         # A shell too leaves a pattern as it is unless it matches a file.
         is_pattern = set(bare) & set("*?[") and glob.glob(as_glob(*shlex.split(word)))  # noqa: PTH207

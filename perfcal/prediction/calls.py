@@ -92,6 +92,7 @@ def predict(
     its `count`.
     """
     loaded = load_model(model)
+    device = device and loaded.device_class(device)
     if shapes is not None and call:
         raise InputError("give either sizes such as m=512 or --shapes, not both")
     if total:

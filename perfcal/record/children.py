@@ -11,6 +11,8 @@ from perfcal.record.store import STORE_NAME
 
 #: A new program takes less than this to load the recorder.
 _START_SECONDS = 0.005
+#: Among the last mappings, so a list without it was cut short by the end of its process.
+_STACK = b"[stack]"
 
 
 class UnseenProcesses:
@@ -30,25 +32,24 @@ class UnseenProcesses:
     def look(self) -> None:
         for pid in _tree(self._program):
             with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
-                is_seen = _has_store(pid)
-                if is_seen is False and pid not in self._names:
+                name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                mapped = _mappings(pid)
+                # The recorder is loaded before the C library. Any other process may be starting.
+                has_started = b"/libc" in mapped and b"/recorder-" not in mapped
+                if STORE_NAME not in mapped and not has_started and pid not in self._names:
                     time.sleep(_START_SECONDS)
-                    is_seen = _has_store(pid)
-                if is_seen:
+                    mapped = _mappings(pid)
+                if STORE_NAME in mapped:
                     self._names.pop(pid, None)
-                elif is_seen is False:
-                    name = Path(f"/proc/{pid}/comm").read_text(errors="replace")
-                    self._names[pid] = name.strip()
+                elif _STACK in mapped:
+                    self._names[pid] = name
 
 
-def _has_store(pid: int) -> bool | None:
-    """None for a process that is ending, and has nothing mapped."""
+def _mappings(pid: int) -> bytes:
     try:
-        mapped = Path(f"/proc/{pid}/maps").read_bytes()
-    except PermissionError:  # it runs as another user
-        return False
-    # The stack is among the last mappings, so a list without it was cut short by the end.
-    return STORE_NAME in mapped or (False if b"[stack]" in mapped else None)
+        return Path(f"/proc/{pid}/maps").read_bytes()
+    except PermissionError:  # it runs as another user, and so has not loaded the recorder
+        return _STACK
 
 
 def _tree(pid: int) -> Iterator[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,13 @@ from perfcal_runtime.models import Model
 #: In `library_version`, between a LAPACK or CBLAS and the BLAS that it calls, where neither
 #: states a version.
 ON = " on "
+
+
+def describe_file(path: str) -> str:
+    """What stands for the version of a library that states none."""
+    with suppress(OSError):
+        return f"{Path(path).name} ({Path(path).stat().st_size} bytes)"
+    return Path(path).name
 
 
 def stored_path(path: str) -> str:

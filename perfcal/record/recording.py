@@ -110,8 +110,8 @@ def record_calls(
         recording = record_into(path, command, stdout)
         if not recording.count:
             _warn(f"{NO_CALLS}. So {out} was not written")
-        if recording.out is None and path.exists():
-            _warn(f"{out} is not the table of this whole run, and is now {_set_aside(path).name}")
+        if recording.out is None:
+            set_aside(path)
     return replace(recording, out=recording.out and Path(out))
 
 
@@ -151,11 +151,13 @@ def record_into(
         )
 
 
-def _set_aside(path: Path) -> Path:
-    """Rename a table that the next step must not take for this run's. No file is replaced."""
-    path = path.resolve()
-    names = (f"{path.name}.old{number if number > 1 else ''}" for number in itertools.count(1))
-    return path.rename(next(filter(lambda p: not os.path.lexists(p), map(path.with_name, names))))
+def set_aside(path: Path) -> None:
+    """Rename any table that the next step must not take for this run's. No file is replaced."""
+    if (real := path.resolve()).exists():
+        names = (f"{real.name}.old{number if number > 1 else ''}" for number in itertools.count(1))
+        free = next(name for name in names if not os.path.lexists(real.with_name(name)))
+        real.rename(real.with_name(free))
+        _warn(f"{path} is not the table of this whole run, and is now {free}")
 
 
 class _Table:

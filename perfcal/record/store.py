@@ -17,14 +17,13 @@ import subprocess
 import tempfile
 import warnings
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal.record.libraries import ON
+from perfcal.record.libraries import ON, describe_file
 from perfcal.record.routines import DistinctCall, Interface, Tally, Variant, forms
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.perfmodel.history import home
@@ -147,7 +146,7 @@ class Store:
         )
         if version := re.search(r"(?:^OpenBLAS |Version |^(?=\d))(\S+)", text):
             return path, f"{vendor} {version[1]}" + (f" ({core_type})" if core_type else "")
-        return path, ON.join(map(_describe_file, dict.fromkeys([path, blas_path])))
+        return path, ON.join(map(describe_file, dict.fromkeys([path, blas_path])))
 
     def blas_paths(self) -> dict[str, str]:
         """For each library, the one whose dgemm it calls. That is itself, if it has one."""
@@ -194,12 +193,6 @@ class Store:
             span = slice(*np.searchsorted(edges, [caller["first"], caller["last"]]))
             busiest[span] = np.maximum(busiest[span], min(share, 1))
         return float(busiest[:-1] @ np.diff(edges)) / 1e9
-
-
-def _describe_file(path: str) -> str:
-    with suppress(OSError):
-        return f"{Path(path).name} ({Path(path).stat().st_size} bytes)"
-    return Path(path).name
 
 
 @functools.cache

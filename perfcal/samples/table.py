@@ -57,8 +57,10 @@ METADATA = RESERVED.union(
     {"run", "rep", "repeat", "repeats", "trial", "iteration", "sample", "id", "index", "line"},
 )
 _PRIVATE_TITLE = re.compile(
-    r"(?:command|cmd)[ _-]?(?:line)?|(?:host|user)[ _-]?(?:name)?", re.IGNORECASE
+    r"(?:command|cmd)[ _-]?(?:line)?|arg(?:v|s|uments)|(?:host|node|user)[ _-]?(?:name)?",
+    re.IGNORECASE,
 )
+_HOME = re.compile(r"(?:/home|/Users)/(?:[^/\n]+(?=/)|\S+)|(?<!\S)~[A-Za-z_][\w.-]*(?=/)")
 #: The folders of an absolute path. Their names may have blanks.
 _FOLDER = re.compile(r"""(?<![^\s=:,;'"])~?/(?:[^/\n]+(?<!\s)/)+""")
 
@@ -83,7 +85,7 @@ def _is_private(title: str, column: pd.Series) -> bool:
 
 
 def _shareable_cell(cell: str) -> str:
-    return _FOLDER.sub("", shareable_text(cell))
+    return _FOLDER.sub("", _HOME.sub("~", shareable_text(cell)))
 
 
 def _stored(column: pd.Series, convert: Callable[[str], str]) -> pd.Series:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from perfcal.record.recording import RECORDING
+from perfcal.record.recording import RECORDING, set_aside
 from perfcal.report.page import require_page
 from perfcal_runtime.locks import exclusive_use
 from perfcal_runtime.publishing import FileKind, require_replaceable, write_files
@@ -69,4 +69,4 @@ def write_calls(out: Path, recorded: Path | None) -> None:
     if recorded is not None:
         write_files({out / CALLS: recorded.read_bytes()}, RECORDING)
     elif (out / CALLS).is_file() and RECORDING.matches(out / CALLS):
-        (out / CALLS).unlink()
+        set_aside(out / CALLS)

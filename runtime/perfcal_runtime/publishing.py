@@ -68,6 +68,8 @@ def require_replaceable(path: Path, kind: FileKind) -> None:
                 f"{path} is not {kind.name} that perfcal wrote, so it is kept; "
                 f"move it, or {kind.advice}"
             )
+        if path.exists() and not _may_rename(path.resolve()):
+            raise PermissionError(errno.EPERM, "it is another user's, in a folder like /tmp")
         require_writable(path.resolve().parent if path.is_symlink() else path.parent, kind.advice)
 
 
@@ -94,6 +96,12 @@ def write_files(contents: Mapping[Path, str | bytes], kind: FileKind) -> None:
         for path, draft in drafts.items():
             with _explained(path, kind):
                 draft.replace(path.resolve())
+
+
+def _may_rename(file: Path) -> bool:
+    folder = file.parent.stat()
+    owners = 0, file.stat().st_uid, folder.st_uid
+    return not folder.st_mode & stat.S_ISVTX or os.geteuid() in owners
 
 
 def _is_stream(path: Path) -> bool:

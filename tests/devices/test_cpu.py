@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from perfcal_runtime import kernels
+from perfcal_runtime import Runtime, kernels
 from perfcal_runtime.codelets import can_run
 from perfcal_runtime.devices import (
     Machine,
@@ -257,3 +257,18 @@ print(fingerprint(plan_workers({"cpu-sys": 1}, blas=blas)).libraries["cpu-sys"])
 """
     both = run_python(script, f"ref={debian_blas('ref')}", "sys=libblas.so.3")
     assert both == run_python(script, "sys=libblas.so.3")
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_complex_result_is_found_in_either_convention(tmp_path, is_hidden):
+    require("cc")
+    head = "void zdotc_(Z *r, int *n) { *r =" if is_hidden else "Z zdotc_(int *n) { return"
+    (tmp_path / "z.c").write_text(
+        "typedef double _Complex Z; void dgemm_(void) {} double ddot_(void) { return 1; }\n"
+        f"{head} *n > 0 ? *n + 2.0i : 0; }}"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "z.c", "-o", "z.so"], cwd=tmp_path, check=True)
+    x, result = np.ones(3, complex), np.zeros(1, complex)
+    with Runtime(workers={"cpu-z": 1}, blas={"z": str(tmp_path / "z.so")}) as rt:
+        rt.submit("zdotc", *map(rt.register, (x, x.copy(), result)))
+    assert result[0] == 3 + 2j

@@ -183,6 +183,14 @@ def test_shapes_fit_the_calls_that_take_the_time_in_their_precision(tmp_path):
     assert "dgemm on cpu, bias +0% on your calls" in notes[0]
 
 
+def test_each_group_of_macros_has_the_precision_that_its_kernel_was_called_in(tmp_path):
+    folder = calibration(tmp_path / "model", [entry(), entry("strsm", slope=3e-11)])
+    calls = pd.DataFrame({"kernel": ["dgemm", "strsm"], "m": 300, "n": 200, "k": [100, None]})
+    export_model(folder, format="c", out=tmp_path, shapes=calls)
+    found = evaluate(tmp_path, INCLUDE, ["GEMM_CPU_A", "TRSM_CPU_A"])
+    assert found == pytest.approx([1e-4, 3e-5], rel=0.02)
+
+
 def test_left_side_solves_are_fitted_with_their_triangle(tmp_path):
     folder = calibration(tmp_path / "model", [entry("dtrsm")])
     (tmp_path / "calls.csv").write_text("kernel,side,m,n\ndtrsm,L,50,900\ndtrsm,R,400,200\n")

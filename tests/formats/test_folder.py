@@ -163,7 +163,8 @@ def potrf_calls(order):
 def test_what_a_save_replaces_is_kept_as_a_calibration(tmp_path):
     gemm, trsm = entry(), entry("dtrsm")
     publish(tmp_path, model_file([gemm, trsm], label="old"), None, potrf_calls(9))
-    calibration(tmp_path, [gemm, trsm])
+    for _ in range(2):
+        calibration(tmp_path, [gemm, trsm])
     assert not (tmp_path / "replaced").exists()  # they are the same models
     before = read_samples(tmp_path).query("kernel == 'dgemm'").time_s.tolist()
     (tmp_path / "samples.csv").chmod(0o600)
@@ -187,6 +188,33 @@ def test_other_calls_and_links_are_kept_too(tmp_path):
     assert read_calls(calls / "calls.csv").table.n.tolist() == [9, 70]
     assert load_model(calls).file.entries == ()
     assert load_model(links).file.links == made_up.LINKS
+
+
+def test_rows_and_a_header_that_the_user_has_changed_are_kept(tmp_path):
+    calibration(tmp_path, [entry()])
+    header = (tmp_path / "generated_model.h").read_text() + "#define OVERHEAD 5\n"
+    (tmp_path / "generated_model.h").write_text(header)
+    samples(entry(), seed=9).to_csv(tmp_path / "samples.csv", index=False)
+    calibration(tmp_path, [entry()])
+    (kept,) = (tmp_path / "replaced").iterdir()
+    assert (kept / "generated_model.h").read_text() == header
+    assert read_samples(kept).time_s.tolist() == pytest.approx(samples(entry(), seed=9).time_s)
+
+
+def test_a_run_on_fewer_workers_leaves_the_device_of_the_models_that_stay(tmp_path):
+    (wide,) = load_model(calibration(tmp_path, [entry()])).file.devices
+    narrow = (msgspec.structs.replace(wide, workers=1, task_seconds=1.0),)
+    calibration(tmp_path, [entry("dtrsm")], devices=narrow)
+    assert load_model(tmp_path).file.devices == (wide,)
+    calibration(tmp_path, [entry(slope=1e-9), entry("dtrsm")], devices=narrow)
+    assert load_model(tmp_path).file.devices == narrow
+
+
+def test_a_save_takes_the_home_out_of_a_released_table_of_calls(tmp_path):
+    text = "kernel,n,count,library,wall_s\ndpotrf,8,1,{}libmine.so,1\ndpotrf,9,1,/usr/lib/a.so,1\n"
+    (calibration(tmp_path, [entry()]) / "calls.csv").write_text(text.format("/home/alice/"))
+    calibration(tmp_path, [entry(slope=1e-9)])
+    assert [each.read_text() for each in tmp_path.rglob("calls.csv")] == [text.format("")] * 2
 
 
 def test_measurements_without_their_model_are_kept(tmp_path):

@@ -182,3 +182,42 @@ def test_only_timings_of_the_present_program_are_published(monkeypatch, capfd, v
     rows = pd.read_csv("out/samples.csv")
     assert list(rows.raw_s) == pytest.approx(list(rows.n * factor * 1e-6))
     assert not list(Path("out").glob("journal-*"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("types.SimpleNamespace(delay=1)", "types.SimpleNamespace(delay=2)"),
+        ("Slots(1)", "Slots(2)"),
+        ("range(5)", "range(6)"),
+        ("np.float32", "np.float64"),
+        ("np.negative", "np.sort"),
+    ],
+)
+def test_a_codelet_changes_with_a_value_of_any_type(old, new):
+    def digests_with(value, name):
+        Path(name).write_text(
+            "import dataclasses, types, numpy as np\nfrom perfcal_runtime import codelet\n"
+            f"@dataclasses.dataclass(slots=True)\nclass Slots:\n    size: int\nVALUE = {value}\n"
+            "@codelet(modes=(), dims='n', inputs=lambda rng, n: [])\ndef mine(n):\n    VALUE\n"
+        )
+        return digests(choose(name, None))
+
+    assert digests_with(old, "a.py") == digests_with(old, "b.py") != digests_with(new, "c.py")
+
+
+@pytest.mark.parametrize("use", ["python3 bench.py {n}", "python3 -m pkg.bench {n}", "bench.py"])
+def test_the_modules_of_a_users_package_are_followed(use):
+    Path("pkg").mkdir()
+    Path("pkg/bench.py").write_text("from . import impl")
+    Path("bench.py").write_text(
+        "from perfcal_runtime import codelet\n"
+        "@codelet(modes=(), dims='n', inputs=lambda rng, n: [])\n"
+        "def mine(n):\n    from pkg.impl import TIME\n"
+    )
+    is_command = " " in use
+    choices = [Choice(command_codelet("mine", use, SIZES), {})] if is_command else choose(use, None)
+    Path("pkg/impl.py").write_text("TIME = 1000")
+    first = digests(choices)
+    Path("pkg/impl.py").write_text("TIME = 100")
+    assert changed(first, digests(choices)) == ["impl.py"]

@@ -271,7 +271,7 @@ def test_resuming_needs_the_same_command_which_the_journal_does_not_hold(monkeyp
     [
         *("< in.txt", "<in.txt", "> out", ">>out", "2>&1", "| tail -1", "; true", "&& true", "&"),
         *("$SIZE", "--in=${SIZE}", "$(nproc)", "`nproc`", "'quoted'$SIZE", "# a comment"),
-        *("*.txt", "in.tx?", "i{n}*", "~", "~/data"),
+        *("*.txt", "in.tx?", "i{n}*", "~", "~/data", '"$HOME/x"', '"$(cat f)"', '"`nproc`"'),
     ],
 )
 def test_shell_syntax_is_refused_with_a_command_that_is_taken(rest):
@@ -286,7 +286,7 @@ def test_shell_syntax_is_refused_with_a_command_that_is_taken(rest):
 @pytest.mark.parametrize(
     "rest",
     [
-        *("'<' '*.txt' '~'", '"a | b; $X"', r"\< \$X", r'"say \" > "', """'"' "'" '<'"""),
+        *("'<' '*.txt' '~'", '"a | b; $"', '-c "$X"', r"\< \$X", r'"say \" > "', """'"' "'" '<'"""),
         *("--filter=BM_.*/[0-9]$", "a~b a#b", "f(x)", '{"n":{n}}'),
     ],
 )

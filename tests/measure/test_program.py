@@ -4,13 +4,16 @@ import runpy
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from perfcal import calibrate, export_model, import_model, record_calls
 from perfcal.machine_speed import SpeedMonitor
-from perfcal_runtime.errors import ModelWarning
+from perfcal.record.store import Store
+from perfcal_runtime.devices.cpu.library import SharedLibrary
+from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import load_model
 from support.blas_libraries import debian_blas
 from support.c_programs import evaluate
@@ -138,6 +141,43 @@ def test_a_program_that_calls_scipy_gets_the_plain_class(fake):
     assert [each.device for each in model.measured] == ["cpu"]
 
 
+def test_naming_the_class_or_plain_cpu_gives_the_programs_library(fake, solver, cli):
+    calibrate(program=[solver], **QUICK)
+    (found,) = cli("predict", OUT, "dpotrf", "n=40", "--device", "cpu", "--json").json
+    assert found["device"] == "cpu-openblas-pthread"
+    for device in "cpu", "cpu-openblas-pthread":
+        export_model(OUT, format="c", out=device, device=device)
+        assert "perfcal_dgemm_nt_cpu(" in Path(device, "generated_model.h").read_text()
+
+
+def test_what_the_programs_library_has_no_model_of_is_not_left_out_in_silence(fake, solver):
+    calibrate(kernels="sgemm", max_size=64, **QUICK)
+    with pytest.warns(ModelWarning, match="no model of gemm, .* --device cpu$"):
+        calibrate(program=[solver, "0"], **QUICK)
+    with pytest.raises(InputError, match="neither sgemm nor strsm; choose another --device"):
+        export_model(OUT, format="c", out="out", precision="s")
+
+
+def test_another_library_of_the_same_name_gets_a_class_of_its_own(private_solver):
+    for _ in range(2):
+        perfcal(
+            "calibrate", "--budget", 1, "--no-report", "--kernels", "dgemm", "--", private_solver
+        )
+        with (private_solver.with_name("alice") / "libblas.so.3").open("ab") as library:
+            library.write(b"another build")
+    assert {*load_model(OUT).file.fingerprint.libraries} == {"cpu", "cpu-blas", "cpu-blas-2"}
+
+
+@pytest.mark.parametrize(("loaded", "is_refused"), [("Zen", False), ("Nehalem", True)])
+def test_a_core_type_that_only_the_program_had_is_refused(
+    fake, solver, monkeypatch, loaded, is_refused
+):
+    monkeypatch.setattr(Store, "_library", lambda *_: (debian_blas("openblas"), "openblas 9 (Zen)"))
+    monkeypatch.setattr(SharedLibrary, "describe", lambda _: f"openblas 9 ({loaded})")
+    with pytest.raises(InputError, match="CORETYPE") if is_refused else nullcontext():
+        assert calibrate(program=[solver], **QUICK).measured
+
+
 def test_an_export_says_when_no_class_has_the_recorded_library(fake, solver):
     with pytest.warns(ModelWarning, match="describes another library"):
         calibrate(shapes=record_calls([solver]).out, workers={"cpu": 1}, **QUICK)
@@ -148,6 +188,12 @@ def test_an_export_says_when_no_class_has_the_recorded_library(fake, solver):
 def test_a_table_finds_a_library_in_a_home_by_its_name(private_solver, monkeypatch):
     record_calls([private_solver])
     assert "alice" not in Path("calls.csv").read_text()
+    debian_blas("blis")  # whose folder has a libblas.so.3 too
+    unknown = perfcal(
+        "calibrate", "--budget", 1, "--no-report", "--shapes", "calls.csv", "--out", "a"
+    )
+    assert "add --blas recorded=PATH" in unknown.stderr
+    assert [each.name for each in load_model("a").file.devices] == ["cpu"]
     monkeypatch.setenv("LD_LIBRARY_PATH", str(private_solver.with_name("alice")))
     perfcal("calibrate", "--budget", 1, "--no-report", "--shapes", "calls.csv")
     assert any(

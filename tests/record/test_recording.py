@@ -193,6 +193,9 @@ def test_a_child_with_a_cleared_environment_is_named(program):
     with pytest.warns(ModelWarning, match=r"child process were not seen \(sleep\)"):
         script = f"{program}; env -i sleep 1; true"
         assert perfcal.record_calls(["sh", "-c", script]).unseen == ["sleep"]
+    with pytest.warns(ModelWarning, match="child process were not seen"):
+        script = f"{program}; for i in $(seq 500); do env -i {program} sizes 1; done"
+        perfcal.record_calls(["sh", "-c", script])
     script = f"for i in $(seq 100); do {program} sizes 1; done; sleep 0.2"
     assert perfcal.record_calls(["sh", "-c", script]).unseen == []
 

@@ -166,3 +166,11 @@ def test_tasks_and_callbacks_run_in_a_copy_of_the_submitters_context(device):
             rt.submit(look, rt.register(shape=1), callback=callback)
             rt.wait()
     assert (seen, variable.get()) == ([1, -1, 2, -2], 2)
+
+
+def test_a_row_of_a_structured_array_is_copied_too(rt):
+    table = np.zeros(1, [("value", float)])
+    with held_back(rt):
+        task = rt.submit(echo, args={"v": table[0]})
+        table["value"] = 1
+    assert task.result()["value"] == 0

@@ -130,7 +130,11 @@ def test_a_quicker_library_is_advised_and_a_wrong_one_never_runs(
         "calls.csv",
     }
     speed_up(["true"], keep=[NO_SPIN], quiet=True)  # it knows its own files, and has no calls
-    assert {each.name for each in Path("speedup").iterdir()} == {"env.sh", "index.html"}
+    assert {each.name for each in Path("speedup").iterdir()} == {
+        "env.sh",
+        "index.html",
+        "calls.csv.old",
+    }
 
 
 def test_a_library_that_does_not_get_the_calls_is_rejected(cli, app, quick):

@@ -46,6 +46,7 @@ HEADER_FILE = FileKind("a header", rb"/\* Cost models written by perfcal\.")
 TRSM_ORDER = "triangle"
 #: Leaves room for a kernel's name within Fortran's 63 characters.
 _LONGEST_PREFIX = 24
+_NO_DIGEST = "0x00000000u"
 _OPTIONS_START, _OPTIONS_END = "/* Export options: ", " */"
 
 
@@ -97,7 +98,7 @@ def make_header(subject: Subject, trsm_order: str | None, prefix: str | None) ->
         comment=c_comment,
         provenance=[*provenance(model), *(f"WARNING: {each}." for each in subject.warnings)],
         options=_format_options(options),
-        digest=zlib.crc32(repr([groups, *((f.statements, f.tables) for f in functions)]).encode()),
+        digest=_NO_DIGEST,
         has_gpu=int(any(e.device == gpu.name for gpu in gpus for e in model.file.entries)),
         launches={
             prefixed(names.claim("launch_seconds", gpu.name.lower()), own).upper(): seconds
@@ -111,7 +112,19 @@ def make_header(subject: Subject, trsm_order: str | None, prefix: str | None) ->
         functions=functions,
         present=_presence_macros(functions, own),
     )
-    return CHeader(text, fits)
+    return CHeader(text.replace(_NO_DIGEST, _digest(text)), fits)
+
+
+def _digest(text: str) -> str:
+    """The include guard's value, which tells a header from another and from an edited one."""
+    return f"0x{zlib.crc32(text.encode()):08x}u"
+
+
+def is_edited(path: Path) -> bool:
+    """Whether someone has changed a header that perfcal wrote. Earlier releases' do not show it."""
+    text = path.read_text("utf-8", "replace") if path.is_file() else ""
+    stated = re.search(r"_GENERATED_MODEL_H (0x\w+)", text)
+    return stated is not None and stated[1] != _digest(text.replace(stated[1], _NO_DIGEST))
 
 
 def _format_options(options: HeaderOptions) -> str:

@@ -51,7 +51,8 @@ class _Copier:
 
     def take(self, value: Any) -> Any:
         if not isinstance(value, (np.ndarray, list, tuple, dict)):
-            return value
+            # A row of a structured array is a view of it.
+            return value.copy() if isinstance(value, np.void) else value
         key = id(value)
         if key not in self._taken:
             self._taken[key] = value

@@ -365,6 +365,11 @@ class Model:
         variants = self._variants.get((kernel, device))
         return variants.cost(variant) if variants else None
 
+    def device_class(self, name: str) -> str:
+        """The name itself, or for `cpu` the only CPU class, such as an application's library."""
+        cpus = [each.name for each in self.file.devices if not each.is_accelerator]
+        return cpus[0] if name.casefold() == "cpu" and len(cpus) == 1 else name
+
     def link(self, source: str, target: str, pinned: bool = True) -> Link | None:
         """The link between two memories. If only one kind of host memory was measured, that."""
         links = self._links
@@ -383,11 +388,8 @@ class Model:
             if known.casefold() == str(kernel).casefold()
         }
         for known_device, variants in on_devices.items():
-            if known_device.casefold() == str(device).casefold():
+            if known_device.casefold() == self.device_class(str(device)).casefold():
                 return variants
-        cpus = [each.name for each in self.file.devices if not each.is_accelerator]
-        if device == "cpu" and len(cpus) == 1 and cpus[0] in on_devices:
-            return on_devices[cpus[0]]  # such as that of an application's own library
         place = self.folder or "the model"
         if on_devices:
             raise InputError(

@@ -104,8 +104,7 @@ def bind(library: Library, watch: Stopwatch, name: str) -> Routine:
         function.restype = _result_type(formats[RESULTS[family]])
         if RESULTS[family] == "x" and dtype.kind == "c":
             result = function.restype()
-            # Intel's Fortran, and so MKL, returns a complex number through a first argument.
-            if library.address("mkl_get_max_threads"):
+            if _returns_through_argument(address):
                 function.restype = None
                 pointers.insert(0, ctypes.c_void_p(ctypes.addressof(result)))
             routine = _caller(name, function, tuple(pointers), layout, buffer, watch)
@@ -117,6 +116,17 @@ def bind(library: Library, watch: Stopwatch, name: str) -> Routine:
         info = ctypes.c_int32 if integer == "i" else ctypes.c_int64
         return _with_info(name, routine, info.from_buffer(buffer, offsets[-1]))
     return routine
+
+
+def _returns_through_argument(address: int) -> bool:
+    """Whether a complex dot product leaves its result in a hidden first argument.
+
+    Intel's Fortran and f2c do that, and MKL chooses as it runs. The first argument of this call
+    reads as a length of 0 or less, and is overwritten if it takes the result.
+    """
+    first, zero = (ctypes.c_int64 * 2)(-(2**32), 0), (ctypes.c_int64 * 2)()
+    ctypes.CFUNCTYPE(None)(address)(first, *[zero] * 5)
+    return bool(first[0] != -(2**32))
 
 
 def _result_type(code: str) -> Any:
