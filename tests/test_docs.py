@@ -51,6 +51,8 @@ def test_examples_run(page, cli, monkeypatch):
         if title:
             Path(title).write_text(text)
         elif language == "python":
+            if re.search(r"record_calls\(|speed_up\(", text):
+                require("cc")
             exec(compile(text, page.name, "exec"), script)
         elif language == "sh":
             for line in text.replace("\\\n", " ").splitlines():

@@ -156,7 +156,8 @@ def _add_class(
 
 def _require_same_kernels(recorded: str, loaded: str) -> None:
     """A wrapper of the program may have chosen a core type, which the version has in brackets."""
-    if recorded != loaded and _release(recorded) == _release(loaded) and "bytes)" not in recorded:
+    have_core_types = all(re.search(r" \(\w+\)$", each) for each in (recorded, loaded))
+    if have_core_types and recorded != loaded and _release(recorded) == _release(loaded):
         raise InputError(
             f"the program ran on {recorded}, but that library loads here as {loaded}. Set its "
             "OPENBLAS_CORETYPE or BLIS_ARCH_TYPE for perfcal too, as in: VAR=... perfcal calibrate"
