@@ -66,7 +66,7 @@ from perfcal_runtime.publishing import (
 MODEL, HEADER = MODEL_NAME, HEADER_NAME
 #: Samples that no entry was fitted to, kept apart so that they are never pooled with good ones.
 UNUSED = "unused_samples.csv"
-#: The table of calls that `calibrate --shapes` was given, which the report weighs kernels by.
+#: The calls of the application that it was calibrated for, which the report and exports follow.
 CALLS = "calls.csv"
 #: The table that `export --shapes` fitted the folder's header to.
 HEADER_CALLS = "header_calls.csv"
