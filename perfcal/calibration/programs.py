@@ -24,7 +24,7 @@ from perfcal.installed_blas import InstalledLibrary, installed_libraries
 from perfcal.measure.plan import measuring_machine
 from perfcal.messages import LenientStderr
 from perfcal.record.calls import RecordedCalls, read_calls
-from perfcal.record.libraries import ON, describe_file, recorded_libraries, stored_path
+from perfcal.record.libraries import blas_version, describe_file, main_library, stored_path
 from perfcal.record.recording import NO_CALLS, LibraryProfile, Recording, record_into
 from perfcal.report.page import require_page
 from perfcal.units import format_fraction, format_seconds
@@ -115,7 +115,7 @@ def _by_blas(libraries: Sequence[LibraryProfile]) -> list[list[LibraryProfile]]:
     groups: dict[tuple[str, str], list[LibraryProfile]] = defaultdict(list)
     for each in libraries:
         build = _build_of(each.blas_path, installed)
-        groups[build.path if build else each.blas_path, each.version.rpartition(ON)[2]].append(each)
+        groups[build.path if build else each.blas_path, blas_version(each.version)].append(each)
     return sorted(groups.values(), key=lambda group: -sum(each.share for each in group))
 
 
@@ -130,7 +130,7 @@ def _add_class(
 
     `known` has the library of each class in the folder, whose models must keep their own.
     """
-    first, version = libraries[0].blas_path, libraries[0].version.rpartition(ON)[2]
+    first, version = libraries[0].blas_path, blas_version(libraries[0].version)
     scipys = load_library(None).controller
     if scipys and os.path.realpath(scipys.filepath) == first:
         _require_same_kernels(version, load_library(None).describe())
@@ -202,7 +202,7 @@ def with_installed_library(
 
     A table only chooses among the installed libraries. No path in it is ever loaded.
     """
-    version, names = next(iter(recorded_libraries(calls.table).items()))
+    version, names = main_library(calls.table)
     if not names:
         return blas, None
     build, found = _installed_files(names, version)

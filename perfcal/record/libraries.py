@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from perfcal.installed_blas import SYSTEM_FOLDERS
+from perfcal_runtime.devices.cpu.library import name_and_size
 from perfcal_runtime.models import Model
 
 #: In `library_version`, between a LAPACK or CBLAS and the BLAS that it calls, where neither
@@ -17,9 +18,9 @@ ON = " on "
 
 
 def describe_file(path: str) -> str:
-    """What stands for the version of a library that states none."""
+    """A library that states no version, as a model names it, or by its name if it is gone."""
     with suppress(OSError):
-        return f"{Path(path).name} ({Path(path).stat().st_size} bytes)"
+        return name_and_size(Path(path))
     return Path(path).name
 
 
@@ -29,25 +30,27 @@ def stored_path(path: str) -> str:
     return path if is_shared else Path(path).name
 
 
-def recorded_libraries(calls: pd.DataFrame) -> dict[str, list[str]]:
-    """The files of each BLAS that served calls, by its version. Those that took longest are first.
+def blas_version(library_version: str) -> str:
+    """The part of a `library_version` that describes the BLAS."""
+    return library_version.rpartition(ON)[2]
+
+
+def main_library(calls: pd.DataFrame) -> tuple[str, list[str]]:
+    """The version of the BLAS that took most time, and its files, from the one that took longest.
 
     A table that names no library gives an empty version with no files.
     """
     names = calls.reindex(columns=["library", "library_version"]).astype(object).fillna("")
-    versions = names["library_version"].map(lambda text: text.rpartition(ON)[2])
+    versions = names["library_version"].map(blas_version)
     spent = calls["count"] * calls["time_s"].fillna(1)
     by_file = spent.groupby([versions, names["library"]]).sum().sort_values(ascending=False)
-    ranked = spent.groupby(versions).sum().sort_values(ascending=False).index
-    return {
-        each: [file for version, file in by_file.index if version == each and file]
-        for each in ranked
-    }
+    main = spent.groupby(versions).sum().sort_values(ascending=False).index[0]
+    return main, [file for version, file in by_file.index if version == main and file]
 
 
 def recorded_version(calls: pd.DataFrame) -> str:
     """Of the library that took most time. Empty if the table does not tell."""
-    return next(iter(recorded_libraries(calls)))
+    return main_library(calls)[0]
 
 
 def library_of(model: Model, device: str) -> str | None:

@@ -78,6 +78,7 @@ def write_histories(
         if not (isinstance(tile, Integral) and 1 <= tile <= MAX_TILE):
             raise InputError(f"--tiles takes whole numbers from 1 to {MAX_TILE}, not {tile!r}")
     workers = list(workers_of(model))
+    comments = wrapped(provenance(model))
     texts, notes = {}, []
     for symbol in _symbols(symbols):
         kernel = _kernel_of(model, symbol)
@@ -99,9 +100,7 @@ def write_histories(
                     f"{kernel} has no model on {device}; StarPU calibrates it if run there"
                 )
         blocks = [Block((w,), histories[w.device]) for w in workers if w.device in histories]
-        texts[f"codelets/45/{symbol.name}.{host}"] = format_codelet_file(
-            blocks, wrapped(provenance(model))
-        )
+        texts[f"codelets/45/{symbol.name}.{host}"] = format_codelet_file(blocks, comments)
     if not texts:
         have = ", ".join(dict.fromkeys(entry.kernel for entry in model.file.entries))
         raise InputError(

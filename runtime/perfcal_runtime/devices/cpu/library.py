@@ -270,8 +270,12 @@ class SharedLibrary(Library):
             )
 
     def _build(self) -> str:
-        file = file_at(self.address("dgemm"))
-        return f"{file.name} ({file.stat().st_size} bytes)"
+        return name_and_size(file_at(self.address("dgemm")))
+
+
+def name_and_size(file: Path) -> str:
+    """What stands for the version of a library that states none."""
+    return f"{file.name} ({file.stat().st_size} bytes)"
 
 
 def _open_library(path: str) -> ctypes.CDLL:
