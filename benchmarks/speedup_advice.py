@@ -30,8 +30,9 @@ from real_programs import IS_ON_LOOPBACK, ON_LOOPBACK, Program, environment, pro
 
 import perfcal
 from perfcal.speedup.libraries import LibraryOptions
-from perfcal.speedup.program import ProgramRunner
+from perfcal.speedup.program import ProgramRunner, UsersProgram
 from perfcal.speedup.settings import resolved
+from perfcal_runtime.devices.cpu.topology import read_topology
 
 Changes = Mapping[str, str | None]
 PROGRAMS = {name: programs()[name] for name in ("sklearn", "octave", "r", "espresso-mpi")} | {
@@ -54,8 +55,10 @@ def seconds_of(program: Program, changes: Changes, limit: float = 600) -> float:
 
 def every_setting(program: Program) -> list[Changes]:
     with tempfile.TemporaryDirectory() as scratch:
-        runner = ProgramRunner(program.command, None, Path(scratch), math.inf)
-        space = LibraryOptions(runner.first_run(), (), lambda: 600).space({})
+        cores, folder = read_topology().quota, Path(scratch)
+        runner = ProgramRunner(UsersProgram(program.command), folder, folder, math.inf, cores)
+        options = LibraryOptions(runner.first_run(), runner.usage, cores, (), lambda: 600)
+        space = options.space({}, {})
     return [resolved(dict(setting.variables)) for setting in space.all_settings()]
 
 

@@ -89,6 +89,7 @@ def _print_profile(recording: "Recording") -> None:
 
 _SPEEDUP_EXAMPLE = """\
 perfcal speedup -- python job.py
+perfcal speedup --try OMP_NUM_THREADS=2,4 -- ccx beam
 perfcal speedup --check "grep -q converged" --budget 3600 -- mpirun -n 4 ./app input.dat"""
 
 
@@ -107,14 +108,32 @@ def speedup_command(
         list[str] | None,
         typer.Option("--keep", metavar="VAR,...", help="Environment variables to leave alone."),
     ] = None,
+    try_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--try", metavar="VAR=A,B", help="A variable of the program's own to try. Repeatable."
+        ),
+    ] = None,
     check: Annotated[
         str | None,
         typer.Option(
             "--check",
             metavar="COMMAND",
-            help="A shell command that must succeed after each run. It reads the run's output.",
+            help="A shell command that must succeed after each run, in place of perfcal's "
+            "comparison of the answers. It reads the run's output.",
         ),
     ] = None,
+    reset: Annotated[
+        str | None,
+        typer.Option(
+            "--reset",
+            metavar="COMMAND",
+            help="A shell command that runs before each run, in place of putting files back.",
+        ),
+    ] = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Other processes' load is normal here.")
+    ] = False,
     budget: options.Budget = DEFAULT_BUDGET,
     out: options.Out = Path("speedup"),
     as_json: options.Json = False,
@@ -122,13 +141,17 @@ def speedup_command(
     """Find the environment variables that make a program faster, by running it many times.
 
     It tries thread counts, how long idle threads spin, other BLAS libraries and their core types.
-    The best setting is confirmed on fresh runs, and written to DIR/env.sh.
+    The best setting that gives the same answer is confirmed on fresh runs, and written to
+    DIR/env.sh. The program's files end as after one run.
     """
     result = speed_up(
         program,
         blas=options.parse_blas(blas),
         keep=",".join(keep or ()),
+        try_=options.parse_pairs(try_, "--try", "VAR=A,B"),
         check=check,
+        reset=reset,
+        shared=shared,
         budget=budget,
         out=own_output(out, "speedup"),
     )

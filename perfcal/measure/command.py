@@ -8,19 +8,13 @@ import itertools
 import json
 import os
 import re
-import selectors
 import shlex
 import shutil
-import signal
-import time
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 from perfcal.measure.kernel_spec import Ranges, listed_words, require_calibratable
-from perfcal.measure.launcher import Launcher
 from perfcal.measure.printed_time import (
     CommandError,
     ProgramOutput,
@@ -28,6 +22,7 @@ from perfcal.measure.printed_time import (
     seconds_of,
 )
 from perfcal.measure.records import Plan
+from perfcal.running import describe_status, run_program
 from perfcal.units import counted
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Codelet, Implementation
@@ -40,11 +35,6 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _SHELL_WORD = re.compile(rf"(?:{_QUOTED.pattern}|[^ \t\r\n])+", re.DOTALL)
 _SHELL_SYNTAX = re.compile(r"\d?[<>]+(?:&\d)?|[|&;]+|`|\$(?:[\w?@*#$!]+|\{\w*\}?|\()|^#")
 _EXPANSION = re.compile(r"(?<!\\)(?:`|\$(?:[A-Za-z_]\w*|\{\w+\}|\())")
-#: A child such as `tee` may still be passing output on when the program ends. It gets the short
-#: wait if a time has been seen, and otherwise the long one.
-_SHORT_WAIT, _LONG_WAIT = 0.02, 1.0
-#: The most that a pipe can hold, so that one read empties it.
-_PIPE_BYTES = 2**20
 #: Names of a thread count. The second kind may as well be sizes, unless they start at 1 or 2.
 _THREAD_NAME = re.compile(
     r"(n|num|n_|num_|omp_|omp_num_)?(thread|core|cpu|proc|rank|job)s|omp|nproc", re.I
@@ -107,16 +97,16 @@ class ReportedSeconds:
         words = self._filled(values | {THREADS: os.environ.get("OMP_NUM_THREADS", 1)})
         pattern = compile_time_pattern(self.time_pattern)
         stdout, stderr = ProgramOutput(pattern), ProgramOutput(pattern)
-        status = _run(self._launcher, words, stdout, stderr)
+        end = run_program(
+            words,
+            stdout=stdout.add,
+            stderr=stderr.add,
+            has_enough=lambda: any(each.times().found for each in (stdout, stderr)),
+        )
         try:
-            return self._seconds(status, stdout, stderr)
+            return self._seconds(end.status, stdout, stderr)
         except CommandError as error:
             raise type(error)(f"`{shlex.join(words)}` {error}") from None
-
-    @cached_property
-    def _launcher(self) -> Launcher:
-        """Started by the first call, which is made in a worker."""
-        return Launcher()
 
     def _filled(self, values: Mapping[str, int | str]) -> list[str]:
         return [
@@ -124,12 +114,9 @@ class ReportedSeconds:
             for word in self.words
         ]
 
-    def _seconds(self, status: int, stdout: ProgramOutput, stderr: ProgramOutput) -> float:
+    def _seconds(self, status: int | None, stdout: ProgramOutput, stderr: ProgramOutput) -> float:
         if status:
-            end = (
-                f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-            )
-            raise CommandError(f"{end}; its stderr: {stderr.tail()}")
+            raise CommandError(f"{describe_status(status)}; its stderr: {stderr.tail()}")
         count, last = times if (times := stdout.times()).found else stderr.times()
         if last is None:
             wanted = "no line such as time_us=7.1 (--time-pattern reads other forms)"
@@ -146,46 +133,6 @@ class ReportedSeconds:
             )
             warnings.warn(message, ModelWarning, stacklevel=1)
         return seconds
-
-
-def _run(launcher: Launcher, words: Sequence[str], *outputs: ProgramOutput) -> int:
-    """Run a program to its end, with its stdout and stderr going to `outputs`. Gives its status."""
-    with ExitStack() as stack:
-        selector = stack.enter_context(selectors.DefaultSelector())
-        with ExitStack() as writing_ends:
-            pipes = [os.pipe() for _ in outputs]
-            for (reading, writing), output in zip(pipes, outputs, strict=True):
-                stack.callback(os.close, reading)
-                writing_ends.callback(os.close, writing)
-                selector.register(reading, selectors.EVENT_READ, output)
-            group = launcher.start(words, *(writing for _, writing in pipes))
-        selector.register(launcher, selectors.EVENT_READ)
-        while _read_output(selector, None):
-            pass
-        selector.unregister(launcher)
-        status, ended = launcher.wait(), time.monotonic()
-        while selector.get_map():
-            wait = _SHORT_WAIT if any(each.times().found for each in outputs) else _LONG_WAIT
-            left = ended + wait - time.monotonic()
-            _read_output(selector, max(left, 0))
-            if left <= 0:
-                break
-        if selector.get_map():  # a child holds a pipe, and would share the cores of later runs
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(group, signal.SIGKILL)
-    return status
-
-
-def _read_output(selector: selectors.BaseSelector, timeout: float | None) -> bool:
-    """Read once from each pipe that is ready. Gives False if the launcher has a status to tell."""
-    ready = [key for key, _ in selector.select(timeout)]
-    pipes = [key for key in ready if key.data is not None]
-    for pipe in pipes:
-        if data := os.read(pipe.fd, _PIPE_BYTES):
-            pipe.data.add(data)
-        else:
-            selector.unregister(pipe.fd)
-    return len(pipes) == len(ready)
 
 
 def command_codelet(

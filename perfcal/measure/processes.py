@@ -19,8 +19,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,6 +26,7 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import TypeVar
 
+from perfcal import running
 from perfcal.machine_speed import reference_loops
 from perfcal.measure.caches import line_flusher, pool_allowance
 from perfcal.measure.records import (
@@ -59,25 +58,13 @@ Result = TypeVar("Result")
 
 def fork(run: Callable[[], None]) -> int:
     """Call `run` in a child process, which never returns and dies with its parent. Gives its id."""
-    _flush_output()
     parent = os.getpid()
-    # Python warns of forking beside threads, and BLAS always has some. The child starts its own.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pid = os.fork()
-    if pid:
-        return pid
-    status = 1
-    try:
-        signal.set_wakeup_fd(-1)
+
+    def detached() -> None:
         _detach(parent)
         run()
-        status = 0
-    except BaseException:
-        with suppress(Exception):
-            traceback.print_exc()
-    finally:
-        _flush_output()
-        os._exit(status)
+
+    return running.fork(detached)
 
 
 def _detach(parent: int) -> None:
@@ -89,13 +76,6 @@ def _detach(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):  # it may be closed, full or None
-            stream.flush()
-    ctypes.CDLL(None).fflush(None)
 
 
 def kill(pid: int) -> int:
@@ -134,7 +114,7 @@ def _serve_on_new_thread(setup: WorkerSetup, connection: Connection, progress: P
         except BaseException as error:
             connection.send(_death_by(error, progress))
         finally:
-            _flush_output()
+            running.flush_output()
             os._exit(status)
 
     thread = threading.Thread(target=run)
@@ -176,21 +156,35 @@ def call_on_devices(
     kinds = [KINDS[name] for name in {spec.kind for spec in specs}]
     if all(kind.survives_fork for kind in kinds) or any(k.is_held_exclusively() for k in kinds):
         return function()
+    return call_in_worker(function, _START_SECONDS + _HANG_MULTIPLE * seconds, afresh=True)
+
+
+def call_in_worker(function: Callable[[], Result], limit: float, *, afresh: bool = False) -> Result:
+    """Call a function that may crash or hang in a fork, or if `afresh` in a new interpreter.
+
+    Raises RuntimeError, with the cause, if it fails or has not returned after `limit` seconds.
+    """
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            program = _spawn(theirs)
+            program = _spawn(theirs) if afresh else None
+            pid = program.pid if program else fork(lambda: _send_result(function, theirs))
+        reply: Result | RuntimeError | OSError | EOFError = RuntimeError(
+            f"it did not return within {limit:.1f} s"
+        )
         try:
-            ours.send_bytes(serialise(partial(_send_result, function)))
-            if not ours.poll(_START_SECONDS + _HANG_MULTIPLE * seconds):
-                raise RuntimeError("it did not return")
-            reply: Result | RuntimeError = ours.recv()
-        except (EOFError, OSError):
-            program.returncode = kill(program.pid)
-            raise RuntimeError(_describe_exit(program.returncode)) from None
+            if afresh:
+                ours.send_bytes(serialise(partial(_send_result, function)))
+            if ours.poll(limit):
+                reply = ours.recv()
+        except (EOFError, OSError) as error:
+            reply = error
         finally:
-            if program.returncode is None:
-                program.returncode = kill(program.pid)
+            code = kill(pid)
+            if program:
+                program.returncode = code
+    if isinstance(reply, EOFError | OSError):
+        raise RuntimeError(_describe_exit(code))
     if isinstance(reply, RuntimeError):
         raise reply
     return reply

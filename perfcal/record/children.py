@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,16 +21,15 @@ class UnseenProcesses:
     It sees only processes that are running when it looks, so it can miss a short one.
     """
 
-    def __init__(self, program: int) -> None:
-        self._program = program
+    def __init__(self) -> None:
         self._names: dict[int, str] = {}
 
     @property
     def names(self) -> list[str]:
         return sorted(set(self._names.values()))
 
-    def look(self) -> None:
-        for pid in _tree(self._program):
+    def look(self, processes: Iterable[int]) -> None:
+        for pid in processes:
             with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
                 name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
                 mapped = _mappings(pid)
@@ -50,11 +49,3 @@ def _mappings(pid: int) -> bytes:
         return Path(f"/proc/{pid}/maps").read_bytes()
     except PermissionError:  # it runs as another user, and so has not loaded the recorder
         return _STACK
-
-
-def _tree(pid: int) -> Iterator[int]:
-    yield pid
-    with suppress(OSError):  # it has ended
-        for listed in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in listed.read_text().split():
-                yield from _tree(int(child))

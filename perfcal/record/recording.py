@@ -7,12 +7,14 @@ import io
 import itertools
 import os
 import secrets
+import signal
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,8 +22,9 @@ from perfcal.machine_speed import SpeedMonitor
 from perfcal.record.children import UnseenProcesses
 from perfcal.record.libraries import stored_path
 from perfcal.record.routines import DistinctCall, Tally
-from perfcal.record.running import RunningProgram, exit_statuses_kept, users_environment
+from perfcal.record.signals import signals_held
 from perfcal.record.store import EXACT_ENTRIES, OTHER_ROUTE, Store, recorder_library
+from perfcal.running import ProgramEnd, RunningProgram, run_program, users_environment
 from perfcal.units import counted
 from perfcal_runtime import kernels
 from perfcal_runtime.devices.signatures import DIMENSIONS
@@ -121,26 +124,37 @@ def record_into(
     """Record into a file that the caller has to itself."""
     if isinstance(command, str | os.PathLike) or not command:
         raise InputError("give the program and its arguments as a list, such as ['./app', 'in']")
-    with exit_statuses_kept() as ignores_children, closing(Store()) as store:
-        auditors = ":".join([str(recorder_library()), os.environ.get("LD_AUDIT", "")]).strip(":")
-        environment = users_environment() | store.environment() | {"LD_AUDIT": auditors}
-        words, table = [os.fspath(word) for word in command], _Table(store, path)
-        monitor, program = SpeedMonitor(), RunningProgram(ignores_children)
-        with program.run(words, environment, stdout):
-            unseen = UnseenProcesses(program.pid)
-            with monitor:
-                status = _wait_and_save(program, table, unseen)
-            table.update(program.seconds())
-            written = path if table.tallies else None
-            try:
-                table.save(monitor.speed)
-            except InputError as error:
-                written = None
-                _warn(str(error))
+    words = [os.fspath(word) for word in command]
+    with signals_held() as pass_on:
+        run = partial(run_program, words, stdin=None, stdout=stdout, foreground=True)
+        return record_run(path, run, users_environment(), lambda each: pass_on(each.pid))[0]
+
+
+def record_run(
+    path: Path,
+    run: Callable[..., ProgramEnd],
+    environment: Mapping[str, str],
+    watch: Callable[[RunningProgram], None],
+) -> tuple[Recording, ProgramEnd]:
+    """Record a call of `run_program`, which `run` is with all but its `environment` and `watch`."""
+    with closing(Store()) as store:
+        auditors = ":".join([str(recorder_library()), environment.get("LD_AUDIT", "")]).strip(":")
+        variables = {**environment, **store.environment(), "LD_AUDIT": auditors}
+        table, unseen = _Table(store, path), UnseenProcesses()
+        with SpeedMonitor() as monitor:
+            end = run(environment=variables, watch=_Watcher(table, unseen, watch))
+        table.update(end.seconds)
+        written = path if table.tallies else None
+        try:
+            table.save(monitor.speed)
+        except InputError as error:
+            written = None
+            _warn(str(error))
         for gap in _gaps(store, unseen.names):
             _warn(gap)
-        return Recording(
-            status=status,
+        status = -signal.SIGTERM if end.status is None else end.status
+        recording = Recording(
+            status=status if status >= 0 else 128 - status,
             out=written,
             wall_seconds=table.wall_seconds,
             blas_seconds=table.blas_seconds,
@@ -149,6 +163,7 @@ def record_into(
             libraries=_library_profiles(table.tallies, store.blas_paths()),
             unseen=unseen.names,
         )
+        return recording, end
 
 
 def set_aside(path: Path) -> None:
@@ -188,20 +203,28 @@ class _Table:
         write_files({self._path: _format_calls(self.tallies, run)}, RECORDING)
 
 
-def _wait_and_save(program: RunningProgram, table: _Table, unseen: UnseenProcesses) -> int:
-    next_save, next_look = _SAVE_SECONDS, 0.0
-    while (status := program.wait_briefly()) is None:
-        if (now := program.seconds()) >= next_look:
+@dataclass
+class _Watcher:
+    """Looks at the running program's processes, and saves its table, each now and then."""
+
+    table: _Table
+    unseen: UnseenProcesses
+    callers: Callable[[RunningProgram], None]
+    next_look: float = 0.0
+    next_save: float = _SAVE_SECONDS
+
+    def __call__(self, program: RunningProgram) -> None:
+        self.callers(program)
+        if (now := program.seconds()) >= self.next_look:
             before = time.thread_time()
-            unseen.look()
-            next_look = now + (time.thread_time() - before) / _LOOK_SHARE
-        if now >= next_save:
+            self.unseen.look(program.processes())
+            self.next_look = now + (time.thread_time() - before) / _LOOK_SHARE
+        if now >= self.next_save:
             before = time.thread_time()
-            table.update(now)
+            self.table.update(now)
             with suppress(InputError):  # a full disk must not end the program
-                table.save(None)
-            next_save = now + max(_SAVE_SECONDS, (time.thread_time() - before) / _SAVE_SHARE)
-    return status
+                self.table.save(None)
+            self.next_save = now + max(_SAVE_SECONDS, (time.thread_time() - before) / _SAVE_SHARE)
 
 
 def _seconds(tallies: Tallies) -> float:

@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,37 +14,33 @@ from perfcal.messages import LenientStderr
 from perfcal.report.page import INDEX
 from perfcal.report.rendering import write_page
 from perfcal.report.summary import Finding, PageSummary, TextTable
-from perfcal.speedup.libraries import (
-    LEAST_BLAS_SHARE,
-    LibraryOptions,
-    Predictions,
-    located,
-    predict_gains,
-)
+from perfcal.speedup.answers import some_names
+from perfcal.speedup.files import shown
+from perfcal.speedup.libraries import LEAST_BLAS_SHARE, LibraryOptions, located
 from perfcal.speedup.output import SCRIPT, write_calls, write_script
-from perfcal.speedup.program import ProgramRunner, RecordedRun
-from perfcal.speedup.search import LEAST_GAIN, Confirmation, Gain, SettingSearch
+from perfcal.speedup.program import ProgramRunner, RecordedRun, UsersProgram
+from perfcal.speedup.search import (
+    LEAST_GAIN,
+    BudgetSpentError,
+    Confirmation,
+    Gain,
+    SettingSearch,
+)
 from perfcal.speedup.settings import (
     Environment,
-    Factors,
     LibraryChoice,
     Setting,
-    Threading,
     resolved,
     shell_lines,
     without_folders,
 )
 from perfcal.units import counted, format_seconds
-from perfcal_runtime.models.privacy import shareable_text
+from perfcal_runtime.devices.cpu.topology import read_topology
+from perfcal_runtime.models.privacy import DETAILS, shareable_text
 from perfcal_runtime.records import Record
 
 #: Kept back from the budget, for writing the report.
 _REPORT_SECONDS = 0.2
-#: A calibration gets this many seconds for each library and thread count, but no more than this
-#: share of what is left of the budget.
-_SECONDS_PER_CLASS, _CALIBRATION_SHARE = 1.5, 0.4
-#: How many of the settings that the models rank highest are run.
-_BEST_FEW = 3
 _MOST_KERNELS = 12  # in the report
 _NO_GAIN = Gain(1.0, 1.0, 1.0)
 
@@ -62,7 +59,6 @@ class Speedup(Record, frozen=True, kw_only=True):
 
     environment: the variables to set, or to unset where None. It is empty if nothing gains.
     speedup, low, high: the old time over the new, and its interval. All are 1 if nothing gains.
-    predicted: whether those come from the models, since the budget allowed no confirming run.
     summary: the result in sentences, the answer first.
     commands: the lines of `script`, which is `env.sh`.
     """
@@ -71,7 +67,6 @@ class Speedup(Record, frozen=True, kw_only=True):
     speedup: float
     low: float
     high: float
-    predicted: bool
     tried: list[TriedSetting]
     summary: list[str]
     commands: list[str]
@@ -93,49 +88,50 @@ class SpeedupSession:
     """One call of `speed_up`. `deadline` is a reading of `time.monotonic`."""
 
     def __init__(
-        self,
-        command: Sequence[str],
-        check: str | None,
-        out: Path,
-        scratch: Path,
-        deadline: float,
-        *,
-        quiet: bool,
+        self, program: UsersProgram, out: Path, scratch: Path, deadline: float, *, quiet: bool
     ) -> None:
-        self._command, self._out, self._quiet = command, out, quiet
-        self._runner = ProgramRunner(command, check, scratch, deadline - _REPORT_SECONDS)
-        self._deadline = deadline
-        self._predictions: dict[Setting, Gain] = {}
-        self._notes: list[str] = []
+        self._program, self._out, self._quiet = program, out, quiet
+        self._cores, self._began = read_topology().quota, time.monotonic()
+        self._runner = ProgramRunner(program, out, scratch, deadline - _REPORT_SECONDS, self._cores)
 
-    def run(self, blas: Mapping[str, str], keep: Collection[str]) -> Speedup:
+    def run(
+        self, blas: Mapping[str, str], keep: Collection[str], users: Mapping[str, Sequence[str]]
+    ) -> Speedup:
         runner, given = self._runner, located(blas)
-        seconds = max(self._deadline - time.monotonic(), 0)
-        self._say(f"{self._command[0]} will run many times, for up to {seconds:.0f} s in all.")
-        first = runner.first_run()
-        self._options = LibraryOptions(first, keep, runner.seconds_left)
-        self._space = space = self._options.space(given)
-        self._search = search = SettingSearch(space, runner, first.recording.wall_seconds)
-        self._say(f"The first run took {format_seconds(search.baseline.seconds)}. {self._bound()}")
-        favourite = None
-        if search.is_affordable:
-            search.explore()
-        else:
-            shortlist, favourite = self._shortlist()
-            search.choose_among(shortlist)
-        confirmation = search.confirm(favourite)
-        advice, gain, headline = self._decide(confirmation, favourite)
-        if confirmation and gain.is_real:
-            runner.profile(advice)
-        self._estimate_relinking()
-        return self._publish(advice, gain, headline, confirmation)
+        try:
+            seconds = self._time_as_it_is()
+            self._options = LibraryOptions(
+                runner.as_is, runner.usage, self._cores, {*keep, *users}, runner.seconds_left
+            )
+            self._space = self._options.space(given, users)
+            self._search = SettingSearch(self._space, runner, seconds)
+            self._search.explore()
+            confirmation = self._search.confirm()
+            if confirmation and confirmation.gain.is_real:
+                runner.profile(confirmation.setting)
+        except BaseException:
+            runner.stop()
+            self._say(*self._file_remarks())
+            raise
+        runner.finish()
+        return self._publish(confirmation)
 
-    def _say(self, line: str) -> None:
-        if not self._quiet:
+    def _time_as_it_is(self) -> float:
+        """The first run may pay for cold caches, so it counts only if there is no second."""
+        runner, left = self._runner, max(self._runner.seconds_left(), 0)
+        self._say(f"{self._program.command[0]} will run many times, for up to {left:.0f} s in all.")
+        seconds = runner.first_run().recording.wall_seconds
+        with suppress(BudgetSpentError):
+            seconds = runner.second_run()
+        self._say(f"As it is, it takes {format_seconds(seconds)}. {self._bound()}")
+        return seconds
+
+    def _say(self, *lines: str) -> None:
+        for line in () if self._quiet else lines:
             print(line, file=LenientStderr())
 
     def _bound(self) -> str:
-        recording = self._runner.first.recording
+        recording = self._runner.as_is.recording
         if not recording.count:
             return "No BLAS call was seen, so only the threads' variables can be tried."
         share = min(recording.blas_seconds / recording.wall_seconds, 0.99)
@@ -146,101 +142,42 @@ class SpeedupSession:
             f"{1 / (1 - share):.1f} times faster at most."
         )
 
-    def _predict(self, libraries: Sequence[LibraryChoice], counts: Sequence[int]) -> Predictions:
-        left, first = self._runner.seconds_left(), self._runner.first
-        seconds = min(_SECONDS_PER_CLASS * len(libraries) * len(counts), _CALIBRATION_SHARE * left)
-        threads = self._space.baseline.factors.threading.blas_threads
-        self._say("Calibrating for the recorded calls.")
-        found = predict_gains(first, libraries, counts, threads, seconds, left)
-        if isinstance(found, str):
-            self._notes.append(f"The models give no estimate: {found}.")
-            return {}
-        return found
-
-    def _shortlist(self) -> tuple[list[Setting], Setting | None]:
-        """The few settings that long runs can afford, and the most promising of them."""
-        space = self._space
-        if self._options.own and len(space.libraries) * len(space.counts) > 1:
-            for (library, count), gain in self._predict(space.libraries, space.counts).items():
-                setting = space.setting(Factors(Threading(count, False), None, library))
-                self._predictions.setdefault(setting, gain)
-        self._predictions.pop(space.baseline, None)
-        ranked = sorted(self._predictions, key=lambda each: -self._predictions[each].speedup)
-        gaining = [each for each in ranked if self._predictions[each].speedup >= LEAST_GAIN]
-        # No model shows threads that take cores from each other.
-        threads = [each for each in space.single_changes() if not each.factors.library.environment]
-        others = gaining[:_BEST_FEW] if ranked else space.single_changes()
-        shortlist = list(dict.fromkeys([*gaining[:1], *threads, *others]))
-        return shortlist, next(iter(gaining or shortlist), None)
-
-    def _decide(
-        self, confirmation: Confirmation | None, favourite: Setting | None
-    ) -> tuple[Setting, Gain, str]:
-        search, baseline = self._search, self._space.baseline
-        if confirmation is not None:
-            gain, runs = confirmation.gain, counted(len(confirmation.pairs), "fresh run")
-            if gain.is_real:
-                old = statistics.median(old for old, _ in confirmation.pairs)
-                times = f"{format_seconds(old)} becomes {format_seconds(old / gain.speedup)}"
-                return confirmation.setting, gain, f"{_text(gain)}: {times}, in {runs} of each."
-            if gain.speedup >= LEAST_GAIN:
-                self._notes.append(
-                    f"The best setting looked {_text(gain)} in {runs} of each, which may be noise."
-                )
-        elif favourite is not None and self._predictions.get(favourite, _NO_GAIN).is_real:
-            runs_of = search.tried.get(favourite)
-            if runs_of is None or not (runs_of.times or runs_of.rejected):
-                gain = self._predictions[favourite]
-                text = (
-                    f"Predicted, not confirmed: {_text(gain)}. The budget allowed no run with it."
-                )
-                return favourite, gain, text
-        took, others = format_seconds(search.baseline.seconds), len(self._tried_settings()) - 1
+    def _no_gain(self, confirmation: Confirmation | None) -> str:
+        """The headline. It says that nothing gains only if everything was tried."""
+        search, took = self._search, format_seconds(self._search.baseline.seconds)
+        others = sum(not each.is_unusable for each in search.tried.values()) - 1
+        is_whole = not any(self._not_tried())
         if not others:
-            cause = (
-                "The budget allowed no other run"
-                if search.is_cut_short
-                else "Nothing can be changed"
-            )
-            return baseline, _NO_GAIN, f"{cause}, so nothing was tried. The program takes {took}."
+            cause = "Nothing can be changed" if is_whole else "No other setting could be tried"
+            return f"{cause}, so there is no advice. The program takes {took}."
+        if search.best is not search.baseline and confirmation is None:
+            return "No advice: the budget ended before the best setting could be confirmed."
         beaten = f"none of {counted(others, 'other setting')} was shown to beat its {took}"
-        return baseline, _NO_GAIN, f"Nothing gains: leave the program as it is, since {beaten}."
-
-    def _tried_settings(self) -> list[Setting]:
-        return [
-            s
-            for s, each in self._search.tried.items()
-            if each.times or each.rejected or self._runner.runs[s]
-        ]
-
-    def _estimate_relinking(self) -> None:
-        if not (libraries := self._options.need_relinking):
-            return
-        threads = self._space.baseline.factors.threading.blas_threads
-        gains = self._predict([self._space.libraries[0], *libraries], [threads])
-        known = [each for each in libraries if (each, threads) in gains]
-        best = max(known, key=lambda each: gains[each, threads].speedup, default=libraries[0])
-        reason = next(why for each, why in reversed(self._options.rejected) if each is best)
-        note = f"{best.name} cannot be swapped in: {reason}."
-        if known and (gain := gains[best, threads]).is_real:
-            note += f" The models predict that the run would then be {_text(gain)}."
-        elif known:
-            note += " The models predict no clear gain from relinking."
-        self._notes.append(note)
+        if not is_whole:
+            return f"No advice: {beaten}, but not everything could be tried."
+        return f"Nothing gains: leave the program as it is, since {beaten}."
 
     def _explanation(self, advice: Setting) -> Iterator[str]:
-        (threads, short_spin), openmp_threads, library = advice.factors
+        """What each change does and, where there are several, what each one earns."""
+        (threads, short_spin), openmp_threads, library, _ = advice.factors
         own, before = self._space.libraries[0], self._space.baseline.factors.threading.blas_threads
         if library.is_swap:
             yield f"Its calls go to {library.description} in place of {own.description}."
         elif library.environment:
             yield f"Another core type makes {library.description} of {own.description}."
-        pools = sorted(self._runner.first.usage.libraries) if not library.is_swap else []
-        copies = sum("openblas" in name for name in pools)
-        has_openmp = any("omp" in name for name in pools)
-        if advice.changes == bool(library.environment):
+        if advice.changes > 1:
+            for simpler, ratio in self._search.credit(advice).items():
+                names = sorted(dict(advice.variables).keys() - dict(simpler.variables).keys())
+                if len(names) < len(advice.variables):
+                    yield f"Without {' and '.join(names)}, it took {ratio:.2f} times as long."
             return
-        if self._runner.first.usage.ranks * before > self._options.cores >= threads:
+        if library.environment or not (threads != before or short_spin or openmp_threads):
+            return
+        usage = self._runner.usage
+        copies = sum("openblas" in name for name in usage.libraries)
+        has_openmp = any("omp" in name for name in usage.libraries)
+        has_other_threads = threads != before and not self._runner.fixed_threads
+        if has_other_threads and usage.ranks * before > self._cores >= threads:
             yield "Its processes had more threads between them than there are cores."
         elif (short_spin or threads < before or openmp_threads) and copies + has_openmp > 1:
             owners = f"{copies} copies of OpenBLAS" if copies > 1 else "OpenBLAS"
@@ -248,49 +185,95 @@ class SpeedupSession:
                 f"It loads {owners}{' and OpenMP' if has_openmp else ''}, each with threads of its "
                 "own, and idle ones spin on the cores that the others need."
             )
+        elif has_other_threads:
+            yield f"Its calls run on {counted(threads, 'thread')} in place of {before}."
         elif short_spin:
             yield "Idle threads stop spinning sooner."
-        elif threads != before:
-            yield f"Its calls run on {counted(threads, 'thread')} in place of {before}."
+
+    def _not_tried(self) -> Iterator[str]:
+        """What could not be tried or was rejected, with one line for each cause."""
+        if threads := self._runner.fixed_threads:
+            yield (
+                f"The program sets {counted(threads, 'thread')} itself, so no other count could be "
+                "tried. Change that in the program, or give its own variable to --try."
+            )
+        rejected: list[tuple[LibraryChoice, Environment, str]] = [
+            (each.setting.factors.library, dict(each.setting.variables), str(each.rejected))
+            for each in self._search.tried.values()
+            if each.is_unusable
+        ]
+        rejected += [(each, each.environment, why) for each, why in self._options.missed]
+        causes: dict[str, tuple[str, dict[str, None]]] = {}
+        for library, changes, why in rejected:
+            name = library.name if library.is_swap else _assignments(without_folders(changes))
+            causes.setdefault(shareable_text(why), (why, {}))[1][name] = None
+        for why, names in causes.values():
+            yield f"Rejected {', '.join(names)}: {why}"
+        if untried := self._search.untried:
+            run = (time.monotonic() - self._began) / self._runner.runs.total()
+            seconds = max(run, self._search.baseline.seconds) * self._search.runs_needed
+            rest = counted(len(untried), "setting")
+            yield f"The budget left {rest} untried. All would need about --budget {seconds:.0f}."
 
     def _cautions(self, advice: Setting) -> Iterator[str]:
-        runner = self._runner
-        if advice.variables and (place := runner.other_output.get(advice)):
-            if self._space.baseline in runner.other_output:
-                yield f"The output differs from run to run, even as it is, {place}."
-            else:
-                yield f"The output differs from the first run's, as rounding may, {place}."
+        if parts := self._runner.not_compared.get(advice):
+            yield f"Not all of the answer could be compared{DETAILS}{'; '.join(parts)}."
         for facts in self._options.own:
             if facts.fault:
                 yield f"The program's own {facts.description} failed a check, in {facts.fault}."
-        if self._search.is_cut_short:
-            yield "A larger --budget would try more settings."
+        if disturbed := self._runner.disturbed_runs:
+            yield f"Not counted: {counted(disturbed, 'run')} that other processes disturbed."
+        if self._program.shared and advice.variables:
+            yield "The gain is for the load that other processes made meanwhile."
 
-    def _tried(self, confirmation: Confirmation | None) -> list[_Row]:
+    def _file_remarks(self) -> Iterator[str]:
+        if (files := self._runner.files) is None:
+            if self._runner.runs and not self._runner.last_was_ordinary:
+                yield "The program's files are not those of an ordinary run, so run it once more."
+            return
+        if files.replaced.exists():
+            yield f"Its files are as after one run. What other runs wrote is in {files.replaced}."
+        if files.left:
+            yield (
+                "Some files changed meanwhile that do not seem to be the program's, and were left "
+                f"alone: {some_names(sorted(map(shown, files.left)))}."
+            )
+
+    def _rows(self) -> list[_Row]:
         """Every setting that was run or rejected, the quickest first."""
-        runner, search, rows = self._runner, self._search, []
-        for setting in self._tried_settings():
-            each = search.tried[setting]
-            pairs = confirmation.pairs if confirmation and confirmation.setting == setting else []
-            seconds = each.seconds if each.times else min((new for _, new in pairs), default=None)
-            runs = runner.runs[setting] + (runner.runs[None] if each is search.baseline else 0)
-            library = setting.factors.library
-            rows.append(_Row(library, dict(setting.variables), seconds, each.rejected, runs))
+        runs, rows = self._runner.runs, []
+        for setting, each in self._search.tried.items():
+            rows.append(
+                _Row(
+                    setting.factors.library,
+                    dict(setting.variables),
+                    each.seconds if each.times else None,
+                    str(each.rejected) if each.rejected else None,
+                    runs[setting] + (runs[None] if each is self._search.baseline else 0),
+                )
+            )
         rows += [_Row(each, each.environment, None, why, 0) for each, why in self._options.rejected]
         return sorted(rows, key=lambda each: each.seconds or math.inf)
 
-    def _publish(
-        self, advice: Setting, gain: Gain, headline: str, confirmation: Confirmation | None
-    ) -> Speedup:
-        runner, rows, variables = self._runner, self._tried(confirmation), dict(advice.variables)
-        for row in rows:
-            if row.rejected and row.rejected != shareable_text(row.rejected):  # no file keeps it
-                self._say(f"Rejected {_assignments(row.changes)}: {row.rejected}")
-        explanation = list(self._explanation(advice)) if variables else []
+    def _publish(self, confirmation: Confirmation | None) -> Speedup:
+        runner, rows = self._runner, self._rows()
+        advice, gain, remarks = self._space.baseline, _NO_GAIN, []
+        fresh = f"in {counted(len(confirmation.pairs) if confirmation else 0, 'fresh run')} of each"
+        if confirmation and confirmation.gain.is_real:
+            advice, gain = confirmation.setting, confirmation.gain
+            old = statistics.median(old for old, _ in confirmation.pairs)
+            times = f"{format_seconds(old)} becomes {format_seconds(old / gain.speedup)}"
+            headline, remarks = f"{_text(gain)}: {times}, {fresh}.", list(self._explanation(advice))
+        else:
+            headline = self._no_gain(confirmation)
+            if confirmation and confirmation.gain.speedup >= LEAST_GAIN:
+                looked = _text(confirmation.gain)
+                remarks = [f"The best setting looked {looked} {fresh}, which may be noise."]
+        summary = [headline, *remarks, *self._not_tried(), *self._cautions(advice)]
+        variables = dict(advice.variables)
         result = Speedup(
             environment=resolved(variables),
             **gain._asdict(),
-            predicted=confirmation is None and bool(variables),
             tried=[
                 TriedSetting(
                     environment=resolved(row.changes),
@@ -300,15 +283,15 @@ class SpeedupSession:
                 )
                 for row in rows
             ],
-            summary=[headline, *explanation, *self._cautions(advice), *self._notes],
+            summary=[*summary, *self._file_remarks()],
             commands=shell_lines(variables),
             script=self._out / SCRIPT,
             report=self._out / INDEX,
         )
-        profiles = [runner.first, *filter(None, [runner.recorded.get(advice)])]
-        tables = [_pairs(confirmation), _kernels(profiles), _ranking(self._predictions)]
-        _write_page(result, variables, rows, self._bound(), tables)
-        write_calls(self._out, runner.first.recording.out)
+        profiles = [runner.as_is, *filter(None, [runner.recorded.get(advice)])]
+        tables = [_pairs(confirmation), _kernels(profiles)]
+        _write_page(self._out, summary, variables, rows, self._bound(), tables)
+        write_calls(self._out, runner.as_is.recording.out)
         write_script(self._out, headline, result.commands)
         return result
 
@@ -316,7 +299,7 @@ class SpeedupSession:
 def _text(gain: Gain) -> str:
     digits = 1 if gain.low >= 1.5 else 2
     speedup, low, high = (f"{each:.{digits}f}" for each in gain)
-    return f"{speedup} times {'faster' if gain.speedup > 1 else 'as fast'} ({low} to {high})"
+    return f"{speedup} times faster ({low} to {high})"
 
 
 def _assignments(changes: Environment) -> str:
@@ -324,20 +307,20 @@ def _assignments(changes: Environment) -> str:
 
 
 def _write_page(
-    result: Speedup,
+    out: Path,
+    summary: Sequence[str],
     advice: Environment,
     rows: Sequence[_Row],
     bound: str,
     tables: Sequence[TextTable],
 ) -> None:
     """People mail this page, so it holds no command line, no output and no folder of theirs."""
-    headline, *findings = map(shareable_text, result.summary)
-    is_confirmed = result.environment and not result.predicted
+    headline, *findings = map(shareable_text, summary)
     write_page(
         "speedup.html",
-        result.report.parent,
+        out,
         answer=PageSummary(
-            "good" if is_confirmed else "warn", headline, [Finding("", each) for each in findings]
+            "good" if advice else "warn", headline, [Finding("", each) for each in findings]
         ),
         advice=advice,
         rows=rows,
@@ -355,18 +338,6 @@ def _pairs(confirmation: Confirmation | None) -> TextTable:
         for number, (old, new) in enumerate(confirmation.pairs if confirmation else (), 1)
     ]
     return TextTable("Fresh runs, in pairs", ["pair", "as it is", "best setting", "speed-up"], rows)
-
-
-def _ranking(predictions: Mapping[Setting, Gain]) -> TextTable:
-    rows = [
-        [
-            _assignments(without_folders(dict(setting.variables))),
-            f"{gain.speedup:.2f}",
-            f"{gain.low:.2f} to {gain.high:.2f}",
-        ]
-        for setting, gain in sorted(predictions.items(), key=lambda item: -item[1].speedup)
-    ]
-    return TextTable("Predicted by the models", ["setting", "speed-up", "interval"], rows)
 
 
 def _kernels(profiles: Sequence[RecordedRun]) -> TextTable:

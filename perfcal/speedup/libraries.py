@@ -5,34 +5,32 @@ A library may crash, and reads its variables only once. So each is loaded in a p
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
-from perfcal.calibration.commands import calibrate
+import numpy as np
+import psutil
+
 from perfcal.installed_blas import installed_libraries
 from perfcal.measure.checking import check_results
-from perfcal.measure.design import affordable_shape, small_shape
-from perfcal.measure.operands import HostMemory
-from perfcal.measure.plan import threaded_class
+from perfcal.measure.design import affordable_shape, shapes_up_to, small_shape
+from perfcal.measure.operands import HostMemory, operand_specs
+from perfcal.measure.processes import call_in_worker
 from perfcal.measure.records import Axis, CheckRequest, Target
-from perfcal.prediction.calls import predict
-from perfcal.prediction.totals import Total
-from perfcal.record.recording import KernelProfile
 from perfcal.speedup import settings
-from perfcal.speedup.program import RecordedRun
-from perfcal.speedup.search import Gain
+from perfcal.speedup.program import ProcessUsage, RecordedRun
 from perfcal.speedup.settings import Environment, LibraryChoice, SettingSpace, ThreadPool
-from perfcal.speedup.supervision import supervise
 from perfcal_runtime import kernels
+from perfcal_runtime.codelets import Shape
 from perfcal_runtime.devices import WorkerSpec, open_backend
 from perfcal_runtime.devices.cpu.library import load_library
-from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.privacy import DETAILS
 from perfcal_runtime.models.schema import Key
@@ -45,14 +43,23 @@ _VARIABLES = {
 }
 #: With less of the run in BLAS, no library could gain enough to be confirmed.
 LEAST_BLAS_SHARE = 0.05
-#: A recorded shape is scaled down to this many flops, which still reaches the threaded kernels.
-_CHECKED_FLOPS = 3e7
 _HANG_SECONDS = 30.0
-#: Each kernel needs a model for every library and thread count, so only the main ones get any.
-_MOST_KERNELS, _LEAST_SHARE = 5, 0.03
+_RELINKING = "it needs relinking"
+#: Checking one call takes about this many times as long as the call, and as much memory.
+_CHECK_COST = 4
+_LEAST_CHECK_SECONDS = 0.5
+#: The size of the products that a LAPACK routine is taken to make, at least.
+_PRODUCT_SIZE = 200
 
-#: The gain of the whole run, by library and threads.
-Predictions = dict[tuple[LibraryChoice, int], Gain]
+
+@dataclass(frozen=True)
+class RecordedRoutine:
+    """One variant of a kernel, with the shapes at which a library is checked."""
+
+    kernel: str
+    variant: Mapping[str, str]
+    shapes: Sequence[Mapping[str, int]]
+    seconds: float  # that the longest of those calls took
 
 
 @dataclass(frozen=True)
@@ -71,23 +78,35 @@ class LibraryFacts:
     fault: str | None  # of a result
 
 
-def load_under(path: str, environment: Environment, scratch: str) -> str:
-    """Load a library as these variables make it, and give the path by which it is then known."""
-    before = dict(os.environ)
-    settings.apply(environment)
-    if path in os.fsdecode(Path("/proc/self/maps").read_bytes()):  # it has read its variables
-        path = shutil.copy(path, tempfile.mkdtemp(dir=scratch))
-    library = load_library(path)
-    _ = library.integer_bytes, library.describe()  # the first calls choose the kernels
-    settings.apply({name: before.get(name) for name in environment})
-    return path
+def recorded_routines(run: RecordedRun) -> list[RecordedRoutine]:
+    """Each with the shape that took the most time, and with the largest in each dimension."""
+    routines = []
+    for each in run.recording.kernels:
+        calls = run.calls[run.calls["kernel"] == each.kernel]
+        for flag, value in each.variant.items():
+            calls = calls[calls[flag].astype(str).str.removesuffix(".0") == value]
+        sizes = calls[list(each.heaviest)].fillna(1).astype(int)
+        largest = [sizes.loc[row].to_dict() for row in set(sizes.idxmax())] if len(sizes) else []
+        seconds = max(calls["time_s"], default=0.0)
+        routines.append(
+            RecordedRoutine(each.kernel, each.variant, [each.heaviest, *largest], seconds)
+        )
+    return routines
 
 
 def _examine(
-    path: str, environment: Environment, profile: Sequence[KernelProfile], scratch: str
+    path: str,
+    environment: Environment,
+    routines: Sequence[RecordedRoutine],
+    scratch: str,
+    limit: float,
 ) -> LibraryFacts:
-    loaded = load_under(path, environment, scratch)
-    settings.apply(environment)
+    variables = settings.environment_with(environment)
+    os.environ.clear()
+    os.environ.update(variables)
+    loaded = path
+    if path in os.fsdecode(Path("/proc/self/maps").read_bytes()):  # it has read its variables
+        loaded = shutil.copy(path, scratch)
     library = load_library(loaded)
     info = library.controller.info() if library.controller else {}
     family, layer = info.get("internal_api", ""), info.get("threading_layer", "")
@@ -105,13 +124,13 @@ def _examine(
             better = {core_type: None}
         elif old := library.old_kernels():
             better = {core_type: old.better}
-    present = [each for each in profile if library.address(each.kernel)]
+    present = [each for each in routines if library.address(each.kernel)]
     # The program's LAPACK will run on the products of a library that has none of its own.
-    products = [
-        replace(each, kernel=name, variant={}, heaviest=dict.fromkeys("mnk", 200))
-        for name, each in {f"{k.kernel[0]}gemm": k for k in profile if k not in present}.items()
-        if library.address(name)
-    ]
+    products = []
+    for each in routines:
+        if each not in present and library.address(name := f"{each.kernel[0]}gemm"):
+            size = max(_PRODUCT_SIZE, *each.shapes[0].values(), 0)
+            products.append(RecordedRoutine(name, {}, [dict.fromkeys("mnk", size)], each.seconds))
     return LibraryFacts(
         path=path,
         environment=environment,
@@ -122,39 +141,60 @@ def _examine(
         pool=pool,
         routines=len(present),
         better_core_type=better,
-        fault=_wrong_result(loaded, info.get("num_threads", 1), present + products),
+        fault=_wrong_result(loaded, info.get("num_threads", 1), present + products, limit),
     )
 
 
-def _wrong_result(path: str, threads: int, profile: Sequence[KernelProfile]) -> str | None:
-    """Check each recorded variant at a small shape, and near the shape that took the most time."""
+def _wrong_result(
+    path: str, threads: int, routines: Sequence[RecordedRoutine], limit: float
+) -> str | None:
+    """Check each at ever larger shapes up to the recorded ones, as far as time and memory allow."""
+    room = psutil.virtual_memory().available / (2 * _CHECK_COST)
+    seconds = sum(each.seconds for each in routines)
     spec = WorkerSpec(name="cpu0", device="cpu", kind="cpu", blas=path, threads=threads)
     with open_backend(spec) as backend:
-        for each in profile:
+        for each in routines:
             if (kernel := kernels.find(each.kernel)) is None:
                 continue
             flags = {flag: each.variant.get(flag, known[0]) for flag, known in kernel.flags.items()}
             if any(value not in kernel.flags[flag] for flag, value in flags.items()):
                 continue
-            sizes = [max(each.heaviest.get(dim, 1), 1) for dim in kernel.dims]
+            points = [[max(shape.get(dim, 1), 1) for dim in kernel.dims] for shape in each.shapes]
             target = Target(
                 key=Key.make(kernel.name, "cpu", flags),
                 kernel=kernel,
                 function=kernel.implementations[0].function,
-                axes=tuple(Axis(1, size) for size in sizes),
+                axes=tuple(Axis(1, max(sizes)) for sizes in zip(*points, strict=True)),
             )
-            large = affordable_shape(target, sizes, lambda s, t=target: t.work(s) < _CHECKED_FLOPS)  # type: ignore[misc]
-            if shapes := list(dict.fromkeys(filter(None, (small_shape(target), large)))):
-                request = CheckRequest(0, shapes, _HANG_SECONDS)
+            if shapes := _shapes_to_check(target, points, room):
+                share = (each.seconds / seconds if seconds else 0) + 1 / len(routines)
+                allowance = min(
+                    _LEAST_CHECK_SECONDS + 2 * _CHECK_COST * each.seconds, share * limit / 8
+                )
+                request = CheckRequest(0, shapes, allowance, runs_last=False)
                 if fault := check_results(target, request, backend, HostMemory(), lambda _: None):
                     return f"{kernel.name}: {fault.reason}"
     return None
 
 
+def _shapes_to_check(target: Target, points: Sequence[Sequence[int]], room: float) -> list[Shape]:
+    def fits(shape: Shape) -> bool:
+        specs = operand_specs(target, shape)
+        return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in specs) < room
+
+    largest = filter(None, (affordable_shape(target, point, fits) for point in points))
+    shapes = {
+        small_shape(target),
+        *(s for each in set(largest) for s in shapes_up_to(target, each)),
+    }
+    return sorted(filter(None, shapes), key=lambda shape: (target.work(shape), shape))
+
+
 def examine(
-    path: str, environment: Environment, profile: Sequence[KernelProfile], seconds: float
+    path: str, environment: Environment, routines: Sequence[RecordedRoutine], seconds: float
 ) -> LibraryFacts | str:
-    """The facts of a library, or why it gave none."""
+    """The facts of a library, or why it gave none within these seconds."""
+    limit = min(seconds, _HANG_SECONDS + 16 * _CHECK_COST * sum(e.seconds for e in routines))
     with tempfile.TemporaryDirectory() as scratch:
 
         def quietly() -> LibraryFacts:
@@ -162,10 +202,12 @@ def examine(
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
             # libgomp keeps a team of threads for each thread, and a forked one's team is gone.
             thread = ThreadPoolExecutor(1)
-            return thread.submit(_examine, path, environment, profile, scratch).result()
+            return thread.submit(_examine, path, environment, routines, scratch, limit).result()
 
-        ended = supervise(quietly, min(seconds, _HANG_SECONDS))
-    return ended.value or str(ended.fault)
+        try:
+            return call_in_worker(quietly, max(limit, 0))
+        except RuntimeError as error:
+            return str(error).removeprefix("InputError: ")
 
 
 def located(blas: Mapping[str, str]) -> dict[str, str]:
@@ -186,28 +228,33 @@ def located(blas: Mapping[str, str]) -> dict[str, str]:
 
 @dataclass
 class LibraryOptions:
-    """Sorts the libraries into those that can be tried, those that need relinking, and the rest."""
+    """Sorts the libraries into those that can be tried, and the rest."""
 
-    first: RecordedRun
+    as_is: RecordedRun
+    usage: ProcessUsage
+    cores: int
     keep: Collection[str]
     seconds_left: Callable[[], float]
-    cores: int = field(default_factory=lambda: read_topology().quota)
     choices: list[LibraryChoice] = field(default_factory=list)
-    need_relinking: list[LibraryChoice] = field(default_factory=list)
     rejected: list[tuple[LibraryChoice, str]] = field(default_factory=list)
     own: list[LibraryFacts] = field(default_factory=list)  # the one with the most time first
 
-    def space(self, given: Mapping[str, str]) -> SettingSpace:
+    @property
+    def missed(self) -> list[tuple[LibraryChoice, str]]:
+        """The rejected ones. Those of another interface matter only if no library can be tried."""
+        can_swap = any(each.is_swap for each in self.choices)
+        return [each for each in self.rejected if not (can_swap and each[1].startswith(_RELINKING))]
+
+    def space(self, given: Mapping[str, str], users: Mapping[str, Sequence[str]]) -> SettingSpace:
         """The settings to search, with the libraries that are `given` and those installed."""
-        recording, calls, usage = self.first.recording, self.first.calls, self.first.usage
+        recording, by_threads = self.as_is.recording, self.as_is.seconds_by("threads")
         installed = installed_libraries()
         main_file = {file: each.path for each in installed for file in each.files}
-        paths = dict.fromkeys(main_file.get(f, f) for f in self.first.libraries)
+        paths = dict.fromkeys(main_file.get(f, f) for f in self.as_is.libraries)
         self.own = [f for path in paths if not isinstance(f := self._examine(path, {}), str)]
-        cores = max(self.cores // usage.ranks, 1)
-        by_threads = calls.groupby("threads")["seconds"].sum()
-        is_threaded = len(by_threads) and any(facts.pool for facts in self.own)
-        threads = int(by_threads.idxmax()) if is_threaded else cores
+        cores = max(self.cores // self.usage.ranks, 1)
+        is_threaded = by_threads and any(facts.pool for facts in self.own)
+        threads = int(next(iter(by_threads))) if is_threaded else cores
         self._add_own(threads)
         if self.own and recording.blas_seconds >= LEAST_BLAS_SHARE * recording.wall_seconds:
             self._add_core_type()
@@ -218,19 +265,28 @@ class LibraryOptions:
                     names.setdefault(each.path, each.name)
             for path, name in names.items():
                 if path not in paths and "LD_PRELOAD" not in self.keep:
-                    self._add_other(name, path, is_named=name in given)
+                    self._add_other(name, path)
         return SettingSpace(
-            self.choices, threads=threads, cores=cores, openmp_spin=self._spin(), keep=self.keep
+            self.choices,
+            threads=threads,
+            cores=cores,
+            openmp_spin=self._spin(),
+            keep=self.keep,
+            users=users,
         )
 
     def _examine(self, path: str, environment: Environment) -> LibraryFacts | str:
         # A library that hangs must leave time for the program.
-        return examine(path, environment, self.first.recording.kernels, self.seconds_left() / 4)
+        return examine(path, environment, self._routines, self.seconds_left() / 4)
+
+    @cached_property
+    def _routines(self) -> list[RecordedRoutine]:
+        return recorded_routines(self.as_is)
 
     def _spin(self) -> Environment | None:
         """What shortens the spin of each OpenMP that the program loads."""
         spin: dict[str, str] = {}
-        for name in self.first.usage.libraries:
+        for name in self.usage.libraries:
             if name.startswith(("libgomp", "libomp", "libiomp")):
                 is_gnu = name.startswith("libgomp")
                 spin |= settings.GNU_SHORT_SPIN if is_gnu else settings.LLVM_SHORT_SPIN
@@ -267,11 +323,11 @@ class LibraryOptions:
                 best = found
         return best
 
-    def _add_other(self, name: str, path: str, *, is_named: bool) -> None:
+    def _add_other(self, name: str, path: str) -> None:
         layers, loading = {}, settings.preloading(path)
         if Path(path).name.startswith("libmkl_rt"):
             # MKL's own OpenMP beside GNU's gives wrong results.
-            if any(each.startswith("libgomp.so") for each in self.first.usage.libraries):
+            if any(each.startswith("libgomp.so") for each in self.usage.libraries):
                 layers["MKL_THREADING_LAYER"] = "GNU"
             if all(facts.family != "mkl" for facts in self.own):
                 loading["MKL_INTERFACE_LAYER"] = "GNU,LP64"  # as gfortran returns complex numbers
@@ -289,10 +345,7 @@ class LibraryOptions:
             is_called_directly=facts.routines > 0,
         )
         if obstacle := self._why_no_swap(facts):
-            self.rejected.append((choice, f"it needs relinking, since {obstacle}"))
-            known = {each.description for each in (*self.choices, *self.need_relinking)}
-            if is_named or (facts.family and facts.description not in known):
-                self.need_relinking.append(choice)
+            self.rejected.append((choice, f"{_RELINKING}, since {obstacle}"))
         elif set(path) & set(":;") or " " in Path(path).name:
             self.rejected.append((choice, "the loader's variables cannot hold this path"))
         elif kept := choice.environment.keys() & self.keep:
@@ -303,9 +356,9 @@ class LibraryOptions:
     def _pools(self, facts: LibraryFacts) -> tuple[ThreadPool, ...]:
         """Its threads, and those of the program's libraries if they keep some of the calls."""
         pools = [facts.pool] if facts.pool else []
-        if self.first.usage.ranks > 1:  # a launcher may bind its ranks, which changes the default
+        if self.usage.ranks > 1:  # a launcher may bind its ranks, which changes the default
             pools = [replace(pool, default=None) for pool in pools]
-        lacks_some = facts.routines < len(self.first.recording.kernels)
+        lacks_some = facts.routines < len(self.as_is.recording.kernels)
         if lacks_some or not all(each.has_usual_names for each in self.own):
             pools += self.choices[0].pools
         return tuple(pools)
@@ -326,73 +379,3 @@ class LibraryOptions:
 def _failed_check(facts: LibraryFacts | str) -> str:
     cause = f"{DETAILS}{facts}" if isinstance(facts, str) else f": {facts.fault}"
     return f"it failed the check of the recorded routines{cause}"
-
-
-def predict_gains(
-    first: RecordedRun,
-    libraries: Sequence[LibraryChoice],
-    counts: Sequence[int],
-    threads: int,
-    seconds: float,
-    limit: float,
-) -> Predictions | str:
-    """Calibrate for about `seconds`, and at most `limit`. Gives the reason if that fails.
-
-    The first library with `threads`, which is among `counts`, is the program as it is.
-    """
-    recording, by_kernel = first.recording, first.seconds_by("kernel")
-    total = sum(by_kernel.values())
-    main = [k for k, spent in by_kernel.items() if spent > _LEAST_SHARE * total and kernels.find(k)]
-    if not main or recording.out is None:
-        return "the program's main routines have no built-in kernel"
-
-    def totals(scratch: str) -> list[Total]:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        warnings.simplefilter("ignore")
-        blas = {
-            f"library{number}": load_under(each.path, each.loaded_under, scratch)
-            for number, each in enumerate(libraries)
-        }
-        model = calibrate(
-            out=Path(scratch, "calibration"),
-            shapes=recording.out,
-            kernels=main[:_MOST_KERNELS],
-            blas=blas,
-            workers={f"cpu-{name}": 1 for name in blas},
-            threads=list(counts),
-            budget=seconds,
-            report=False,
-            quiet=True,
-        )
-        return predict(model, shapes=recording.out, total=True)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        ended = supervise(lambda: totals(scratch), limit)
-    by_class = {each.device: each for each in ended.value or ()}
-    found = {
-        (library, count): by_class[device]
-        for number, library in enumerate(libraries)
-        for count in counts
-        if (device := threaded_class(f"cpu-library{number}", count if len(counts) > 1 else 1))
-        in by_class
-    }
-    if (as_is := found.get((libraries[0], threads))) is None:
-        cause = DETAILS + ended.fault if ended.fault else ""
-        return f"the program's own library got no model{cause}"
-    share = recording.blas_seconds / recording.wall_seconds
-    return {key: whole_run_gain(as_is, each, share) for key, each in found.items()}
-
-
-def whole_run_gain(old: Total, new: Total, blas_share: float) -> Gain:
-    """Scale each kernel's recorded time by the ratio of its two predictions.
-
-    The machine's speed cancels in that ratio. All other time stays as it was recorded.
-    """
-    before = {each.kernel: each for each in old.kernels if each.seconds}
-    pairs = [(before[each.kernel], each) for each in new.kernels if each.kernel in before]
-    changes = (
-        sum(a.share * (b.seconds / a.seconds - 1) for a, b in pairs),
-        sum(a.share * (b.high / a.seconds - 1) for a, b in pairs),
-        sum(a.share * (b.low / a.seconds - 1) for a, b in pairs),
-    )
-    return Gain(*(1 / (1 + blas_share * change) for change in changes))

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from perfcal.formats.folder import REPLACED
 from perfcal.record.recording import RECORDING, set_aside
-from perfcal.report.page import require_page
+from perfcal.report.page import INDEX, require_page
 from perfcal_runtime.locks import exclusive_use
 from perfcal_runtime.publishing import FileKind, require_replaceable, write_files
 
@@ -47,6 +48,10 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
+def own_files(out: Path) -> list[Path]:
+    return [out / name for name in (SCRIPT, CALLS, INDEX, REPLACED)]
+
+
 @contextmanager
 def claimed(out: Path) -> Iterator[None]:
     """Keep other runs out of the folder. Refuses one in which a user's file would be replaced."""
@@ -65,7 +70,7 @@ def write_script(out: Path, headline: str, commands: Sequence[str]) -> None:
 
 
 def write_calls(out: Path, recorded: Path | None) -> None:
-    """Publish the first run's table. Without one, an earlier program's must not stand for it."""
+    """Publish the program's table. Without one, an earlier program's must not stand for it."""
     if recorded is not None:
         write_files({out / CALLS: recorded.read_bytes()}, RECORDING)
     elif (out / CALLS).is_file() and RECORDING.matches(out / CALLS):

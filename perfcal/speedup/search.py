@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from scipy.special import stdtrit
-
+from perfcal.significance import ratio_interval
 from perfcal.speedup.settings import Setting, SettingSpace
 
 #: Each change must gain this much, so that of equals the setting with the fewest variables wins.
@@ -22,20 +21,27 @@ LEAST_GAIN = 1.03
 #: The most that a shared machine is taken to slow a run, where the runs are too few to show it.
 _SLOW_SPELL = 1.5
 #: After one, two and three runs, a setting runs again if its quickest run is within this factor of
-#: the best setting.
-_STILL_IN_RACE = (_SLOW_SPELL, 1.06, 1.02)
+#: the best setting. A first run may have waited for a library's files, and so decides nothing.
+_STILL_IN_RACE = (math.inf, 1.06, 1.02)
 #: A run is ended at this multiple of the time expected, plus what a busy machine adds to a start.
 _CUT_OFF, _CUT_OFF_SECONDS = 2.0, 0.5
 _USUAL_PAIRS, _MOST_PAIRS = 5, 15
-#: The standard error of a gain is at least this, for what changes only over minutes.
-_LEAST_ERROR = 0.005
-#: A gain itself grows or shrinks with the machine's load, by about this part of its logarithm.
-#: Runs that follow each other closely meet one load, and cannot show that.
-_GAIN_VARIATION = 0.2
+_LAST_CHANCES = 3
+#: The standard deviation of a gain between one hour and the next is at least this...
+_LEAST_DEVIATION = 0.01
+#: ...and this part of its logarithm, since it grows or shrinks with the state of the machine.
+#: Runs that follow each other closely cannot show that.
+_GAIN_VARIATION = 0.1
+#: The share of the pairs that is left out at each end, for a slow spell in one of the two runs.
+_TRIM = 0.2
 
 
 class RejectedError(Exception):
     """A setting cannot be used. The message says why."""
+
+
+class TooSlowError(RejectedError):
+    """A run was ended at its limit."""
 
 
 class BudgetSpentError(Exception):
@@ -44,7 +50,7 @@ class BudgetSpentError(Exception):
 
 class Runner(Protocol):
     def time(self, setting: Setting, limit: float) -> float:
-        """The seconds of one run, which is ended after `limit`. Raises either error above."""
+        """The seconds of one run, which is ended after `limit`. Raises the errors above."""
 
     def seconds_left(self) -> float: ...
 
@@ -55,7 +61,8 @@ class SettingTimes:
 
     setting: Setting
     times: list[float] = field(default_factory=list)
-    rejected: str | None = None
+    rejected: RejectedError | None = None
+    is_last_run_too_slow: bool = False
 
     @property
     def seconds(self) -> float:
@@ -63,12 +70,17 @@ class SettingTimes:
         return statistics.fmean(sorted(self.times)[: (len(self.times) + 1) // 2])
 
     @property
+    def is_unusable(self) -> bool:
+        """Whether it was rejected for anything but its time, which is then unknown."""
+        return self.rejected is not None and not isinstance(self.rejected, TooSlowError)
+
+    @property
     def penalty(self) -> float:
         return LEAST_GAIN**self.setting.changes
 
 
 class Gain(NamedTuple):
-    """The old time over the new, with an interval for what as many further runs would give."""
+    """The old time over the new, with its 95% interval."""
 
     speedup: float
     low: float
@@ -80,23 +92,13 @@ class Gain(NamedTuple):
 
 
 def paired_gain(pairs: Sequence[tuple[float, float]]) -> Gain:
-    """The trimmed mean of the pairs' log ratios, with Tukey and McLaughlin's interval at 95%.
-
-    A slow spell that covers both runs of a pair cancels, and one in a single run is trimmed.
-    """
-    logs = sorted(math.log(old / new) for old, new in pairs)
-    count, cut = len(logs), len(logs) // 5
-    kept = logs[cut : count - cut]
-    margin = math.log(_SLOW_SPELL) + logs[-1] - logs[0]  # where too few pairs make t's too wide
-    if count >= 3:
-        winsorised = [min(max(each, kept[0]), kept[-1]) for each in logs]
-        variance = statistics.variance(winsorised) * (count - 1) / (len(kept) * (len(kept) - 1))
-        # A rerun errs as much as these runs do, which doubles the variance.
-        error = math.sqrt(2 * (variance + _LEAST_ERROR**2))
-        margin = min(margin, stdtrit(len(kept) - 1, 0.975) * error)
-    middle = statistics.fmean(kept)
-    margin = math.hypot(margin, _GAIN_VARIATION * middle)
-    return Gain(*(math.exp(middle + side * margin) for side in (0, -1, 1)))
+    """Of pairs of an old time and a new one. A slow spell that covers both cancels."""
+    logs = [math.log(old / new) for old, new in pairs]
+    floor = math.hypot(_LEAST_DEVIATION, _GAIN_VARIATION * statistics.median(logs))
+    if len(logs) < 3:  # too few to show their scatter, so a slow spell is allowed for instead
+        floor = math.hypot(floor, (math.log(_SLOW_SPELL) + max(logs) - min(logs)) / 2)
+        logs = [statistics.fmean(logs)]
+    return Gain(*ratio_interval(logs, floor, trim=_TRIM))
 
 
 @dataclass
@@ -120,52 +122,50 @@ class Confirmation:
 
 
 class SettingSearch:
-    """One search. `first_seconds` is the time of the recorded run, as the program is."""
+    """One search. `seconds` is the time of one run of the program as it is."""
 
-    def __init__(self, space: SettingSpace, runner: Runner, first_seconds: float) -> None:
+    def __init__(self, space: SettingSpace, runner: Runner, seconds: float) -> None:
         self._space, self._runner, self._budget = space, runner, runner.seconds_left()
-        self.baseline = SettingTimes(space.baseline, [first_seconds])
+        self.baseline = SettingTimes(space.baseline, [seconds])
         self.tried = {space.baseline: self.baseline}
-        self.is_cut_short = False  # whether the budget left a setting untried
+        self.untried: set[Setting] = set()  # for lack of time
 
     @property
     def best(self) -> SettingTimes:
         return min(self._usable(), key=lambda each: each.seconds * each.penalty)
 
     @property
-    def is_affordable(self) -> bool:
-        """Whether the budget allows two runs of each neighbour of the baseline, and confirming."""
-        runs = 2 * (len(self._space.single_changes()) + _USUAL_PAIRS)
-        return runs * self.baseline.seconds <= self._runner.seconds_left()
+    def runs_needed(self) -> int:
+        """About how many it takes to try all the settings that were wanted, and to confirm one."""
+        return len(_STILL_IN_RACE) * (len(self.tried) + len(self.untried)) + 2 * _USUAL_PAIRS
 
     def explore(self) -> None:
         """Change one factor at a time, until the best setting has no untried neighbour."""
-        # The recorded run paid for the recorder, and for files that were not yet cached.
-        self._run(self.baseline)
-        del self.baseline.times[:-1]
+        likeliest = self._space.single_changes()
+        if 2 * (len(likeliest) + _USUAL_PAIRS) * self.baseline.seconds > self._budget:
+            self._try(likeliest)  # the first factor alone could take all the time
         count = 0
         while count < len(self.tried):
             count = len(self.tried)
-            for factor in self._space.FACTORS:
+            for factor in self._space.factors:
                 self._try(self._space.neighbours(self.best.setting, factor))
                 self._race(_STILL_IN_RACE[:1])
         self._race(_STILL_IN_RACE)
         self._simplify()
 
-    def choose_among(self, settings: Sequence[Setting]) -> None:
-        """Try these in order, as far as the budget goes."""
-        self._try(settings)
-        self._race(_STILL_IN_RACE)
-
-    def confirm(self, fallback: Setting | None = None) -> Confirmation | None:
-        """Pairs of runs with the winner, or else with `fallback` if that has not been tried."""
-        if self.best is self.baseline and fallback is not None and fallback not in self.tried:
-            return self._confirm(self.tried.setdefault(fallback, SettingTimes(fallback)))
+    def confirm(self) -> Confirmation | None:
+        """Pairs of runs with the winner."""
         while (winner := self.best) is not self.baseline:
             confirmation = self._confirm(winner)
             if winner.rejected is None:
                 return confirmation
         return None
+
+    def credit(self, setting: Setting) -> dict[Setting, float]:
+        """For each setting that lacks one of its changes, how many times as long that took."""
+        usable = {each.setting: each.seconds for each in self._usable()}
+        simpler = filter(usable.__contains__, self._space.simpler(setting))
+        return {each: usable[each] / usable[setting] for each in simpler}
 
     def _usable(self) -> list[SettingTimes]:
         return [each for each in self.tried.values() if each.times and each.rejected is None]
@@ -177,6 +177,9 @@ class SettingSearch:
                 self._run(each)
                 if each.times or each.rejected:
                     self.tried[setting] = each
+                    self.untried.discard(setting)
+                else:
+                    self.untried.add(setting)
 
     def _race(self, slacks: Sequence[float]) -> None:
         """Run the contenders again in rounds, which spreads each one's runs over time."""
@@ -188,45 +191,54 @@ class SettingSearch:
                     self._run(each)
 
     def _simplify(self) -> None:
-        """Give the settings that lack one of the winner's changes a last chance to equal it."""
-        best = self.best
-        for each in self._usable():
-            is_simpler = set(each.setting.variables) < set(best.setting.variables)
-            is_next = each.setting.changes == best.setting.changes - 1
-            if is_simpler and is_next and each.seconds < _SLOW_SPELL * best.seconds:
-                self._run(each)
+        """Give the settings that lack one of the winner's changes last chances to equal it."""
+        winners: list[SettingTimes] = []
+        while (best := self.best) not in winners:
+            winners.append(best)
+            self._try(simpler := self._space.simpler(best.setting))
+            close = [each for each in self._usable() if each.seconds < _SLOW_SPELL * best.seconds]
+            for each in [each for each in close if each.setting in simpler] * _LAST_CHANCES:
+                if self.best is best:
+                    self._run(each)
 
     def _run(self, each: SettingTimes) -> None:
         """Add a run, unless its time is needed for confirming, which gets up to half the budget."""
         left, best = self._runner.seconds_left(), self.best.seconds
         pair = best + self.baseline.seconds
-        if left - best < max(pair, min(_USUAL_PAIRS * pair, self._budget / 2)):
-            self.is_cut_short |= not each.times
-        elif (seconds := self._time(each, max([best, *each.times]))) is not None:
-            each.times.append(seconds)
+        # Once there is a winner to confirm, a run that takes until its limit must not prevent that.
+        cost = best if self.best is self.baseline else _CUT_OFF * best + _CUT_OFF_SECONDS
+        if left - cost >= max(pair, min(_USUAL_PAIRS * pair, self._budget / 2)):
+            if (seconds := self._time(each, max([best, *each.times]))) is not None:
+                each.times.append(seconds)
+            elif each.rejected is None and each.is_last_run_too_slow:
+                self._run(each)
 
     def _time(self, each: SettingTimes, expected: float) -> float | None:
         limit = math.inf if each is self.baseline else _CUT_OFF * expected + _CUT_OFF_SECONDS
+        was_too_slow, each.is_last_run_too_slow = each.is_last_run_too_slow, False
         try:
             return self._runner.time(each.setting, limit)
         except RejectedError as error:
-            each.rejected = str(error)
+            each.is_last_run_too_slow = isinstance(error, TooSlowError)
+            if was_too_slow or not each.is_last_run_too_slow:  # one slow run rejects nothing
+                each.rejected = error
         except BudgetSpentError:
-            self.is_cut_short = True
+            pass
         return None
 
     def _confirm(self, winner: SettingTimes) -> Confirmation | None:
         found, old = Confirmation(winner.setting), self.baseline.seconds
-        pair = old + (winner.seconds if winner.times else old)
+        pair = old + winner.seconds
         while not found.is_settled and self._runner.seconds_left() > pair:
             # Each goes first in turn, so that a drift favours neither.
             order: list[SettingTimes] = [winner, self.baseline][
                 :: -1 if len(found.pairs) % 2 else 1
             ]
-            times = {}
-            for each in order:
-                if (seconds := self._time(each, max(self.baseline.times) * _SLOW_SPELL)) is None:
-                    return found if found.pairs and not winner.rejected else None
-                times[each.setting] = seconds
-            found.pairs.append((times[self.baseline.setting], times[winner.setting]))
+            times = {
+                e.setting: self._time(e, max(self.baseline.times) * _SLOW_SPELL) for e in order
+            }
+            if winner.rejected:
+                return None
+            if (old_run := times[self.baseline.setting]) and (new_run := times[winner.setting]):
+                found.pairs.append((old_run, new_run))
         return found if found.pairs else None

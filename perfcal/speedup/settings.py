@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from perfcal.running import users_environment
 
 #: None unsets a variable.
 Environment = Mapping[str, str | None]
@@ -44,12 +45,6 @@ class LibraryChoice:
     def is_swap(self) -> bool:
         return "LD_PRELOAD" in self.environment
 
-    @property
-    def loaded_under(self) -> Environment:
-        """Its variables for a process that loads it by path, and uses its default interface."""
-        unused = (*_LISTS, "MKL_INTERFACE_LAYER")
-        return {name: value for name, value in self.environment.items() if name not in unused}
-
 
 class Threading(NamedTuple):
     """One factor, since spinning matters only with several threads."""
@@ -62,6 +57,7 @@ class Factors(NamedTuple):
     threading: Threading
     openmp_threads: int | None  # None leaves them as they are
     library: LibraryChoice
+    users: tuple[str | None, ...] = ()  # the value of each variable of `--try`, or None as it is
 
 
 @dataclass(frozen=True)
@@ -81,9 +77,8 @@ class SettingSpace:
     cores: that each of the program's processes may use.
     openmp_spin: what shortens the spin of the program's own OpenMP, or None if it has none.
     keep: the variables to leave alone.
+    users: variables of the user's own choice, with the values to try.
     """
-
-    FACTORS = Factors._fields
 
     def __init__(
         self,
@@ -93,19 +88,26 @@ class SettingSpace:
         cores: int,
         openmp_spin: Environment | None = None,
         keep: Collection[str] = (),
+        users: Mapping[str, Sequence[str]] = {},
     ) -> None:
-        self.libraries, self._openmp_spin, self._keep = libraries, openmp_spin, keep
-        self.counts = sorted({1, max(cores // 4, 1), max(cores // 2, 1), cores, threads})
-        own_openmp = [] if openmp_spin is None else sorted({1, max(cores // 2, 1), cores})
-        self._values: dict[str, Sequence[object]] = {
-            "threading": [Threading(n, spin) for spin in (False, True) for n in self.counts],
-            "openmp_threads": [None, *(n for n in own_openmp if n != _openmp_default())],
+        self.libraries, self._openmp_spin, self._users = libraries, openmp_spin, list(users)
+        self._keep = {*keep, *users}
+        # One thread and short spinning gain most often, and then all cores.
+        counts = [1, threads, cores, max(cores // 2, 1), max(cores // 4, 1)]
+        threading = [Threading(n, spin) for n in counts for spin in (False, True)]
+        own_openmp = [] if openmp_spin is None else [1, cores, max(cores // 2, 1)]
+        #: The values of each factor, the likeliest to gain first. A user's factor is a number.
+        self.factors: dict[str | int, Sequence[object]] = {
+            **{place: [None, *values] for place, values in enumerate(users.values())},
+            "threading": sorted(threading, key=lambda t: t.short_spin != (t[0] == threads > 1)),
             "library": libraries,
+            "openmp_threads": [None, *(n for n in own_openmp if n != _openmp_default())],
         }
-        self.baseline = self.setting(Factors(Threading(threads, False), None, libraries[0]))
+        as_is = Factors(Threading(threads, False), None, libraries[0], (None,) * len(users))
+        self.baseline = self.setting(as_is)
 
     def setting(self, factors: Factors) -> Setting:
-        (threads, short_spin), openmp_threads, library = factors
+        (threads, short_spin), openmp_threads, library, values = factors
         wanted: dict[str, str | None] = {}
         if openmp_threads:
             wanted["OMP_NUM_THREADS"] = str(openmp_threads)
@@ -118,26 +120,42 @@ class SettingSpace:
                 wanted |= pool.short_spin
         if short_spin and openmp_threads != 1:
             wanted |= self._openmp_spin or {}
-        changed = {
-            name: value
-            for name, value in wanted.items()
-            if name not in self._keep and value != os.environ.get(name)
-        }
+        wanted = {name: value for name, value in wanted.items() if name not in self._keep}
+        wanted |= {name: v for name, v in zip(self._users, values, strict=True) if v is not None}
+        changed = {name: value for name, value in wanted.items() if value != os.environ.get(name)}
         variables = tuple(sorted({**library.environment, **changed}.items()))
         return Setting(variables, factors, len(changed) + bool(library.environment))
 
-    def neighbours(self, setting: Setting, factor: str) -> list[Setting]:
+    def neighbours(self, setting: Setting, factor: str | int) -> list[Setting]:
         """The setting with each value of one factor."""
-        changed = (setting.factors._replace(**{factor: value}) for value in self._values[factor])  # type: ignore[arg-type]
+        changed = (_with(setting.factors, factor, value) for value in self.factors[factor])
         return list(dict.fromkeys(map(self.setting, changed)))
 
     def single_changes(self) -> list[Setting]:
-        found = (each for name in self.FACTORS for each in self.neighbours(self.baseline, name))
-        return [each for each in dict.fromkeys(found) if each != self.baseline]
+        """The likeliest to gain first: the user's own, then one of each factor in turn."""
+        ranked = {}
+        for factor in self.factors:
+            others = (each for each in self.neighbours(self.baseline, factor) if each.variables)
+            for place, each in enumerate(others):
+                ranked[each] = -1 if isinstance(factor, int) else place
+        return sorted(ranked, key=ranked.__getitem__)
+
+    def simpler(self, setting: Setting) -> list[Setting]:
+        """The settings that lack the variables of one factor."""
+        found = (each for factor in self.factors for each in self.neighbours(setting, factor))
+        return [each for each in found if set(each.variables) < set(setting.variables)]
 
     def all_settings(self) -> list[Setting]:
-        combinations = itertools.product(*self._values.values())
-        return list(dict.fromkeys(self.setting(Factors._make(each)) for each in combinations))
+        found = [self.baseline.factors]
+        for factor, values in self.factors.items():
+            found = [_with(each, factor, value) for each in found for value in values]
+        return list(dict.fromkeys(map(self.setting, found)))
+
+
+def _with(factors: Factors, factor: str | int, value: Any) -> Factors:
+    if isinstance(factor, str):
+        return factors._replace(**{factor: value})
+    return factors._replace(users=(*factors.users[:factor], value, *factors.users[factor + 1 :]))
 
 
 def _openmp_default() -> int:
@@ -160,21 +178,18 @@ def resolved(changes: Environment) -> dict[str, str | None]:
 
 
 def without_folders(changes: Environment) -> Environment:
-    """For a page: of a library that is not the system's, only the file's name."""
+    """For a page: of a path that is not the system's, only the last name."""
     shown = dict(changes)
-    for name in _LISTS:
-        if (path := changes.get(name) or "").startswith("/") and not path.startswith(_SYSTEM):
-            shown[name] = f"…/{path.rpartition('/')[2]}" if name == "LD_PRELOAD" else "…"
+    for name, path in changes.items():
+        if path and path.startswith("/") and not path.startswith(_SYSTEM):
+            shown[name] = "…" if name == "LD_LIBRARY_PATH" else f"…/{path.rpartition('/')[2]}"
     return shown
 
 
-def apply(changes: Environment) -> None:
-    """Change this process's environment."""
-    for name, value in resolved(changes).items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+def environment_with(changes: Environment) -> dict[str, str]:
+    """The whole environment of a run."""
+    variables = {**users_environment(), **resolved(changes)}
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def shell_lines(changes: Environment) -> list[str]:

@@ -152,7 +152,7 @@ def test_a_time_is_found_on_stderr_and_behind_a_slow_filter():
 
 
 def test_a_program_that_cannot_be_started_is_named():
-    with pytest.raises(FileNotFoundError, match="absent-7"):
+    with pytest.raises(InputError, match=r"cannot run \./absent-7"):
         ReportedSeconds(("./absent-{n}",))(n=7)
 
 

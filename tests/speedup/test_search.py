@@ -8,8 +8,8 @@ import pytest
 
 from perfcal.speedup.search import (
     BudgetSpentError,
-    RejectedError,
     SettingSearch,
+    TooSlowError,
     paired_gain,
 )
 from perfcal.speedup.settings import LibraryChoice, SettingSpace, ThreadPool
@@ -36,7 +36,7 @@ class NoisyMachine:
         end = min(start + limit, self.budget)
         while work > 1e-9:
             if self.now >= end:
-                raise RejectedError("too slow") if end < self.budget else BudgetSpentError
+                raise TooSlowError("too slow") if end < self.budget else BudgetSpentError
             if self.now >= self.spell_end:
                 self.slowdown = self.rng.uniform(1.2, 1.5) if self.rng.random() < 1 / 3 else 1
                 self.spell_end = self.now + 0.02 * 250 ** self.rng.random()
@@ -66,7 +66,7 @@ def made_up_program(seed):
     spinning = rng.choice([0.95, 1, 1, 1.3, 3])
 
     def seconds(setting):
-        (threads, short_spin), _, library = setting.factors
+        (threads, short_spin), _, library, _ = setting.factors
         blas = speeds[library.name] / threads ** powers[library.name]
         return 0.25 + blas * (1 if short_spin or threads == 1 else spinning)
 
@@ -75,10 +75,7 @@ def made_up_program(seed):
 
 def search(space, machine):
     found = SettingSearch(space, machine, machine.time(space.baseline))
-    if found.is_affordable:
-        found.explore()
-    else:
-        found.choose_among(space.single_changes())
+    found.explore()
     confirmation = found.confirm()
     return found, confirmation if confirmation and confirmation.gain.is_real else None
 
@@ -123,7 +120,7 @@ def test_of_equally_fast_settings_that_with_the_fewest_variables_wins(space):
     assert sum(each.setting.variables == (("LD_PRELOAD", "b"),) for each in advice) >= 30
 
 
-def test_losers_run_once_and_a_hanging_setting_is_ended(space):
+def test_losers_run_twice_and_a_hanging_setting_is_ended(space):
     def seconds(setting):
         return {"a": math.inf, "b": 1.9}.get(setting.factors.library.name, 1.0)
 
@@ -131,10 +128,34 @@ def test_losers_run_once_and_a_hanging_setting_is_ended(space):
     found, _ = search(space, machine)
     for setting, each in found.tried.items():
         if setting.factors.library.name in "ab":
-            assert machine.runs.count(setting) == 1
+            assert machine.runs.count(setting) == 2
         if setting.factors.library.name == "a":
-            assert each.rejected == "too slow"
+            assert str(each.rejected) == "too slow"
     assert machine.now < 2 * len(machine.runs)
+
+
+@pytest.mark.parametrize("first", [1.9, 100])
+def test_one_slow_run_does_not_reject_a_library(space, first):
+    def seconds(setting):
+        if setting.factors.library.name != "b":
+            return 1.0
+        return (
+            first if [each.factors.library.name for each in machine.runs].count("b") == 1 else 0.4
+        )
+
+    machine = NoisyMachine(seconds, 0)
+    assert search(space, machine)[1].setting.factors.library.name == "b"
+
+
+def test_long_runs_try_the_likeliest_settings_and_the_stated_budget_does_for_all(space):
+    found, _ = search(space, machine := NoisyMachine(lambda _: 100.0, 0, 1000))
+    assert [each.variables for each in machine.runs[1:3]] == [
+        (("own_THREADS", "1"),),
+        (("LD_PRELOAD", "a"),),
+    ]
+    assert found.untried
+    budget = found.runs_needed * found.baseline.seconds
+    assert not search(space, NoisyMachine(lambda _: 100.0, 0, budget))[0].untried
 
 
 def test_a_winner_that_fails_in_its_fresh_runs_gives_way_to_the_next(space):

@@ -1,6 +1,7 @@
 """`perfcal speedup` on real processes. Their times are pauses, far longer than any noise."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 from perfcal import speed_up
 from perfcal.measure.processes import fork
-from perfcal.speedup import advice, libraries, output, search
+from perfcal.speedup import libraries, output
 from perfcal.speedup.settings import (
     LibraryChoice,
     SettingSpace,
@@ -21,7 +22,6 @@ from perfcal.speedup.settings import (
     preloading,
     shell_lines,
 )
-from perfcal.speedup.supervision import supervise
 from perfcal_runtime import InputError
 from perfcal_runtime.devices.cpu import topology
 from support.blas_libraries import debian_blas
@@ -42,19 +42,7 @@ int main(void) {
 SCRIPT = '[ "$OPENBLAS_NUM_THREADS" = 1 ] || sleep 0.15'
 NO_SPIN = "OPENBLAS_THREAD_TIMEOUT"
 
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("speedup")
-
-
-@pytest.fixture(autouse=True)
-def _small_machine(private_home, folder, monkeypatch):
-    require("cc")
-    monkeypatch.setenv("PERFCAL_HOME", str(folder))
-    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
-    monkeypatch.setattr(libraries, "installed_libraries", list)
-    monkeypatch.setattr(libraries, "read_topology", lambda: SimpleNamespace(quota=2))
+pytestmark = pytest.mark.usefixtures("small_machine")
 
 
 def toy_blas(folder, *, pause=0, error=0, integer="int"):
@@ -73,12 +61,18 @@ def toy_blas(folder, *, pause=0, error=0, integer="int"):
     return str(library)
 
 
+def build(program, source, library=None):
+    library = library or toy_blas(program.with_suffix(".lib"), pause=400)
+    command = ["cc", "-std=c99", "-x", "c", "-", "-x", "none", library, "-o", program]
+    subprocess.run(
+        [*command, f"-Wl,-rpath,{Path(library).parent}"], input=source, text=True, check=True
+    )
+    return str(program)
+
+
 @pytest.fixture(scope="module")
 def app(folder):
-    own = toy_blas(folder / "own", pause=400)
-    command = ["cc", "-std=c99", "-x", "c", "-", "-x", "none", own, "-o", folder / "app"]
-    subprocess.run(command, input=APP, text=True, check=True)
-    return str(folder / "app")
+    return build(folder / "app", APP)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +107,7 @@ def test_a_quicker_library_is_advised_and_a_wrong_one_never_runs(
     assert 1 < found["low"] < found["speedup"] < found["high"]
     assert "dgemm: at m=24 n=24 k=24 its result is wrong" in reasons(found["tried"])[wrong]
     assert found["tried"][-1]["runs"] == 0
-    assert any("output differs from the first run's" in line for line in found["summary"])
+    assert found["summary"][-1].startswith("Rejected b: it failed the check")
 
     script = f'. speedup/env.sh; echo "$LD_PRELOAD"; {app}'
     preloaded, product = subprocess.check_output(["sh", "-c", script], text=True).split()
@@ -123,7 +117,6 @@ def test_a_quicker_library_is_advised_and_a_wrong_one_never_runs(
     assert "with the advice" in page
     assert "LD_PRELOAD=…/libtoy.so" in page and "its result is wrong" in page
     assert str(folder) not in page and str(Path.cwd()) not in page and "touch" not in page
-    assert "'9' became '9.000000000001" in found["summary"][-1] and "became" not in page
     assert {each.name for each in Path("speedup").iterdir()} == {
         "env.sh",
         "index.html",
@@ -141,35 +134,80 @@ def test_a_library_that_does_not_get_the_calls_is_rejected(cli, app, quick):
     found = cli("speedup", "--blas", f"a={quick}", "--json", "--", "env", "LD_PRELOAD=", app).json
     assert "the calls did not go to this library" in reasons(found["tried"])["libtoy.so"]
     assert (found["environment"], found["speedup"]) == ({}, 1)
-    assert found["summary"][0].startswith("Nothing gains")
+    assert found["summary"][0].startswith("No other setting could be tried")
+    assert found["summary"][1].startswith("Rejected a: the calls did not go")
     assert "export" not in Path("speedup/env.sh").read_text()
 
 
-def test_another_integer_width_gets_the_models_estimate(app, monkeypatch):
-    monkeypatch.setattr(advice, "_SECONDS_PER_CLASS", 0.5)
+def test_another_integer_width_needs_relinking(app):
     wide = toy_blas(Path.cwd() / "wide", integer="long")
     found = speed_up([app], blas={"wide": wide}, quiet=True)
     assert found.environment == {}
     assert "it has 64-bit integers, and the program 32-bit ones" in found.tried[-1].rejected
-    assert "wide cannot be swapped in" in found.summary[-1]
-    assert "The models predict that the run would then be" in found.summary[-1]
+    assert found.summary[-1].startswith("Rejected wide: it needs relinking")
 
 
-def test_where_no_run_fits_the_budget_the_advice_is_predicted(app, quick, monkeypatch):
-    monkeypatch.setattr(advice, "_SECONDS_PER_CLASS", 0.5)
-    monkeypatch.setattr(search.SettingSearch, "is_affordable", False)
-    predict = advice.predict_gains
+def test_a_library_is_checked_at_the_largest_recorded_sizes_even_of_a_minor_call(folder):
+    longer = 'int m = 1, k = 576; dgemm_("N", "N", &m, &m, &k, &one, a, &m, a, &k, &zero, c, &m);'
+    program = build(folder / "longer", APP.replace("    for (", f"{longer} for ("))
+    wrong = toy_blas(Path.cwd() / "wrong", error="(*k > 512)")
+    found = speed_up([program], blas={"wrong": wrong}, check="true", quiet=True)
+    assert found.environment == {}
+    assert "k=576 its result is wrong" in found.tried[-1].rejected
 
-    def predict_and_spend_the_budget(*args):
-        monkeypatch.setattr(advice.ProgramRunner, "seconds_left", lambda _: 0.01)
-        return predict(*args)
 
-    monkeypatch.setattr(advice, "predict_gains", predict_and_spend_the_budget)
-    found = speed_up([app], blas={"quick": quick}, quiet=True)
-    assert found.predicted
-    assert found.summary[0].startswith("Predicted, not confirmed")
+def test_a_slow_first_run_is_not_the_baseline_and_hides_no_library(app, quick):
+    script = f"[ -e warm ] || {{ sleep 4; touch warm; }}; {app}"
+    found = speed_up(["sh", "-c", script], blas={"quick": quick}, quiet=True)
     assert found.environment["LD_PRELOAD"] == "libtoy.so"
-    assert sum(each.runs for each in found.tried) == 1
+    assert max(each.seconds for each in found.tried) < 4
+
+
+def test_a_program_that_finds_its_work_done_is_not_timed(app):
+    with pytest.raises(InputError, match=r"makes 0 of its 300 calls.*--reset"):
+        speed_up(["sh", "-c", f"[ -e result ] || {app} > result"], quiet=True)
+
+
+@pytest.mark.parametrize(("target", "place"), [("", "the output"), ("> sum.txt", "sum.txt")])
+def test_a_quicker_setting_that_changes_the_answer_is_rejected_unless_checked(cli, target, place):
+    script = f"{SCRIPT}; echo pid $$ total $((20 / (1 + ${{OPENBLAS_NUM_THREADS:-0}}))) {target}"
+    words = "--keep", NO_SPIN, "--json", "--", "sh", "-c", script
+    found = cli("speedup", *words).json
+    assert found["environment"] == {}
+    assert f"line 1 of {place}, 'pid" in found["summary"][1] and "total 10'" in found["summary"][1]
+    assert "total 10" not in Path("speedup/index.html").read_text()
+    assert cli("speedup", "--check", "true", *words).json["speedup"] > 1
+
+
+def test_what_could_not_be_compared_is_named():
+    script = f"{SCRIPT}; echo $$; printf '\\0%s' $OPENBLAS_NUM_THREADS > data.bin"
+    found = speed_up(["sh", "-c", script], keep=[NO_SPIN], quiet=True)
+    assert found.environment == {"OPENBLAS_NUM_THREADS": "1"}
+    assert any(
+        "what varies from run to run in the output; data.bin, as binary" in line
+        for line in found.summary
+    )
+
+
+def test_the_programs_own_variables_are_tried_and_each_gets_its_credit(cli):
+    script = '[ "$BLOCK" = "b c" ] || sleep 0.3; [ "$WAY" = 2 ] || sleep 0.1; sleep 0.05'
+    tries = "--try", "BLOCK=a,b c", "--try", "WAY=1,2", "--try", "UNUSED=1"
+    keep = "--keep", f"{NO_SPIN},OPENBLAS_NUM_THREADS"
+    found = cli("speedup", *tries, *keep, "--json", "--", "sh", "-c", script).json
+    assert {"BLOCK": "b c", "WAY": "2"}.items() <= found["environment"].items()
+    credit = dict(re.findall(r"Without (\w+), it took ([\d.]+)", "\n".join(found["summary"])))
+    assert float(credit["BLOCK"]) > float(credit["WAY"]) > float(credit.get("UNUSED", 1))
+    assert "export BLOCK='b c'\n" in Path("speedup/env.sh").read_text()
+
+
+def test_a_program_that_sets_its_own_threads_is_told_so(folder):
+    source = APP.replace("int main(void) {", "int main(void) { openblas_set_num_threads(8);")
+    source = f"void openblas_set_num_threads(int);{source}"
+    program = build(folder / "eight", source, debian_blas("openblas"))
+    found = speed_up([program], keep=[NO_SPIN, "OPENBLAS_CORETYPE"], quiet=True)
+    assert not found.summary[0].startswith("Nothing gains")
+    assert any(line.startswith("The program sets 8 threads itself") for line in found.summary)
+    assert not any("Its calls run on" in line for line in found.summary)
 
 
 def test_a_forced_core_type_is_lifted_unless_it_is_kept(monkeypatch):
@@ -181,25 +219,26 @@ def test_a_forced_core_type_is_lifted_unless_it_is_kept(monkeypatch):
     assert "Prescott" in facts.description
     first = SimpleNamespace(recording=SimpleNamespace(kernels=()))
     for keep in ((), ("OPENBLAS_CORETYPE",)):
-        tuned = libraries.LibraryOptions(first, keep, lambda: 120)._tuned(facts, choice)
+        tuned = libraries.LibraryOptions(first, None, 2, keep, lambda: 120)._tuned(facts, choice)
         assert ("Prescott" in tuned.description) == bool(keep)
         assert set(tuned.environment) == {"OPENBLAS_CORETYPE"} - set(keep)
 
 
-def test_every_run_gets_the_input_from_a_pipe_that_stays_open():
+def test_every_run_gets_the_input_from_a_pipe_that_stays_open(folder, monkeypatch):
+    monkeypatch.setenv("SEEN", str(folder / "seen"))
     reader, writer = os.pipe()
     os.write(writer, b"the input\n")
     stdin = os.dup(0)
     os.dup2(reader, 0)
     try:
-        script = f'read line; echo "$line" >> seen; {SCRIPT}'
+        script = f'read line; echo "$line" >> "$SEEN"; {SCRIPT}'
         found = speed_up(["sh", "-c", script], keep=[NO_SPIN], quiet=True)
     finally:
         os.dup2(stdin, 0)
         for each in (reader, writer, stdin):
             os.close(each)
     assert found.environment == {"OPENBLAS_NUM_THREADS": "1"}
-    assert Path("seen").read_text() == "the input\n" * sum(each.runs for each in found.tried)
+    assert (folder / "seen").read_text() == "the input\n" * sum(each.runs for each in found.tried)
     assert "the input" not in left_in("speedup")
 
 
@@ -207,7 +246,7 @@ def test_the_command_line_and_the_output_go_to_the_terminal_only(cli, temporary)
     script = 'echo out-$1; if [ "$OPENBLAS_NUM_THREADS" ]; then echo err-$1 >&2; exit 7; fi'
     done = cli("speedup", "--keep", NO_SPIN, "--", "sh", "-c", script, "sh", "s3cret")
     assert (
-        "Rejected OPENBLAS_NUM_THREADS=1: it exited with status 7; details: err-s3cret" in done.err
+        "Rejected OPENBLAS_NUM_THREADS=1: it exited with status 7; details: err-s3cret" in done.out
     )
     left = left_in("speedup")
     assert "it exited with status 7" in left
@@ -308,6 +347,11 @@ def test_a_setting_is_rejected_with_its_reason(cli, on_one_thread, reason):
         (("--budget", "0.5", "--", "sleep", "600"), "give a larger --budget"),
         (("--budget", "0", "--", "true"), "budget must be"),
         (("--keep", "A=1", "--", "true"), "no variable's name"),
+        (("--try", "A B=1", "--", "true"), "no variable's name"),
+        (("--try", "A", "--", "true"), "expected VAR=A,B"),
+        (("--try", "A=1,,2", "--", "true"), "A has an empty value"),
+        (("--try", "A=1", "--keep", "A", "--", "true"), "in both --try and --keep"),
+        (("--reset", "exit 4", "--", "true"), "--reset failed, as it exited with status 4"),
         (("--blas", "a=absent.so", "--", "true"), "absent.so does not exist"),
         (("--blas", f"a={__file__}", "--", "true"), "cannot load this BLAS library"),
         (("--out", f"{__file__}/out", "--", "true"), "choose another --out"),
@@ -332,11 +376,6 @@ def wait_for(condition):
 
 def daemon_runs():
     return Path("/proc", Path("pid").read_text().strip()).exists()
-
-
-def test_no_process_outlives_a_timeout():
-    assert supervise(lambda: subprocess.call(DAEMON, shell=True), 0.5).timed_out
-    assert not daemon_runs()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

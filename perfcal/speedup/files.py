@@ -1,0 +1,321 @@
+"""Keeping the program's files as its first run left them, and nobody else's.
+
+A listing before and after a run shows what changed, but not who changed it. So a change counts as
+the program's only if it repeats, and never happens while the program is not running. Files whose
+names differ only in their numbers are of one *series*, as checkpoints are.
+
+    the first run and the second change a series    it is the program's
+    a later run adds a file                         the run is repeated, to see if it does so again
+    another process has it open for writing, or     it is not the program's
+    changes it between runs
+
+Before each run and at the end, the program's files are put back from copies. What that replaces is
+moved to the output folder, unless the same bytes are already kept.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from perfcal.formats.folder import REPLACED
+from perfcal.running import RunningProgram
+from perfcal.units import format_bytes
+from perfcal_runtime.errors import InputError
+
+MOST_FILES, MOST_BYTES = 200_000, 2**30
+#: The output folder must have room for the files of so many runs.
+_USUAL_RUNS = 100
+#: Earlier files of a series are copied too, the newest first, in case a later run changes them.
+_SERIES_BYTES = 2**26
+#: How long the folder is watched while the program is not running, for other processes' changes.
+_IDLE_SECONDS = 1.1
+#: A file that changes in this many runs in a row is taken for the program's.
+_RUNS_IN_A_ROW = 3
+_WAY_ON = "give --reset a command that prepares each run, or `--reset true` if none needs that"
+
+
+class _Stamp(NamedTuple):
+    """What changes with a file. A folder has only its type."""
+
+    type: int
+    size: int = 0
+    changed_ns: int = 0
+    inode: int = 0
+
+
+_Listing = dict[str, _Stamp]  # by absolute path
+_FOLDER = _Stamp(stat.S_IFDIR)
+
+
+def _stamp(path: str) -> _Stamp | None:
+    """None if it is absent, or is a device, a pipe or a socket."""
+    with suppress(OSError):
+        found = os.lstat(path)
+        if (kind := stat.S_IFMT(found.st_mode)) in (stat.S_IFREG, stat.S_IFLNK):
+            return _Stamp(kind, found.st_size, found.st_ctime_ns, found.st_ino)
+        return _FOLDER if kind == stat.S_IFDIR else None
+    return None
+
+
+def _changes(old: _Listing, new: _Listing) -> set[str]:
+    return {path for path, _ in old.items() ^ new.items()}
+
+
+def _series(path: str) -> str:
+    return re.sub(r"\d+", "0", path)
+
+
+def _digest(path: str | Path) -> bytes:
+    if (path := Path(path)).is_symlink():
+        return os.fsencode(path.readlink())
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _open_for_writing(pids: Iterable[int]) -> Iterator[str]:
+    for pid in pids:
+        with suppress(psutil.Error, OSError):
+            yield from (each.path for each in psutil.Process(pid).open_files() if each.mode != "r")
+
+
+def shown(path: str) -> str:
+    """For a message: without the working folder."""
+    return path.removeprefix(f"{Path.cwd()}/")
+
+
+class WatchedFiles:
+    """The files that a program may write: all in the working folder, and some outside it.
+
+    Those are the ones that its command line or a link names, or that it is seen to write.
+    """
+
+    def __init__(self, command: Sequence[str], ignored: Iterable[Path]) -> None:
+        self._ignored = {os.path.realpath(each) for each in ignored}
+        self._roots = {str(Path.cwd()): None}
+        self._follows_links = True  # later, the old files behind a new link would look new
+        for word in command[1:]:
+            for name in re.findall(r"[^\s=<>\"';,]*/[^\s\"';,]*", word) + [word] * ("/" in word):
+                self._add_root(name)
+
+    def _add_root(self, name: str) -> None:
+        """A folder counts only if it is the user's own, and neither /tmp nor a parent of ours."""
+        path = os.path.realpath(name)
+        with suppress(OSError):
+            found = Path(path).stat()
+            is_shared = found.st_uid != os.getuid() or found.st_mode & stat.S_ISVTX
+            if stat.S_ISDIR(found.st_mode) and (is_shared or Path.cwd().is_relative_to(path)):
+                return
+        elsewhere = str(Path.cwd()), *self._ignored, "/dev", "/proc", "/sys"
+        if not any(map(Path(path).is_relative_to, elsewhere)):
+            self._roots[path] = None
+
+    def add_open_files(self, program: RunningProgram) -> None:
+        for path in set(_open_for_writing(program.processes())):
+            self._add_root(path)
+
+    def listing(self) -> _Listing:
+        """Raises InputError past `MOST_FILES`."""
+        found: _Listing = {}
+        while waiting := [each for each in self._roots if each not in found and _stamp(each)]:
+            for path in waiting:  # it grows
+                if path not in found and (stamp := _stamp(path)):
+                    found[path] = stamp
+                    waiting += self._inside(path, stamp)
+                if len(waiting) > MOST_FILES:
+                    raise InputError(
+                        f"the program's folders hold more than {MOST_FILES:,} files, too many to "
+                        f"see which it writes; run it in a folder of its own, or {_WAY_ON}"
+                    )
+        self._follows_links = False
+        return {path: stamp for path, stamp in found.items() if path not in self._ignored}
+
+    def _inside(self, path: str, stamp: _Stamp) -> list[str]:
+        if stamp.type == stat.S_IFLNK and self._follows_links:
+            self._add_root(path)
+        with suppress(OSError):
+            names = os.listdir(path) if stamp == _FOLDER and path not in self._ignored else []  # noqa: PTH208
+            if path in self._roots or "pyvenv.cfg" not in names:
+                return [f"{path.rstrip('/')}/{name}" for name in names if name != ".git"]
+        return []
+
+    @contextmanager
+    def run(self) -> Iterator[dict[str, Path]]:
+        """Around a run. The mapping then has the plain files that changed, if not too many."""
+        written: dict[str, Path] = {}
+        before = None
+        with suppress(InputError):
+            before = self.listing()
+        yield written
+        if before is not None:
+            written |= _plain_files(_changes(before, after := self.listing()), after)
+
+
+def _plain_files(paths: Iterable[str], listing: _Listing) -> dict[str, Path]:
+    plain = (each for each in sorted(paths) if listing.get(each, _FOLDER).type == stat.S_IFREG)
+    return {shown(each): Path(each) for each in plain}
+
+
+class KeptFiles:
+    """Puts the program's files back after each run but the first.
+
+    copies: a private folder.
+    """
+
+    def __init__(self, watched: WatchedFiles, copies: Path, out: Path) -> None:
+        self._watched, self._copies, self._out = watched, copies, out
+        self.replaced = out / REPLACED / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+        self.left: set[str] = set()  # changed during later runs, and not by the program
+        self._start = watched.listing()  # what each run is to start from
+        self._runs = 0
+        self._kept: dict[str, Path] = {}  # the copy of each
+        self._digests: set[tuple[str, bytes]] = set()  # of the copies, and of what was moved
+        self._own: set[str] = set()  # series
+        self._has_random_names = False  # so that any new file is taken for its own
+        self._others: set[str] = set()
+        self._suspects: set[str] = set()  # of the last run: the program's, if they repeat
+        self._in_a_row: Counter[str] = Counter()
+
+    @property
+    def needs_repeat(self) -> bool:
+        """Whether the last run added files that only its repetition can show to be its own."""
+        return self._runs > 1 and bool(self._suspects)
+
+    @contextmanager
+    def run(self) -> Iterator[dict[str, Path]]:
+        """Around a run. The mapping then has the plain files that it changed, until `put_back`."""
+        written: dict[str, Path] = {}
+        self._note_others(self._start, now := self._watched.listing())
+        self._start = now
+        self._runs += 1
+        try:
+            yield written
+        except BaseException:
+            if self._runs > 1:  # there will be no repetition to wait for
+                self._others.update(_open_for_writing(psutil.pids()))
+                self._confirm(self._changed(self._watched.listing()))
+                self._has_random_names = True
+            raise
+        self._confirm(self._changed(now := self._watched.listing()))
+        if not all(map(self._is_own, self._changed(now))):
+            self._others.update(_open_for_writing(psutil.pids()))
+            time.sleep(_IDLE_SECONDS)
+            self._note_others(now, self._watched.listing())
+        written |= _plain_files(self._changed(now), now)
+        unknown = {each for each in self._changed(now) if not self._is_own(each)}
+        if self._runs == 1:
+            self._suspects, self._start = unknown, now
+            self._keep(unknown)
+        else:
+            self._suspect(unknown)
+
+    def _changed(self, now: _Listing) -> set[str]:
+        return _changes(self._start, now) - self._others
+
+    def _is_own(self, path: str) -> bool:
+        is_new = self._has_random_names and path not in self._start
+        return is_new or _series(path) in self._own
+
+    def _note_others(self, old: _Listing, new: _Listing) -> None:
+        """Of two listings between which the program did not run."""
+        changed = _changes(old, new) - self._others
+        self._others |= changed
+        if shared := [each for each in changed & set(self._kept) if _series(each) in self._own]:
+            raise InputError(
+                f"another process changed {shown(min(shared))}, which the program writes too, so "
+                "the runs cannot start from the same files; let the program have it to itself"
+            )
+
+    def _confirm(self, changed: Collection[str]) -> None:
+        """Take what this run repeats of the last one's suspects for the program's."""
+        self._own |= set(map(_series, changed)) & set(map(_series, self._suspects))
+        if self._runs > 2 and self._suspects:
+            if any(each not in self._start and not self._is_own(each) for each in changed):
+                self._has_random_names = True
+                self._own |= set(map(_series, self._suspects))
+            for path in filter(self._is_own, self._suspects):
+                self._start.pop(path, None)
+                self.left.discard(path)
+
+    def _suspect(self, unknown: set[str]) -> None:
+        self._suspects = unknown - self._start.keys()
+        self.left |= unknown
+        self._in_a_row = Counter({each: self._in_a_row[each] + 1 for each in unknown})
+        if lasting := [path for path, runs in self._in_a_row.items() if runs == _RUNS_IN_A_ROW]:
+            raise _no_copy(min(lasting))
+
+    def _keep(self, changed: Collection[str]) -> None:
+        """Copy what the first run changed."""
+        files = {p: s for p, s in self._start.items() if s != _FOLDER and p not in self._others}
+        most = min(MOST_BYTES, shutil.disk_usage(self._out).free / _USUAL_RUNS)
+        if (size := sum(files[each].size for each in changed if each in files)) > most:
+            raise InputError(
+                f"the program wrote {format_bytes(size)}, too much to put back after each run, so "
+                f"it was run only once; {_WAY_ON}"
+            )
+        series, room = set(map(_series, changed)), _SERIES_BYTES
+        earlier = [each for each in files if each not in changed and _series(each) in series]
+        earlier.sort(key=lambda each: -files[each].changed_ns)
+        earlier = [each for each in earlier if (room := room - files[each].size) >= 0]
+        for number, path in enumerate([*files.keys() & changed, *earlier]):
+            try:
+                self._kept[path] = copy = self._copies / f"{number}-{Path(path).name[:64]}"
+                shutil.copy2(path, copy, follow_symlinks=False)
+                self._digests.add((path, _digest(copy)))
+            except OSError as error:
+                raise InputError(
+                    f"cannot keep a copy of {shown(path)} ({error.strerror}), so the program was "
+                    f"run only once; choose another TMPDIR, or {_WAY_ON}"
+                ) from None
+
+    def put_back(self) -> None:
+        """It may be interrupted, and called again. Raises InputError for a file that it lacks."""
+        now = self._watched.listing()
+        own = set(filter(self._is_own, self._changed(now)))
+        lost = {each for each in own if self._start.get(each, _FOLDER) != _FOLDER} - set(self._kept)
+        for path in sorted(now.keys() & (own - lost), reverse=True):  # a folder after its files
+            self._set_aside(path, now.pop(path))
+        for path in sorted(self._start.keys() & (own - lost)):
+            if self._start[path] == _FOLDER:
+                Path(path).mkdir(parents=True, exist_ok=True)
+            else:
+                shutil.copy2(self._kept[path], path, follow_symlinks=False)
+            now[path] = _stamp(path) or self._start[path]
+        self._start = now  # with other people's changes
+        if lost:
+            raise _no_copy(min(lost))
+
+    def _set_aside(self, path: str, stamp: _Stamp) -> None:
+        if stamp == _FOLDER:
+            with suppress(OSError):  # it holds somebody else's files
+                Path(path).rmdir()
+        elif (known := (path, _digest(path))) in self._digests:
+            Path(path).unlink()
+        else:
+            if not self.replaced.exists():
+                self.replaced.mkdir(0o700, parents=True)
+            target = self.replaced / f"run{self._runs}" / shown(path).lstrip("/")
+            while os.path.lexists(target):
+                target = target.with_name(f"{target.name}~")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+            self._digests.add(known)
+
+
+def _no_copy(path: str) -> InputError:
+    return InputError(
+        f"{shown(path)} changes when the program is run again, but did not in its first run, so "
+        f"there is no copy to put back; {_WAY_ON}"
+    )
