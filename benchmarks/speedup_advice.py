@@ -41,6 +41,8 @@ PROGRAMS = {name: programs()[name] for name in ("sklearn", "octave", "r", "espre
         ("./subspace",), ("subspace.c",), links=("-l:libblas.so.3", "-l:liblapack.so.3")
     ),
 }
+#: These print a digest of their exact results, which any change of rounding alters.
+CHECKS = dict.fromkeys(("octave", "sklearn"), "grep -q ^results")
 NO_GAIN = Program(("./small_products",), ("small_products.c",), links=("-l:libblas.so.3",))
 REFERENCE = [harness.debian_library("blas"), harness.debian_library("lapack")]
 RERUNS, FINALISTS = 5, 3
@@ -81,7 +83,7 @@ def assess(name: str, trials: int, rounds: int) -> list[tuple[float, int, int, b
     """For each trial: its time over the best, its runs, the settings, and if its interval held."""
     program, results, held = PROGRAMS[name], [], []
     for _ in range(trials):
-        result = perfcal.speed_up(program.command, quiet=True)
+        result = perfcal.speed_up(program.command, check=CHECKS.get(name), quiet=True)
         results.append(result)
         print(f"{name}: {result.summary[0]} {result.environment}", flush=True)
         held.append(None)

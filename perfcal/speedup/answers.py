@@ -27,20 +27,22 @@ OUTPUT, ERRORS = "the output", "the standard error"
 MOST_COMPARED_BYTES = 2**25
 #: A run in single precision drifts by up to about this much if it adds in another order.
 TOLERANCE = 1e-4
-#: Numbers below the first are taken for residuals, which agree if they are within a factor of the
-#: second. All below the third are the rounding errors of double precision.
-RESIDUAL, _RESIDUAL_FACTOR, _ROUNDING_ERROR = 1e-5, 1e3, 1e-13
+#: Numbers below this share of their column's scale are near zero, as residuals are. They agree if
+#: they are within a factor of each other, or as small as the rounding errors of double precision.
+_NEAR_ZERO, _RESIDUAL_FACTOR, _ROUNDING_ERROR = 1e-5, 1e3, 1e-10
 #: With so many digits printed, the last one may well round the other way.
 _MANY_DIGITS = 4
 _QUOTED_CHARACTERS = 200
 
-_NUMBER = re.compile(r"(?i)[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?|\b(?:nan|inf)\b)")
+_NUMBER = re.compile(
+    r"(?i)[-+]?(?:0x[01]\.?[\da-f]*p[-+]\d{1,3}|(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?|\b(?:nan|inf)\b)"
+)
 _THREADS = r"threads?|cores?|cpus?|processors?|n(?:um_?)?threads"
 _TIMES = r"elapsed|wall|took|(?:cpu|user|system|real|total|run|execution) ?time"
 #: The labels before such a number, and the units after it.
 _LABEL = re.compile(
     rf"(?i)(?:(?<![a-z])(?<!# )(?:{_THREADS}|{_TIMES}|seconds|[mgt]flops?|pid)(?![a-z])"
-    r"[^#,;]{0,24}|(?:^\W*time|\btime_(?:s|ms|us|ns))\W*)$"
+    r"[^#,;]{0,24}|^\W*time\W*|\btime[^#,;]{0,8}[:=]\W*)$"
 )
 _UNIT = re.compile(
     rf"(?i)\s*(?:[muµn]?s(?:ecs?|econds?)?|min|[kmgt](?:i?b|flops?)|(?:\w+ )?(?:{_THREADS}))\b"
@@ -60,6 +62,7 @@ class _Difference(NamedTuple):
     form: str | None  # None for the whole file
     column: int | None  # None for the number of such lines
     text: str
+    excuse: str | None = None  # why it may be no fault, with a place for the name
 
 
 def read_answer(files: Mapping[str, Path]) -> Answer:
@@ -95,7 +98,7 @@ class Answers:
         self._varying: set[tuple[str, str | None, int | None]] = set()
 
     def add_as_it_is(self, answer: Answer) -> None:
-        self._varying |= {each[:3] for each in self._differences(answer)}
+        self._varying |= {each[:3] for each in self._differences(answer) if not each.excuse}
 
     def wrong(self, answer: Answer) -> str | None:
         """How it differs by more than rounding, if it does."""
@@ -109,9 +112,7 @@ class Answers:
         return [excuse.format(some_names(list(some))) for excuse, some in names.items() if excuse]
 
     def _excuse(self, difference: _Difference) -> str | None:
-        name, form, column, text = difference
-        if not text:
-            return "{}, as binary or large files are not read"
+        name, form, column, _, excuse = difference
         # A line with a random word has a new form in each run.
         is_new = form is not None and form not in self._reference[name]
         new_forms_vary = is_new and any(n == name and c is None for n, _, c in self._varying)
@@ -121,7 +122,7 @@ class Answers:
             return "times and counts of threads in {}"
         if form is not None and column is None and name == ERRORS:
             return "messages in {}"
-        return None
+        return excuse
 
     def _differences(self, answer: Answer) -> Iterator[_Difference]:
         for name, old in self._reference.items():
@@ -133,7 +134,7 @@ class Answers:
                 if text := _array_difference(old, new):
                     yield _Difference(name, None, None, f"it changes an array{DETAILS}{name}{text}")
             elif type(old) is not type(new) or old != new:
-                yield _Difference(name, None, 0, "")
+                yield _Difference(name, None, 0, "", "{}, as binary or large files are not read")
 
 
 def some_names(names: list[str]) -> str:
@@ -155,52 +156,74 @@ def _text_differences(
     """The first of each form's column."""
 
     def difference(form: str, column: int | None, row: _Row, change: str) -> _Difference:
-        where = f"line {row[0]} of {name}"
+        where = f"line {row[0]} of {name}, {_quoted(row)}"
         return _Difference(name, form, column, f"it changes the answer{DETAILS}{where}, {change}")
 
+    unlike = {row[0]: row for form in new.keys() - old.keys() for row in new[form]}
     for form in {**old, **new}:
         olds, news = old.get(form, []), new.get(form, [])
-        seen: set[int] = set()
-        for before, after in zip(olds, news, strict=False):
-            for column in _changed_columns(before[1], after[1]) - seen:
-                seen.add(column)
-                yield difference(
-                    form, column, before, f"{_quoted(before)}, became {_quoted(after)}"
-                )
         for row in olds[len(news) :][:1]:
-            yield difference(form, None, row, f"{_quoted(row)}, is missing")
+            change = f"became {_quoted(unlike[row[0]])}" if row[0] in unlike else "is missing"
+            yield difference(form, None, row, change)
         for row in news[len(olds) :][:1]:
-            yield difference(form, None, row, f"{_quoted(row)}, is new")
+            yield difference(form, None, row, "is new")
+        if all(a[1] == b[1] for a, b in zip(olds, news, strict=False)):
+            continue
+        for column, numbers in enumerate(zip(_columns(olds), _columns(news), strict=True)):
+            if found := _first_change(list(zip(*numbers, strict=False))):
+                at, is_near_zero = found
+                first = difference(form, column, olds[at], f"became {_quoted(news[at])}")
+                yield first._replace(excuse="numbers near zero in {}" if is_near_zero else None)
 
 
 def _quoted(row: _Row) -> str:
     return repr(" ".join(row[1].split())[:_QUOTED_CHARACTERS])
 
 
-def _changed_columns(old: str, new: str) -> set[int]:
-    if old == new:
-        return set()
-    pairs = zip(*(_NUMBER.findall(each.replace("#", "")) for each in (old, new)), strict=True)
-    return {column for column, pair in enumerate(pairs) if not _agree(*map(str.lower, pair))}
+def _columns(rows: list[_Row]) -> Iterator[tuple[str, ...]]:
+    return zip(*(_NUMBER.findall(line.replace("#", "").lower()) for _, line in rows), strict=True)
+
+
+def _first_change(pairs: list[tuple[str, ...]]) -> tuple[int, bool] | None:
+    """Its row, and whether all changes of this column of old and new numbers are near zero."""
+    changed = [row for row, (old, new) in enumerate(pairs) if old != new and not _agree(old, new)]
+    if not changed:
+        return None
+    # Where most of a column agrees, it holds results, and those give its scale.
+    sizes = np.abs([[_value(each) for each in pair] for pair in pairs])
+    agreeing = [each for each in np.delete(sizes[:, 0], changed) if 0 < each < math.inf]
+    scale = np.quantile(agreeing, 0.9) if len(agreeing) > len(changed) else 1.0
+    for row in changed:
+        small, large = sizes[row].min(), sizes[row].max()
+        is_close = large <= _RESIDUAL_FACTOR * (small or large)
+        is_near_zero = large < _ROUNDING_ERROR or (large < _NEAR_ZERO * scale and is_close)
+        if not is_near_zero or all(map(_is_whole, pairs[row])):
+            return row, False
+    return changed[0], True
+
+
+def _value(number: str) -> float:
+    return float.fromhex(number) if "x" in number else float(number.replace("d", "e"))
+
+
+def _is_whole(number: str) -> bool:
+    return number.lstrip("+-").isdecimal()
 
 
 def _agree(old: str, new: str) -> bool:
     """Whether two printed numbers are equal up to rounding. Whole numbers must be equal."""
-    if old.lstrip("+-").isdecimal() and new.lstrip("+-").isdecimal():
-        return old.lstrip("+") == new.lstrip("+") or not (old + new).strip("+-0")
-    a, b = (float(each.replace("d", "e")) for each in (old, new))
+    a, b = _value(old), _value(new)
+    if _is_whole(old) and _is_whole(new):
+        return a == b and old.lstrip("+-0") == new.lstrip("+-0")
     if not (math.isfinite(a) and math.isfinite(b)):
         return str(a) == str(b)
-    small, large = sorted((abs(a), abs(b)))
-    if large < RESIDUAL and large <= _RESIDUAL_FACTOR * max(small or large, _ROUNDING_ERROR):
-        return True
-    return abs(a - b) <= max(TOLERANCE * large, 1.5 * min(_last_place(old), _last_place(new)))
+    return math.isclose(a, b, rel_tol=TOLERANCE, abs_tol=1.5 * min(map(_last_place, (old, new))))
 
 
 def _last_place(number: str) -> float:
     """The value of the last digit, or 0 where there are too few for it to be in doubt."""
     digits, _, exponent = number.lstrip("+-").replace("d", "e").partition("e")
-    if len(digits.replace(".", "")) < _MANY_DIGITS:
+    if "x" in number or len(digits.replace(".", "")) < _MANY_DIGITS:
         return 0.0
     return float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
 

@@ -234,7 +234,7 @@ class ProgramRunner:
             # A later run as it is shows what has changed anyway, such as the date.
             self._checked(None, math.inf)
             if fault := self._answers.wrong(run.answer):
-                raise RejectedError(fault)
+                raise RejectedError(f"{fault}. If that is no fault, give --check")
         self.not_compared[setting] = self._answers.not_compared(run.answer)
         return run
 

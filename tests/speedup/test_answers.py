@@ -30,9 +30,8 @@ def compared_with(first, *others, name=OUTPUT):
         ("sum=1.2345678901234e+08", "sum=1.2345678901239e+08"),
         ("E = -0.1234567D+02 Ry", "E = -0.1234581D+02 Ry"),
         ("x 0.004", "x 0.005"),
+        ("x 0x1.54107a183438p+12", "x 0x1.54107a18343ddp+12"),
         ("x  -0.000000   9", "x   0.000000   9.000000000001"),
-        ("residual 3.1e-15, and 0", "residual 8e-14, and 2e-16"),
-        ("residual 1.2e-07", "residual 9.5e-07"),
         ("a nan -inf", "a -nan -inf"),
         ("a 1\nb 2\n", "b 2\r\n\r\na 1\r\n"),
     ],
@@ -54,12 +53,15 @@ def test_rounding_agrees(old, new):
         ("E = 1.5", "E = nan"),
         ("residual 1e-15", "residual 2e-6"),
         ("residual 1e-7", "residual 1e-3"),
+        ("u 1.5e-06\nu 2.5e-06\nu 3.5e-06", "u 1.5e-06\nu 2.5e-06\nu 1.7e-06"),
+        ("n 8000000\nn 9000000\nn 3", "n 8000000\nn 9000000\nn 4"),
         ("step 3 time 0.5 energy 4.0", "step 3 time 0.5 energy 5.0"),
         ("took 0.5 s, total 20", "took 0.2 s, total 10"),
         ("2 threads: total 20", "1 threads: total 10"),
         ("threads=1 total=20", "threads=2 total=10"),
         ("elapsed 0.5 checksum 20", "elapsed 0.2 checksum 10"),
         ("test PASSED", "test FAILED"),
+        ("md5 858073b45af9dc0a", "md5 e6bd39de76fde32a"),
         ("a 1\na 2", "a 1"),
         ("a 1", "a 1\nWARNING: not converged"),
     ],
@@ -75,6 +77,7 @@ def test_anything_more_is_wrong_and_the_line_is_quoted(old, new):
     [
         ("solved in 2 s", "solved in 1 s"),
         ("time: 0.30", "time: 0.15"),
+        ("Generation time: 0.023", "Generation time: 0.021"),
         ("Elapsed time (wall clock): 0.30", "Elapsed time (wall clock): 0.15"),
         ("time_ms=30, 12.5 GFlop/s", "time_ms=15, 25.0 GFlop/s"),
         ("0.30s CPU 0.31s WALL", "0.15s CPU 0.16s WALL"),
@@ -89,6 +92,25 @@ def test_what_describes_the_run_may_differ_and_is_named(old, new):
     answers = compared_with(old)
     assert answers.wrong(answer(new)) is None
     assert answers.not_compared(answer(new)) == ["times and counts of threads in the output"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("residual 3.1e-15, and 0", "residual 8e-14, and 2e-16"),
+        ("residual 1.2e-07", "residual 9.5e-07"),
+        ("f 4.1e+04\nf 3.2e+04\nf 2.0e-03", "f 4.1e+04\nf 3.2e+04\nf -7.0e-04"),
+    ],
+)
+def test_numbers_near_zero_agree_and_are_named(old, new):
+    answers = compared_with(old)
+    assert answers.wrong(answer(new)) is None
+    assert answers.not_compared(answer(new)) == ["numbers near zero in the output"]
+
+
+def test_a_residual_that_varies_as_it_is_must_still_stay_near_zero():
+    answers = compared_with("residual 3e-15", "residual 8e-15")
+    assert "became 'residual 0.5'" in answers.wrong(answer("residual 0.5"))
 
 
 def test_only_what_varies_as_it_is_goes_uncompared():
