@@ -83,6 +83,8 @@ def _print_profile(recording: "Recording") -> None:
         print(f"{share} of that time has no built-in kernel to calibrate: {names}")
     for library in recording.libraries:
         print(f"{format_fraction(library.share)} in {library.version}: {library.path}")
+    if startup := recording.startup_seconds:
+        print(f"The libraries' start-up took another {format_seconds(startup)}.")
     if out := recording.out:
         print(f"\nWrote {out}. Next: perfcal calibrate --shapes {out} --out DIR")
 

@@ -46,7 +46,7 @@ _KEPT_TEXTS = ("library", "library_version")
 #: The columns that say how a call was made, and not which call it was.
 _CIRCUMSTANCES = frozenset(
     {*_COUNT_COLUMNS, *_TIME_COLUMNS, *_KEPT_NUMBERS, *_KEPT_TEXTS}
-    | {"threads", "callers", "wall_s", "run"}
+    | {"threads", "callers", "wall_s", "startup_s", "run"}
 )
 _SUMMARY_ROWS = ("total", "totals", "subtotal", "grand total")
 #: A recording rounds `callers` to four digits, so its calls may outlast its run by a little.
@@ -67,16 +67,19 @@ class RecordedCalls:
     blas_seconds: how much of that it spent in the calls, or None without times. Where threads or
         processes made calls side by side, this is less than the sum of the calls' times.
     callers: how many calls were made side by side, on average, or None if the table does not tell.
+    startup_seconds: what the libraries took to start, which is in no call's time, or None.
     """
 
     table: pd.DataFrame
     wall_seconds: float | None = None
     blas_seconds: float | None = None
     callers: float | None = None
+    startup_seconds: float | None = None
 
     def to_csv(self) -> str:
         """A table from which `read_calls` gives the same calls and times. `wall_s` ends it."""
-        table = self.table.assign(callers=self.callers).dropna(axis=1, how="all")
+        table = self.table.assign(callers=self.callers, startup_s=self.startup_seconds)
+        table = table.dropna(axis=1, how="all")
         if "library" in table:
             table["library"] = table["library"].map(stored_path, na_action="ignore")
         for name in (name for name in table if table[name].dtype.kind == "O"):
@@ -181,7 +184,7 @@ class _CallReader:
                 seconds[rows] /= np.maximum(batch, 1)
         columns = {"count": count, "time_s": seconds, "threads": self._numbers("threads", least=1)}
         columns |= self._kept()
-        callers, wall = self._numbers("callers", absent=1, least=1), self._numbers("wall_s")
+        callers, runs = self._numbers("callers", absent=1, least=1), self._runs()
         self._finish(np.flatnonzero(known), self._used)
         if not count.any():
             raise InputError(
@@ -194,7 +197,8 @@ class _CallReader:
         if self._has("callers"):
             mean_callers = np.nansum(count * seconds) / blas if blas else callers.mean()
             mean_callers = round(float(mean_callers), 6)
-        return RecordedCalls(calls, self._wall_seconds(wall, blas), blas, mean_callers)
+        startup = float(runs["startup_s"].sum()) if runs["startup_s"].notna().any() else None
+        return RecordedCalls(calls, self._wall_seconds(runs, blas), blas, mean_callers, startup)
 
     def one_by_one(self, model: ModelFile, kernel: str | None, device: str | None) -> pd.DataFrame:
         table, names = self._table, list(self._codelets)
@@ -319,15 +323,17 @@ class _CallReader:
             kept[name] = map_cells(self._table[name], lambda c: c.replace("\xa0", " ") or np.nan)
         return kept
 
-    def _wall_seconds(self, wall: NDArray[np.float64], blas: float | None) -> float | None:
+    def _runs(self) -> pd.DataFrame:
         """Joined tables are runs that follow each other. Each has its header, id or length."""
-        if not (wall > 0).all():
-            return None
-        cells = self._table.cells
-        runs = pd.DataFrame({"wall": wall, "part": self._parts()})
+        runs = pd.DataFrame({"wall_s": self._numbers("wall_s"), "part": self._parts()})
         if self._has("run"):
             runs["run"] = map_cells(self._table["run"], str)
-        seconds = float(runs.drop_duplicates()["wall"].sum())
+        return runs.assign(startup_s=self._numbers("startup_s")).drop_duplicates(list(runs))
+
+    def _wall_seconds(self, runs: pd.DataFrame, blas: float | None) -> float | None:
+        if not (runs["wall_s"] > 0).all():
+            return None
+        cells, seconds = self._table.cells, float(runs["wall_s"].sum())
         if blas and blas > _ROUNDING * seconds:
             message = (
                 f"{cells.source}: the calls take {blas:.3g} s, but the whole run only "

@@ -68,7 +68,8 @@ static struct library {
     struct library *engine;
     void *queries[QUERIES];
     const char *vendor;
-    uint16_t number; /* in the store */
+    uint64_t ready_at; /* when its first call ended, or 0 */
+    uint16_t number;   /* in the store */
     char is_identified, is_serial, has_dgemm, is_from_start;
     char path[PATH_BYTES];
 } libraries[MAX_LIBRARIES];
@@ -145,6 +146,12 @@ static void attribute(struct call *call, struct library *library) {
     call->threads = threads < 0 ? 1 : threads; /* BLIS's -1 is its default */
     if (threads > 1)
         note_thread_pool(library);
+}
+
+/* Whether a call began before any other had ended. All such threads wait for the library to start. */
+static int is_first_call(struct library *library, uint64_t start, uint64_t end) {
+    uint64_t ready_at = __atomic_load_n(&library->ready_at, __ATOMIC_RELAXED);
+    return (!ready_at && CLAIM(library->ready_at, ready_at, end)) || start < ready_at;
 }
 
 /* ---- Reading a call's arguments ---- */
@@ -244,7 +251,7 @@ static uint64_t group_work(const struct call *call) {
 
 /* Each group of a batch counts as a call, with a share of the time by the product of its sizes. */
 static void count_groups(const struct hook *hook, struct library *server, const uintptr_t *word,
-                         uint64_t start, uint64_t end) {
+                         uint64_t start, uint64_t end, int is_first) {
     const struct form *form = hook->form;
     int64_t groups = integer((struct reading){.by_value = form->is_c}, word[form->group_count_at]);
     struct reading how = {.is_wide = hook->is_64_bit || (groups > 1 && has_wide_groups(form, word))};
@@ -262,7 +269,7 @@ static void count_groups(const struct hook *hook, struct library *server, const 
         uint64_t share = (unsigned __int128)(end - start) * group_work(&call) / (left ?: 1);
         left -= group_work(&call);
         attribute(&call, server);
-        count_call(&call, strides, start, start + share);
+        count_call(&call, strides, start, start + share, is_first);
         start += share;
     }
 }
@@ -376,14 +383,15 @@ FOR_ASSEMBLY void after_call(struct frame *frame) {
     uint64_t end = now();
     struct library *server = (outer.server ?: frame->hook)->library;
     end_outer_call();
+    int is_first = is_first_call(server, frame->start, end);
     if (frame->hook->form->group_count_at) {
-        count_groups(frame->hook, server, frame->grouped, frame->start, end);
+        count_groups(frame->hook, server, frame->grouped, frame->start, end, is_first);
     } else if (frame->is_counted) {
         /* The one size before it is n. A call that failed may have left anything there. */
         if (frame->found_count && (uint32_t)*frame->found_count <= frame->call.sizes[0])
             frame->call.sizes[1] = *frame->found_count;
         attribute(&frame->call, server);
-        count_call(&frame->call, frame->strides, frame->start, end);
+        count_call(&frame->call, frame->strides, frame->start, end, is_first);
     }
 }
 

@@ -79,6 +79,8 @@ class Recording:
     out: the table of calls, or None if no call was seen or it could not be written.
     blas_seconds: the part of `wall_seconds` that was spent in the calls.
     unseen: the names of its processes whose calls could not be recorded.
+    startup_seconds: what libraries took to start inside their first calls, in all processes
+        together. It is in no other time but `wall_seconds`.
     """
 
     status: int
@@ -89,6 +91,7 @@ class Recording:
     kernels: list[KernelProfile]
     libraries: list[LibraryProfile] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
+    startup_seconds: float = 0.0
 
 
 def record_calls(
@@ -148,6 +151,7 @@ def record_into(
             kernels=_kernel_profiles(table.tallies),
             libraries=_library_profiles(table.tallies, store.blas_paths()),
             unseen=unseen.names,
+            startup_seconds=table.startup_seconds,
         )
 
 
@@ -167,12 +171,13 @@ class _Table:
         self._store, self._path = store, path
         self._run = f"r{secrets.token_hex(4)}"  # the letter keeps it from being read as a number
         self.tallies: Tallies = {}
-        self.wall_seconds = self.blas_seconds = 0.0
+        self.wall_seconds = self.blas_seconds = self.startup_seconds = 0.0
 
     def update(self, wall_seconds: float) -> None:
-        self.tallies, self.wall_seconds = self._store.tallies(), wall_seconds
-        total = _seconds(self.tallies)
-        self.blas_seconds = min(self._store.busiest_seconds() or total, total, wall_seconds)
+        self.tallies, busiest = self._store.counts()
+        total, self.wall_seconds = _seconds(self.tallies), wall_seconds
+        self.blas_seconds = min(busiest or total, total, wall_seconds)
+        self.startup_seconds = sum(tally.startup_seconds for tally in self.tallies.values())
 
     def save(self, speed: MachineSpeed | None) -> None:
         """Write the calls, if there are any."""
@@ -183,6 +188,7 @@ class _Table:
             "wall_s": f"{self.wall_seconds:.6f}",
             "arithmetic_s": speed and f"{speed.arithmetic_seconds * speed.mean_slowdown:.6g}",
             "memory_s": speed and f"{speed.memory_seconds:.6g}",
+            "startup_s": f"{self.startup_seconds:.6g}",
             "run": self._run,
         }
         write_files({self._path: _format_calls(self.tallies, run)}, RECORDING)

@@ -120,10 +120,12 @@ class Tally:
     """A number of calls, and the sum of their times.
 
     strides: how many had each greatest leading dimension and increment. 0 stands for none.
+    startup_seconds: what the library's start-up added to the calls, which is not in `seconds`.
     """
 
     count: int = 0
     seconds: float = 0.0
+    startup_seconds: float = 0.0
     strides: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def add(self, count: int, seconds: float, strides: tuple[int, int] = (0, 0)) -> None:

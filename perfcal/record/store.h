@@ -34,14 +34,19 @@ struct caller {
         struct tally tally;
     } own[OWN_TALLIES];
 };
+/* A call that may have waited for its library to start. It is in its entry's tally too. */
+struct first_call {
+    uint64_t entry, caller, nanoseconds;
+};
 /* A library, and what it says of itself. */
 struct identity {
     char path[PATH_BYTES], blas_path[PATH_BYTES]; /* the second has the dgemm that the first calls */
     char vendor[TEXT_BYTES], version[TEXT_BYTES], core_type[TEXT_BYTES];
 };
 static struct store {
-    uint64_t token, entry_count, caller_count, rounded, lost, unhooked, unused[2];
+    uint64_t token, entry_count, caller_count, rounded, lost, unhooked, first_call_count, unused;
     struct caller callers[MAX_CALLERS];
+    struct first_call first_calls[MAX_CALLERS];
     struct {
         uint64_t hash, has_rival_pool;
         struct identity identity;
@@ -157,7 +162,17 @@ static void vote(struct tally *tally, struct strides strides) {
     tally->votes += tally->typical.ld == strides.ld && tally->typical.inc == strides.inc ? 1 : -1;
 }
 
-static void count_call(struct call *call, struct strides strides, uint64_t start, uint64_t end) {
+static void note_first_call(uint64_t entry, const struct caller *caller, uint64_t nanoseconds) {
+    uint64_t number = ADD(store->first_call_count, 1);
+    if (number >= MAX_CALLERS)
+        return;
+    store->first_calls[number].caller = caller - store->callers;
+    store->first_calls[number].nanoseconds = nanoseconds;
+    __atomic_store_n(&store->first_calls[number].entry, entry, __ATOMIC_RELEASE);
+}
+
+static void count_call(struct call *call, struct strides strides, uint64_t start, uint64_t end,
+                       int is_first) {
     uint64_t nanoseconds = end > start + clock_cost ? end - start - clock_cost : 1;
     uint64_t entry = find_entry(call, EXACT_ENTRIES);
     if (!entry) {
@@ -179,6 +194,8 @@ static void count_call(struct call *call, struct strides strides, uint64_t start
     vote(tally, strides);
     ADD(tally->nanoseconds, nanoseconds);
     ADD(tally->count, 1);
+    if (is_first)
+        note_first_call(entry, caller, nanoseconds);
 }
 
 /* The number under which the store has this library, or 0 if it has no room. */

@@ -18,13 +18,14 @@ import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from perfcal.record.libraries import ON, describe_file
 from perfcal.record.routines import DistinctCall, Interface, Tally, Variant, forms
+from perfcal.record.startup import startup_seconds
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.perfmodel.history import home
 from perfcal_runtime.publishing import ANY_FILE, write_files
@@ -62,7 +63,11 @@ _CALLER = [
     ("unused", "u8", 5),
     ("own", [("entry", "u8"), *_TALLY], _OWN_TALLIES),
 ]
-_COUNTERS = ("token", "entry_count", "caller_count", "rounded", "lost", "unhooked")
+_FIRST_CALL = [(name, "u8") for name in ("entry", "caller", "nanoseconds")]
+_COUNTERS = (
+    *("token", "entry_count", "caller_count", "rounded", "lost", "unhooked"),
+    *("first_call_count", "unused"),
+)
 
 
 def limits() -> dict[str, int]:
@@ -85,13 +90,20 @@ def limits() -> dict[str, int]:
 def _layout() -> np.dtype[Any]:
     fields: list[Any] = [
         *((name, "u8") for name in _COUNTERS),
-        ("unused", "u8", 2),
         ("callers", _CALLER, _MAX_CALLERS),
+        ("first_calls", _FIRST_CALL, _MAX_CALLERS),
         ("libraries", _LIBRARY, _MAX_LIBRARIES),
         ("index", "u4", _INDEX_SLOTS),
         ("entries", [*_CALL, *_TALLY], 2 * EXACT_ENTRIES + 1),
     ]
     return np.dtype(fields)
+
+
+class Counts(NamedTuple):
+    """What the store holds at one moment. The libraries' start-ups are in neither time."""
+
+    tallies: dict[DistinctCall, Tally]
+    busiest_seconds: float  # that the run spent in calls, following the busiest thread
 
 
 class Store:
@@ -125,7 +137,7 @@ class Store:
         return np.array(self._fields["callers"][: self.counter("caller_count")])
 
     def _entries(self) -> NDArray[Any]:
-        """A copy of the entries, with the callers' own tallies added in."""
+        """A copy of the entries by their numbers, with the callers' own tallies added in."""
         own = self._callers()["own"].ravel()
         entries = np.array(self._fields["entries"][: self.counter("entry_count") + 1])
         # The strides are those of the tally with the most calls, which is assigned last.
@@ -135,7 +147,7 @@ class Store:
             entries[name][greater["entry"]] = greater[name]
         for name in ("count", "nanoseconds"):
             np.add.at(entries[name], own["entry"], own[name])
-        return entries[entries["count"] > 0]
+        return entries
 
     def _library(self, number: int) -> tuple[str, str]:
         """A library's path, and its version in the words of `Library.describe`."""
@@ -159,32 +171,56 @@ class Store:
         numbers = np.flatnonzero(self._fields["libraries"]["has_rival_pool"])
         return sorted({self._library(int(number))[0] for number in numbers})
 
-    def tallies(self) -> dict[DistinctCall, Tally]:
+    def counts(self) -> Counts:
+        # These come first, so that the tallies of a running program include them all.
+        first_calls = np.array(self._fields["first_calls"][: self.counter("first_call_count")])
+        tallies, calls = self._tallies()
+        by_call = defaultdict(list)
+        for entry, caller, nanoseconds in first_calls.tolist():
+            if entry in calls:
+                by_call[calls[entry]].append((caller, nanoseconds / 1e9))
+        by_thread = np.zeros(_MAX_CALLERS)
+        for call, firsts in by_call.items():
+            threads, seconds = zip(*firsts, strict=True)
+            startups = startup_seconds(call, tallies[call], seconds)
+            tallies[call].seconds -= sum(startups)
+            tallies[call].startup_seconds = sum(startups)
+            np.add.at(by_thread, list(threads), startups)
+        return Counts(tallies, self.busiest_seconds(by_thread))
+
+    def _tallies(self) -> tuple[dict[DistinctCall, Tally], dict[int, DistinctCall]]:
+        """The tally of each call, and the call of each entry."""
         entries = self._entries()
+        used = np.flatnonzero(entries["count"])
+        entries = entries[used]
         libraries = {number: self._library(number) for number in set(entries["library"].tolist())}
         names = ["form", "flags", "row_major", "zero_beta", "sizes", "threads", "strided"]
         names += ["library", "count", "nanoseconds", "ld", "inc"]
         tallies: dict[DistinctCall, Tally] = defaultdict(Tally)
-        for row in zip(*(entries[name].tolist() for name in names), strict=True):
+        calls = {}
+        for entry, *row in zip(used.tolist(), *(entries[n].tolist() for n in names), strict=True):
             number, *flags, sizes, threads, strided, library, count, nanoseconds, ld, inc = row
             variant, dims, is_copied = _variant(number, *flags)
             if variant is None:
                 continue
             routine, shape = forms()[number].routine, dict(zip(dims, sizes, strict=False))
             sizes = tuple(sorted(shape.items()))
-            call = DistinctCall(
+            calls[entry] = call = DistinctCall(
                 routine.kernel, variant, sizes, threads, strided, *libraries[library]
             )
             ld = routine.padded_ld(ld, shape, variant) if ld and not is_copied else 0
             tallies[call].add(count, nanoseconds / 1e9, (ld, inc))
-        return tallies
+        return tallies, calls
 
-    def busiest_seconds(self) -> float:
+    def busiest_seconds(self, startups: NDArray[Any] | None = None) -> float:
         """The time that the run spent in calls, following the busiest thread at each moment.
 
-        A thread's calls are taken to be spread evenly between its first and its last.
+        A thread's calls are taken to be spread evenly between its first and its last. `startups`
+        has the seconds of each thread that do not count.
         """
         callers = self._callers()
+        if startups is not None:
+            callers["nanoseconds"] -= (1e9 * startups[: len(callers)]).astype(np.uint64)
         callers = callers[callers["last"] > callers["first"]]
         edges = np.unique([callers["first"], callers["last"]])
         shares = callers["nanoseconds"] / (callers["last"] - callers["first"])

@@ -428,7 +428,7 @@ def _whole_columns(table: Table, rows: Rows, time: TimeColumn, flags: Collection
     taken = {table.names[time.position], column_name(time.divisor or "")}
     taken.update(flags, (flag.removeprefix("by_") for flag in flags))
     if "callers" in table:  # written by `perfcal record`
-        taken.update(("count", "callers", "wall_s"))
+        taken.update(("count", "callers", "wall_s", "startup_s"))
     whole = {}
     for position, name in enumerate(table.names):
         if name in taken or _BOOKKEEPING.fullmatch(name) or time_column.is_time_word(name):
