@@ -42,6 +42,8 @@ def calibrate(
     time_pattern: str | None = None,
     label: str | None = None,
     program: Sequence[str | os.PathLike[str]] | None = None,
+    cover: Source | Sequence[Source] | None = None,
+    device: str | Sequence[str] | None = None,
 ) -> Calibration:
     """Time kernels on this machine, fit them, add them to the folder `out`, and return its model.
 
@@ -66,6 +68,10 @@ def calibrate(
     label: a text to save with the calibration, such as a commit.
     program: an application and its arguments. It is run once, outside the budget, and the
         libraries that it ran on are then calibrated for its calls.
+    cover: calls such as `"dgemm m=4000 n=4000 k=8"`, or tables of calls. Those that the folder's
+        entries extrapolate to are timed under the same conditions, and join their samples. The
+        default budget then follows from their predicted times.
+    device: the classes that `cover` applies to. By default, all.
 
     A kernel that crashes, hangs or computes a wrong result gets a warning and is listed in the
     result's `failed`. The others are published.
@@ -82,6 +88,7 @@ def calibrate(
     from perfcal.calibration.settings import checked
     from perfcal.measure.command import command_codelet
     from perfcal.measure.kernel_spec import Choice, choose
+    from perfcal_runtime.errors import InputError
 
     settings = checked(
         budget=budget,
@@ -93,9 +100,34 @@ def calibrate(
         workers=workers,
         range=range,
         label=label,
-        has_shapes=None if shapes is None and program is None else True,
+        has_shapes=None if shapes is None and program is None and cover is None else True,
     )
     _require_command(command, time_pattern)
+    if cover is not None:
+        from perfcal.calibration.covering import CoveringRun
+
+        _require_cover_alone(
+            kernels=kernels,
+            precisions=precisions,
+            max_size=max_size,
+            workers=workers,
+            cache=cache,
+            cluster=cluster,
+            threads=threads,
+            target_error=target_error,
+            shapes=shapes,
+            range=range,
+            command=command,
+            program=program,
+        )
+        for library in (blas or {}).values():
+            require_buffers(library)
+        sources = [cover] if isinstance(cover, str) or not isinstance(cover, Sequence) else cover
+        devices = device.split(",") if isinstance(device, str) else device or ()
+        covering = CoveringRun(Path(out), settings, sources, devices, blas=blas, resume=resume)
+        return covering.run(started, None, report=report, quiet=quiet)
+    if device is not None:
+        raise InputError("--device goes with --cover; otherwise choose classes with --workers")
     choices = None
     if command is not None:
         choices = [
@@ -142,6 +174,14 @@ def _require_program_alone(**others: object) -> None:
         raise InputError(f"--{name} does not go with a program to record; {advice}")
 
 
+def _require_cover_alone(**others: object) -> None:
+    from perfcal_runtime.errors import InputError
+
+    for name in (name for name, value in others.items() if value is not None):
+        option = "a program" if name == "program" else f"--{name.replace('_', '-')}"
+        raise InputError(f"--cover keeps the folder's own conditions, so leave out {option}")
+
+
 def _require_command(command: object, time_pattern: str | None) -> None:
     from perfcal_runtime.errors import InputError
 
@@ -172,7 +212,8 @@ def validate(
     blas: the libraries behind `cpu-NAME` classes, as given to `calibrate`.
     seed: of the shapes.
     quiet: print no progress on stderr.
-    command: the program behind the kernel that `kernels` names, as given to `calibrate`.
+    command: the program behind a kernel, as given to `calibrate`. `kernels` names that, if the
+        model has several of your own.
     time_pattern: finds the time in the program's output, as given to `calibrate`.
 
     A kernel that crashes, hangs or computes a wrong result, now or in the calibration, has the
@@ -183,21 +224,14 @@ def validate(
     # The budget covers these imports, which take a second or two.
     from perfcal.calibration.budget import Budget
     from perfcal.calibration.settings import budget_of, seed_of
-    from perfcal.calibration.validation import plan_validation, run_validation
-    from perfcal.measure.command import command_codelet
+    from perfcal.calibration.validation import plan_validation, program_choice, run_validation
     from perfcal.measure.kernel_spec import Choice, choose
     from perfcal_runtime.models import load_model
 
     seconds, seed, loaded = budget_of(budget), seed_of(seed), load_model(model)
     _require_command(command, time_pattern)
     if command is not None:
-        own = [entry for entry in loaded.file.entries if not entry.built_in]
-        dims: dict[str, str | list[str]] = {dim: "1" for entry in own for dim in entry.dims}
-        for flag in {flag for entry in own for flag in entry.variant}:
-            dims[flag] = [entry.variant[flag] for entry in own if flag in entry.variant]
-        choices: list[Choice] | None = [
-            Choice(command_codelet(kernels, command, dims, time_pattern), {})
-        ]
+        choices: list[Choice] | None = [program_choice(loaded, kernels, command, time_pattern)]
     else:
         choices = None if kernels is None else choose(kernels, "sdcz")
     for library in (blas or {}).values():

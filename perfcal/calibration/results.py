@@ -238,7 +238,7 @@ def _device(
 
 _KEPT = 20
 #: Equal calibrations of a quiet machine differ by up to this, through the placement of pages.
-_LEAST_VARIATION = 0.033
+LEAST_VARIATION = 0.033
 #: Disturbances that add more than this to the mean time are worth a warning.
 _UNSTEADY = 1.25
 
@@ -259,13 +259,13 @@ def against_known_speeds(entries: Sequence[Entry], hardware: Mapping[str, str]) 
         cores = (entry.conditions.threads or 1) * (entry.conditions.busy_workers or 1)
         name = f"{hardware.get(entry.device, '')}, {cores} busy"
         if entry.speed is None:
-            judged.append(widened(entry, _LEAST_VARIATION, _LEAST_VARIATION))
+            judged.append(widened(entry, LEAST_VARIATION, LEAST_VARIATION))
             continue
         latest[name] = speeds = [*known[name], entry.speed][-_KEPT:]
         levels = np.log([each.arithmetic_seconds for each in speeds])
         # The machine may be slower another time, but not much quicker than it has ever been.
         low, high = np.quantile(levels - levels[-1], [0.05, 0.95])
-        wide = widened(entry, max(-low, _LEAST_VARIATION), max(high, _LEAST_VARIATION))
+        wide = widened(entry, max(-low, LEAST_VARIATION), max(high, LEAST_VARIATION))
         judged.append(with_warnings(wide, _warnings(entry.speed, speeds)))
     if latest:
         with suppress(InputError):

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import pandas as pd
 
+from perfcal.calibration.links import link_ends, link_of, read_transfers
 from perfcal.fit.diagnostics import NOISY, POOR, UNUSED_COLUMN, Summary, explain_spread, summarise
 from perfcal.fit.entries import fit_entries
 from perfcal.formats.folder import Folder, publish, require_compatible
@@ -39,6 +40,7 @@ from perfcal_runtime.models.schema import (
     Diagnostic,
     Entry,
     Key,
+    Link,
     ModelFile,
     diagnostics_of,
     with_warnings,
@@ -56,6 +58,7 @@ class Fitted:
     model: Model
     summaries: list[Summary]
     left_out: list[Remark]
+    link: Link | None = None  # of a table of transfers
 
 
 def fit_tables(
@@ -72,6 +75,7 @@ def fit_tables(
     best: bool = False,
     terms: Sequence[str] = (),
     header: Sequence[str] = (),
+    link: str | Sequence[str] | None = None,
 ) -> Fitted:
     """Fit a model to each kernel, variant and device in some files or DataFrames.
 
@@ -86,6 +90,8 @@ def fit_tables(
     best: keep only the quickest row of each shape and variant.
     terms: the leading terms of the time, such as `["n*n/p", "p"]`.
     header: the names of the columns, for a file that has none, as in `["n", "time_us"]`.
+    link: two memories, as in `"host,cuda0"`. The tables then hold transfers from the first to the
+        second, with `bytes` and a time, and become that link.
     """
     sources = [tables] if isinstance(tables, (str, os.PathLike, pd.DataFrame)) else list(tables)
     if not sources:
@@ -105,6 +111,11 @@ def fit_tables(
         by=_texts(by),
         term_dims=_dims_of(leading),
     )
+    if link is not None:
+        others = {"kernel": kernel, "device": device, "dims": dims, "by": by, "terms": terms}
+        if given := [name for name, value in others.items() if value]:
+            raise InputError(f"--link fits bytes and a time alone, so leave out --{given[0]}")
+        return _fit_link(sources, options, link_ends(link, out), out, best=best)
     codelets = {kernel.name: kernel} if isinstance(kernel, Codelet) else {}
     read: list[TimingTable] = []
     for source in sources:
@@ -137,6 +148,26 @@ def fit_tables(
     model = Model(file) if out is None else publish(out, file, samples)
     _warn_of_pooled_entries(model, entries)
     return Fitted(model, summarise(entries), left_out)
+
+
+def _fit_link(
+    sources: Sequence[Source],
+    options: TableOptions,
+    ends: tuple[str, str],
+    out: Folder | None,
+    *,
+    best: bool,
+) -> Fitted:
+    read = [read_transfers(source, options) for source in sources]
+    samples = pd.concat([each.samples for each in read], ignore_index=True)
+    left_out = [remark for each in read for remark in each.left_out]
+    if left_out:
+        warnings.warn(_describe(left_out, len(samples)), ModelWarning, stacklevel=3)
+    for doubt in (each.doubt for each in read if each.doubt):
+        warnings.warn(doubt, ModelWarning, stacklevel=3)
+    link = link_of(*ends, _quickest(samples, read[0].kernels) if best else samples)
+    file = msgspec.structs.replace(file_of_entries([]), links=(link,))
+    return Fitted(Model(file) if out is None else publish(out, file, None), [], left_out, link)
 
 
 def _mkl_calls(source: Source) -> Cells | None:

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from perfcal.calibration.budget import Budget, ProgressBar
-from perfcal.calibration.results import faults_of, read
+from perfcal.calibration.results import LEAST_VARIATION, faults_of, read
 from perfcal.fit.linear import spread
 from perfcal.fit.points import noise_floor, round_noise
-from perfcal.measure.kernel_spec import Choice
+from perfcal.measure.command import THREADS, command_codelet, placeholders
+from perfcal.measure.kernel_spec import Choice, KernelNames
 from perfcal.measure.measurement import MeasurementOptions, measure
 from perfcal.measure.plan import (
     capacity,
@@ -32,14 +33,16 @@ from perfcal.measure.plan import (
 from perfcal.measure.readings import SHARED, Readings, preemption
 from perfcal.measure.records import Axis, Fault, Plan, RecordedUse, SampleBatch, Target
 from perfcal.messages import MeasurementError
+from perfcal.prediction.gaps import built_in
 from perfcal.samples.table import read_samples, rows_of, shape_medians, undisturbed
-from perfcal_runtime import kernels
+from perfcal.significance import ratio_interval
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
 from perfcal_runtime.devices import KINDS, fingerprint
 from perfcal_runtime.devices.base import Machine, WorkerSpec
 from perfcal_runtime.devices.fingerprints import Fingerprint, hardware_changes, library_changes
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
+from perfcal_runtime.models.formula import Floats
 from perfcal_runtime.models.model import Cost
 from perfcal_runtime.models.schema import Entry, FailedKernel, Key, Spread
 from perfcal_runtime.records import Record
@@ -181,10 +184,30 @@ def run_validation(planned: ValidationPlan, budget: Budget, *, quiet: bool) -> l
     return results
 
 
+def program_choice(
+    model: Model, names: KernelNames | None, command: str | Sequence[str], time_pattern: str | None
+) -> Choice:
+    """The program as the kernel that is named, or as the model's only one that is not built in."""
+    own = list(dict.fromkeys(e.kernel for e in model.file.entries if built_in(e) is None))
+    given = own if names is None else [names] if isinstance(names, str | Codelet) else list(names)
+    if len(given) != 1 or given[0] not in own:
+        advice = f"give --kernels with one of {', '.join(own)}" if own else "it has none"
+        raise InputError(f"--command is the program of one of the model's own kernels; {advice}")
+    entries = [entry for entry in model.file.entries if entry.kernel == given[0]]
+    # The sizes are taken from the entries later, so any will do here.
+    ranges: dict[str, str | list[str]] = {dim: "1" for entry in entries for dim in entry.dims}
+    for flag in dict.fromkeys(flag for entry in entries for flag in entry.variant):
+        ranges[flag] = [entry.variant[flag] for entry in entries if flag in entry.variant]
+    words = command.split() if isinstance(command, str) else list(map(str, command))
+    if unknown := [name for name in placeholders(words) if name not in (*ranges, THREADS)]:
+        raise InputError(f"command: {given[0]} has no {{{unknown[0]}}}, only {', '.join(ranges)}")
+    return Choice(command_codelet(given[0], command, ranges, time_pattern), {})
+
+
 def _chosen(model: Model, choices: Sequence[Choice] | None) -> list[tuple[Entry, Codelet | None]]:
     """A kernel that is named without a variant stands for all of its entries."""
     if choices is None:
-        return [(entry, _built_in(entry)) for entry in model.file.entries]
+        return [(entry, built_in(entry)) for entry in model.file.entries]
     chosen: list[tuple[Entry, Codelet | None]] = []
     for entry in model.file.entries:
         own = [each for each in choices if each.kernel.name == entry.kernel]
@@ -193,16 +216,6 @@ def _chosen(model: Model, choices: Sequence[Choice] | None) -> list[tuple[Entry,
         ):
             chosen.append((entry, own[0].kernel))
     return chosen
-
-
-def _built_in(entry: Entry) -> Codelet | None:
-    """The built-in kernel that an entry models. A user's codelet may only share its name."""
-    kernel = kernels.find(entry.kernel)
-    if kernel is None or entry.built_in is False:
-        return None
-    # The versions that left `built_in` out could time only the main families themselves.
-    could_be = entry.source != "measured" or kernel.family in kernels.MAIN_FAMILIES
-    return kernel if entry.built_in is True or could_be else None
 
 
 def _flags(entry: Entry, kernel: Codelet) -> dict[str, str]:
@@ -295,7 +308,7 @@ def _warn(message: str) -> None:
 
 Verdict = Literal["ok", "slower", "faster", "wrong shape", "failed"]
 
-#: Differences below these are ordinary between two runs on one machine.
+#: Errors of shape below these are ordinary between two runs on one machine.
 _USUAL = Spread(median=0.05, p95=0.25)
 #: A model that is worse than this is not excused by having said so.
 _POOR = Spread(median=0.15, p95=0.75)
@@ -355,19 +368,20 @@ def validate_entry(entry: Entry, rows: pd.DataFrame, load: float = 1.0) -> Valid
         coverage=float(np.mean((raw >= estimate.low) & (raw <= estimate.high))),
         samples=len(rows),
         shapes=len(ratios),
-        verdict=_verdict(ratio, rest, entry.error, floor),
+        verdict=_verdict(ratios, rest, entry.error, floor),
     )
 
 
-def _verdict(ratio: float, rest: Spread, error: Spread | None, noise: Spread | None) -> Verdict:
-    """An error counts as a change only if it exceeds twice the fit's error and twice the floor."""
+def _verdict(ratios: Floats, rest: Spread, error: Spread | None, noise: Spread | None) -> Verdict:
+    """The shape is wrong only if its error exceeds twice the fit's error and twice the floor."""
     error, noise = error or _NONE, noise or _NONE
     median = max(_USUAL.median, min(2 * error.median, _POOR.median), 2 * noise.median)
     p95 = max(_USUAL.p95, min(2 * error.p95, _POOR.p95), 2 * noise.p95)
     if rest.median > median or rest.p95 > p95:
         return "wrong shape"
-    if max(ratio, 1 / ratio) - 1 > max(_USUAL.median, rest.median):
-        return "slower" if ratio > 1 else "faster"
+    interval = ratio_interval(np.log(ratios).tolist(), LEAST_VARIATION, trim=0.25)
+    if interval.significant:
+        return "slower" if interval.ratio > 1 else "faster"
     return "ok"
 
 

@@ -20,6 +20,7 @@ perfcal calibrate --kernels gemm:NN,trsm --precisions d --budget 20 --out calibr
 perfcal calibrate --kernels my_file.py:fft --out calibrations/mybox
 perfcal calibrate --out calibrations/solver -- ./solver input.dat
 perfcal calibrate --shapes calls.csv --out calibrations/app
+perfcal calibrate --cover "dgemm m=4000 n=4000 k=8" --out calibrations/mybox
 perfcal calibrate --kernels mine --command "./prog {n} {bs}" --range n=64:4096 --range bs=16,32"""
 
 
@@ -63,6 +64,15 @@ def calibrate_command(
     shapes: Annotated[
         Path | None,
         typer.Option(metavar="TABLE", help="Follow an application's calls, from perfcal record."),
+    ] = None,
+    cover: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CALL|TABLE", help="Add calls that the folder extrapolates to. Repeatable."
+        ),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="D,...", help="The classes to --cover.  [default: all]")
     ] = None,
     ranges: Annotated[
         list[str] | None,
@@ -123,6 +133,8 @@ def calibrate_command(
             resume=resume,
             report=not no_report,
             program=application or None,
+            cover=cover or None,
+            device=device,
         )
 
     from perfcal.calibration.results import UNUSABLE

@@ -2,16 +2,22 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perfcal.cli import options
 from perfcal.cli.output import print_json, warnings_last
+from perfcal.units import counted, format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    from perfcal_runtime.models.schema import Link
 
 app = typer.Typer()
 
-_FIT_EXAMPLE = "perfcal fit timings.csv --kernel sgemm --device cuda --out calibrations/v100"
+_FIT_EXAMPLE = """\
+perfcal fit timings.csv --kernel sgemm --device cuda --out calibrations/v100
+perfcal fit transfers.csv --link host,cuda0 --out calibrations/v100"""
 
 
 @app.command("fit", epilog=options.example(_FIT_EXAMPLE))
@@ -64,6 +70,12 @@ def fit_command(
         str,
         typer.Option("--header", metavar="NAME,...", help="The columns of a table with no header."),
     ] = "",
+    link: Annotated[
+        str | None,
+        typer.Option(
+            "--link", metavar="FROM,TO", help="The table has bytes and a time: fit this link."
+        ),
+    ] = None,
     json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -97,12 +109,25 @@ def fit_command(
             best=best,
             terms=terms,
             header=[header] if header else (),
+            link=link,
         )
+        if fitted.link:
+            (print_json if json else _print_link)(fitted.link)
+            return
         if not json:
             print(
                 verdict_sentence(fitted.model.file.entries, fitted.model.file.failures), end="\n\n"
             )
         print_summaries(fitted.summaries, json, polynomials=verbose, verbose=verbose)
+
+
+def _print_link(link: "Link") -> None:
+    (least, _), (most, _) = link.points[0], link.points[-1]
+    print(
+        f"The link from {link.source} to {link.target} has {format_bytes(link.bandwidth)}/s and a "
+        f"latency of {format_seconds(link.latency)}, by {counted(len(link.points), 'size')} from "
+        f"{format_bytes(least)} to {format_bytes(most)}."
+    )
 
 
 def _pairs(items: list[str], option: str, form: str) -> list[tuple[str, str]]:

@@ -97,6 +97,13 @@ def print_warnings(lines: Iterable[str]) -> None:
         print(f"warning: {line}", file=sys.stderr)
 
 
+def print_advice(sentences: Iterable[str]) -> None:
+    """Say what to measure next. It goes to stderr, so that the answer alone can be piped."""
+    _flush_stdout()
+    for sentence in dict.fromkeys(sentences):
+        print(f"\n{sentence}", file=sys.stderr)
+
+
 @contextmanager
 def warnings_last(verbose: bool) -> Iterator[None]:
     """Print Python's warnings after the result. Unless `verbose`, merge like ones."""

@@ -1,13 +1,13 @@
 """The command that asks a model for times."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perfcal.cli import options
-from perfcal.cli.output import print_json, print_table, warnings_last
+from perfcal.cli.output import print_advice, print_json, print_table, warnings_last
 from perfcal.units import format_seconds
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ _COLUMNS = ("kernel", "call", "device", "time", "90% interval", "")
 #: A longer table is printed plainly, since fitting it to the terminal would take minutes.
 _MOST_FITTED_ROWS = 500
 _MOST_NAMED = 6  # of the ties; the table marks them all
+_MOST_VERDICTS = 12
 
 
 @app.command("predict", epilog=options.example(_PREDICT_EXAMPLE))
@@ -50,9 +51,10 @@ def predict_command(
     """Predict the time of one call, of each row of a table, or of a whole table.
 
     Without --device, one call is predicted on every device that has the kernel. With lists of
-    values, as in bs=16,32,64, every combination is, and the best are named.
+    values, as in bs=16,32,64, every combination is, and the best of each size are named.
     """
     from perfcal.prediction.calls import predict
+    from perfcal_runtime.models import load_model
 
     words = list(call or ())
     if words and "=" not in words[0]:
@@ -61,15 +63,21 @@ def predict_command(
         kernel = words.pop(0)
     pairs = options.parse_pairs(words, "NAME=VALUE", "a size or a flag, such as m=512")
     with warnings_last(verbose):
+        loaded = load_model(model)
         if not total:
-            results = predict(model, kernel, pairs, shapes=shapes, device=device)
+            results = predict(loaded, kernel, pairs, shapes=shapes, device=device)
             (print_json if json else _print_calls)(results)
+            if any(each.extrapolated for each in results):
+                from perfcal.prediction.advice import advise_on_rows  # it loads pandas
+
+                print_advice(advise_on_rows(loaded, results, None if kernel else shapes))
             return
-        totals = predict(model, kernel, pairs, shapes=shapes, device=device, total=True)
+        totals = predict(loaded, kernel, pairs, shapes=shapes, device=device, total=True)
         if json:
             print_json(totals)
         else:
             _print_totals(totals, verbose)
+        print_advice(sentence for each in totals for sentence in each.advice)
 
 
 def _print_totals(totals: "Sequence[Total]", verbose: bool) -> None:
@@ -83,10 +91,10 @@ def _print_totals(totals: "Sequence[Total]", verbose: bool) -> None:
 
 
 def _print_calls(results: "Sequence[Predicted]") -> None:
-    tied = [each for each in results if each.tied]
-    mark = "tied" if len(tied) > 1 else "best"
-    if tied:
-        print(_verdict(tied, results), end="\n\n")
+    by_size = _by_size(results)
+    contests = [rivals for rivals in by_size if len(rivals) > 1 and rivals[0].tied]
+    if contests:
+        print(*_verdicts(contests), sep="\n", end="\n\n")
     rows = [
         (
             each.kernel,
@@ -94,9 +102,10 @@ def _print_calls(results: "Sequence[Predicted]") -> None:
             each.device,
             format_seconds(each.seconds),
             f"{format_seconds(each.low)} to {format_seconds(each.high)}",
-            "; ".join(filter(None, [mark if each.tied else "", _extrapolation(each)])),
+            "; ".join(filter(None, [mark, _extrapolation(each)])),
         )
-        for each in results
+        for rivals in by_size
+        for each, mark in zip(rivals, _marks(rivals), strict=True)
     ]
     if len(rows) <= _MOST_FITTED_ROWS:
         print_table(_COLUMNS, rows)
@@ -106,8 +115,33 @@ def _print_calls(results: "Sequence[Predicted]") -> None:
         print("   ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _verdict(tied: "Sequence[Predicted]", results: "Sequence[Predicted]") -> str:
+def _by_size(results: "Sequence[Predicted]") -> "list[list[Predicted]]":
+    """The results that compete with each other. Without lists of values, all are one group."""
+    groups: dict[object, list[Predicted]] = {}
+    for each in results:
+        groups.setdefault(tuple(each.size.items()) if each.size else (), []).append(each)
+    return list(groups.values())
+
+
+def _marks(rivals: "Sequence[Predicted]") -> list[str]:
+    mark = "tied" if sum(bool(each.tied) for each in rivals) > 1 else "best"
+    return [mark if each.tied and len(rivals) > 1 else "" for each in rivals]
+
+
+def _verdicts(contests: "Sequence[Sequence[Predicted]]") -> Iterator[str]:
+    """A line for each size, which is named by the dimensions that differ."""
+    sizes = [rivals[0].size or {} for rivals in contests]
+    varied = [dim for dim in sizes[0] if len({size.get(dim) for size in sizes}) > 1]
+    for size, rivals in zip(sizes[:_MOST_VERDICTS], contests, strict=False):
+        where = " ".join(f"{dim}={size[dim]}" for dim in varied)
+        yield f"{where}: {_verdict(rivals)}" if where else _verdict(rivals)
+    if len(contests) > _MOST_VERDICTS:
+        yield f"The table marks the best of {len(contests) - _MOST_VERDICTS:,} more sizes."
+
+
+def _verdict(results: "Sequence[Predicted]") -> str:
     """The winner or the ties, by what tells them from the other results."""
+    tied = [each for each in results if each.tied]
     calls = [{**each.call, "device": each.device} for each in results]
     varied = [name for name in calls[0] if len({call.get(name) for call in calls}) > 1]
     names = [
@@ -116,8 +150,8 @@ def _verdict(tied: "Sequence[Predicted]", results: "Sequence[Predicted]") -> str
         if each.tied
     ]
     if len(tied) == 1:
-        lead = results[1].seconds / results[0].seconds if len(results) > 1 else None
-        return f"Best: {names[0]}." + (f" The next takes {lead:.2f} times as long." if lead else "")
+        lead = results[1].seconds / results[0].seconds
+        return f"Best: {names[0]}. The next takes {lead:.2f} times as long."
     if len(tied) == len(results):
         return f"All {len(tied)} tie: their times cannot be told apart."
     more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""

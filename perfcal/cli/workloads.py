@@ -1,13 +1,17 @@
 """The commands that run or simulate a workload of the task runtime."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perfcal.cli import options
-from perfcal.cli.output import print_json, print_table
+from perfcal.cli.output import print_advice, print_json, print_table
 from perfcal.units import format_bytes, format_fraction, format_seconds
+
+if TYPE_CHECKING:
+    from perfcal.workloads.execution import SimulatedWorkload
+    from perfcal.workloads.tune import Tuning
 
 app = typer.Typer()
 
@@ -121,9 +125,11 @@ def simulate_command(
         trace=trace,
         seed=seed,
     )
-    if as_json:
-        print_json(done)
-        return
+    (print_json if as_json else _print_simulation)(done)
+    print_advice(done.advice)
+
+
+def _print_simulation(done: "SimulatedWorkload") -> None:
     interval = f", 90% in {format_seconds(done.low)} to {format_seconds(done.high)}"
     print(
         f"{done.workload}, {done.shape[0]} x {done.shape[1]}, precision {done.precision}, "
@@ -132,7 +138,8 @@ def simulate_command(
         f"{'' if done.low is None else interval}\n"
         f"Lower bound: {format_seconds(done.lower_bound_seconds)}, set by the {done.limited_by} "
         f"(critical path {format_seconds(done.critical_path_seconds)}, "
-        f"area {format_seconds(done.area_seconds)})\n"
+        f"area {format_seconds(done.area_seconds)}, "
+        f"overhead {format_seconds(done.overhead_seconds)})\n"
         f"Moved:       {format_bytes(done.bytes_moved)}\n"
     )
     idle = iter(done.idle_seconds.values())
@@ -144,6 +151,20 @@ def simulate_command(
         ("device", "workers", "tasks", "idle"),
         [(*row, format_fraction(seconds / (done.seconds or 1))) for *row, seconds in rows],
     )
+    if done.limited_by == "overhead":
+        each = format_seconds(done.overhead_seconds / max(sum(done.tasks.values()), 1))
+        print(
+            f"\nThe runtime's own cost of {each} for each task is the limit. "
+            "More workers will not help; use larger tiles."
+        )
+    _print_guesses(done.guessed, done.extrapolated)
+
+
+def _print_guesses(sentences: list[str], share: float) -> None:
+    if sentences:
+        part = f"{format_fraction(share)} of the time of tasks and transfers"
+        print(f"\nGuessed or extrapolated: {part}.")
+        print(*(f"- {sentence}" for sentence in sentences), sep="\n")
 
 
 _TUNE_EXAMPLE = """\
@@ -191,7 +212,13 @@ def tune_command(
     )
     if as_json:
         print_json(best)
-        return
+    else:
+        _print_tuning(best, confirm)
+    print_advice(best.advice)
+
+
+def _print_tuning(best: "Tuning", confirm: int) -> None:
+    is_guessed = any(trial.extrapolated for trial in best.trials)
     least = min(trial.seconds for trial in best.trials)
     rows = [
         (
@@ -200,11 +227,14 @@ def tune_command(
             trial.tasks,
             format_seconds(trial.seconds),
             *([format_seconds(trial.measured_seconds)] if confirm else []),
+            *([format_fraction(trial.extrapolated)] if is_guessed else []),
             "#" * round(_BAR * least / (trial.seconds or 1)),
         )
         for trial in best.trials
     ]
     measured = ["measured"] if confirm else []
-    print_table(("tile", "policy", "tasks", "simulated", *measured, "speed"), rows)
+    guessed = ["guessed"] if is_guessed else []
+    print_table(("tile", "policy", "tasks", "simulated", *measured, *guessed, "speed"), rows)
     seconds = format_seconds(best.measured_seconds or best.seconds)
     print(f"\nBest: --tile {best.tile} --policy {best.policy} ({seconds})")
+    _print_guesses(best.guessed, best.extrapolated)

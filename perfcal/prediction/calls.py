@@ -7,17 +7,19 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import msgspec
 import numpy as np
 
+from perfcal.prediction.ranking import Rival, are_tied, problem_dims, untimed_values
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.model import Variants
-from perfcal_runtime.models.schema import Entry, FailedKernel, Key, ModelFile
+from perfcal_runtime.models.schema import BATCH, Entry, FailedKernel, Key, ModelFile
 from perfcal_runtime.records import Record
+from perfcal_runtime.simulation.guesses import ExtrapolatedCall
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,8 +45,15 @@ class Predicted(Record, frozen=True, kw_only=True):
     #: Each dimension that lies outside its measured range, with that range.
     outside: dict[str, tuple[int, int]] = {}  # noqa: RUF012
     stand_in: dict[str, str] | None = None  # the variant that served one that was not measured
-    #: With lists of values: whether it is the quickest, or cannot be told from that.
+    #: With lists of values: the dimensions that its rivals share, and whether it is the quickest
+    #: of those or cannot be told from that.
+    size: dict[str, int | str] | msgspec.UnsetType = msgspec.UNSET
     tied: bool | msgspec.UnsetType = msgspec.UNSET
+
+    def as_call(self, share: float) -> ExtrapolatedCall:
+        sizes = {name: value for name, value in self.call.items() if isinstance(value, int)}
+        flags = {name: value for name, value in self.call.items() if isinstance(value, str)}
+        return ExtrapolatedCall(self.kernel, self.device, flags, sizes, share)
 
 
 @overload
@@ -80,8 +89,8 @@ def predict(
 
     One call gives a result for each device that has the kernel, unless `device` names one. Where
     values are lists, as in `{"n": 777, "bs": [16, 32]}` or `"16,32"`, there is a result for every
-    combination, the quickest first, and `tied` marks the best. A choice that is left out takes all
-    of its timed values.
+    combination, the quickest first, and `tied` marks the best of each size. A choice that is left
+    out takes all of its timed values.
 
     `shapes`, a file or a DataFrame, gives exactly one result for each row, in order. There
     `kernel` and `device` stand in for missing columns, and a row without a device takes `cpu`
@@ -142,12 +151,13 @@ def _predict_total(
     model: Model, shapes: Source, kernel: str | None, device: str | None
 ) -> list[Total]:
     from perfcal.prediction.mix import read_mix
-    from perfcal.prediction.totals import totals
+    from perfcal.prediction.totals import totals, with_advice
 
     devices = _device_classes(model, device)
     mix = read_mix(shapes, model.file.entries, kernel)
     _warn_of_failures(model, (group.kernel for group in mix.groups), device)
-    return totals(model, mix, devices)
+    found = totals(model, mix, devices)
+    return with_advice(model, mix, found, shapes if kernel is None else None)
 
 
 def _predict_table(
@@ -219,12 +229,22 @@ def _predict_call(
         warnings.warn(message, ModelWarning, stacklevel=3)
     if all(len(each) == 1 for each in values.values()):
         return results
-    best = min(rivals, key=lambda each: each.seconds)
-    marked = [
-        msgspec.structs.replace(result, tied=are_tied(best, rival))
-        for result, rival in zip(results, rivals, strict=True)
-    ]
-    return sorted(marked, key=lambda each: each.seconds)
+    ranked = _ranked(results, rivals, [entry for entry in entries if entry.device in devices])
+    return sorted(ranked, key=lambda each: each.seconds)
+
+
+def _ranked(
+    results: Sequence[Predicted], rivals: Sequence[Rival], entries: Sequence[Entry]
+) -> Iterator[Predicted]:
+    """Each result with its size, and whether it ties with the quickest of that size."""
+    sized = {BATCH}.union(*map(problem_dims, entries))
+    sized -= {name for entry in entries for name in entry.choices}
+    sizes = [tuple(pair for pair in each.call.items() if pair[0] in sized) for each in results]
+    quickest_last = sorted(zip(sizes, rivals, strict=True), key=lambda pair: -pair[1].seconds)
+    best = dict(quickest_last)
+    for result, size, rival in zip(results, sizes, rivals, strict=True):
+        tied = rival is best[size] or are_tied(best[size], rival)
+        yield msgspec.structs.replace(result, size=dict(size), tied=tied)
 
 
 def _rivals(results: Sequence[Predicted], entries: Sequence[Entry]) -> list[Rival]:
@@ -237,7 +257,8 @@ def _rivals(results: Sequence[Predicted], entries: Sequence[Entry]) -> list[Riva
     for result in results:
         variants = by_device[result.device]
         flags = variants.checked({k: v for k, v in result.call.items() if k not in variants.dims})
-        rivals.append(Rival(variants.cost(flags).entry, {**result.call, **flags}, result.seconds))
+        call, interval = {**result.call, **flags}, (result.low, result.high)
+        rivals.append(Rival(variants.cost(flags).entry, call, result.seconds, interval))
     return rivals
 
 
@@ -333,59 +354,3 @@ def failure_text(
     if key in map(Key.of, file.entries):
         text += ". Its model is from an earlier calibration"
     return text
-
-
-# Which predictions cannot be told from the quickest.
-
-#: A program's time moves this much with where its memory lies, so no smaller lead counts.
-LEAST_MARGIN = 0.01
-#: Deviations, and median errors, that hold 90% of a normal distribution.
-_DEVIATIONS, _MEDIAN_ERRORS = 1.645, 2.44
-
-
-class Rival(NamedTuple):
-    """A predicted call, and the entry that served it."""
-
-    entry: Entry
-    call: Mapping[str, int | str]
-    seconds: float
-
-
-def are_tied(best: Rival, other: Rival) -> bool:
-    """Whether the lead of the one over the other is within what the model can have got wrong.
-
-    Values that were timed in pairs share the error of their size, so their margin is narrower.
-    """
-    if _were_paired(best, other):
-        margin = best.entry.tie_margin or 0.0
-    else:
-        margin = math.hypot(_uncertainty(best), _uncertainty(other))
-    return other.seconds <= best.seconds * (1 + max(margin, LEAST_MARGIN))
-
-
-def untimed_values(rival: Rival) -> dict[str, int | str]:
-    """The call's values of choices that are not among the listed ones."""
-    choices = rival.entry.choices
-    return {name: v for name, v in rival.call.items() if name in choices and v not in choices[name]}
-
-
-def _were_paired(first: Rival, second: Rival) -> bool:
-    def fixed(rival: Rival) -> tuple[object, ...]:
-        entry = rival.entry
-        held = {k: v for k, v in {**rival.call, **entry.variant}.items() if k not in entry.choices}
-        return entry.device, entry.choices, held
-
-    is_listed = not (untimed_values(first) or untimed_values(second))
-    return bool(first.entry.choices) and is_listed and fixed(first) == fixed(second)
-
-
-def _uncertainty(rival: Rival) -> float:
-    """The relative error that the prediction of the typical time stays within, 9 times in 10."""
-    entry = rival.entry
-    shape = tuple(rival.call.get(dim) for dim in entry.dims)
-    exact = next((each for each in entry.exact if each.shape == shape), None)
-    if exact and exact.count > 1 and not entry.choices:
-        return _DEVIATIONS * exact.deviation / exact.seconds / math.sqrt(exact.count)
-    if entry.error is None:
-        return entry.interval[1] - 1
-    return max(_MEDIAN_ERRORS * entry.error.median, entry.tie_margin or 0.0)

@@ -18,6 +18,7 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.models import Cost, Model
 from perfcal_runtime.models.model import Variants, takes_batch
 from perfcal_runtime.models.schema import BATCH, Entry
+from perfcal_runtime.simulation.guesses import ExtrapolatedCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,13 @@ class CallMix:
     blas_seconds: float | None  # less than that where calls ran side by side
     wall_seconds: float | None
     table: pd.DataFrame  # as in `RecordedCalls`
+    startup_seconds: float | None = None  # of the libraries, which is in no call
+
+    @property
+    def callers(self) -> float:
+        """How many calls were made side by side, on average."""
+        summed, blas = self.summed_seconds, self.blas_seconds
+        return round(summed / blas, 6) if summed and blas else 1.0
 
     def run_seconds(self, covered: float, seconds: float) -> float | None:
         """How long the run would take if this share of its calls took `seconds` in all."""
@@ -71,7 +79,8 @@ def read_mix(source: Source, entries: Sequence[Entry], kernel: str | None = None
     weights = spent if timed else table["count"]
     groups = call_groups(table, codelets, (weights / weights.sum()).to_numpy(float))
     summed = float(spent.sum()) if timed else None
-    return CallMix(list(groups), summed, recorded.blas_seconds, recorded.wall_seconds, table)
+    blas, wall = recorded.blas_seconds, recorded.wall_seconds
+    return CallMix(list(groups), summed, blas, wall, table, recorded.startup_seconds)
 
 
 def call_groups(
@@ -111,6 +120,17 @@ def predict_mix(mix: CallMix, entries: Sequence[Entry]) -> dict[CallGroup, Group
                 fields[:3] = [group.sizes[BATCH] * field for field in fields[:3]]
             times[group] = GroupTimes(cost, *fields)
     return times
+
+
+def extrapolated_calls(times: Mapping[CallGroup, GroupTimes]) -> Iterator[ExtrapolatedCall]:
+    """Each has its share of the table or of the predicted time, whichever is greater."""
+    total = sum(group.counts @ each.seconds for group, each in times.items())
+    for group, each in times.items():
+        shares = np.maximum(group.shares, group.counts * each.seconds / total)
+        for row in np.flatnonzero(each.extrapolated):
+            sizes = {dim: int(column[row]) for dim, column in group.sizes.items()}
+            device = each.cost.entry.device
+            yield ExtrapolatedCall(group.kernel, device, group.flags, sizes, float(shares[row]))
 
 
 def recorded_class(model: Model, mix: CallMix | None = None) -> str | None:

@@ -7,7 +7,8 @@ together: they do not shrink with the number of calls.
 A model gives the median call, and a program pays the mean, so totals include each entry's
 `mean_over_median`. The whole run is anchored to the recording where the model has the recorded
 class: each variant's recorded time is scaled by its prediction on a class over that on the
-recorded one. What the models of two classes miss alike then cancels.
+recorded one. What the models of two classes miss alike then cancels. Where a class's calls would
+then outlast its whole run, the models contradict the recording, and the run is unknown.
 """
 
 from __future__ import annotations
@@ -17,13 +18,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import msgspec
 import numpy as np
 import pandas as pd
 
+from perfcal.prediction.advice import MUCH, advise
 from perfcal.prediction.mix import (
     CallGroup,
     CallMix,
     GroupTimes,
+    extrapolated_calls,
     predict_mix,
     recorded_class,
     unmodelled,
@@ -31,6 +35,7 @@ from perfcal.prediction.mix import (
 from perfcal.prediction.space import DeviceTimes
 from perfcal.record.libraries import library_of
 from perfcal.samples.series import Floats, Series
+from perfcal.significance import DEFAULT_TOLERANCE
 from perfcal_runtime.models import Model
 from perfcal_runtime.records import Record
 
@@ -55,13 +60,14 @@ class KernelTotal(Record, frozen=True, kw_only=True):
 class Total(Record, frozen=True, kw_only=True):
     """The calls that a device class has models of.
 
-    Shares are of the recorded time, or of the calls where the table has no times.
+    Shares are of the recorded time, or of the calls where the table has no times. None stands for
+    what is unknown.
     """
 
     device: str
-    seconds: float
-    low: float
-    high: float
+    seconds: float | None  # the sum of the calls, also of those made side by side
+    low: float | None
+    high: float | None
     covered: float
     extrapolated: float
     recorded_seconds: float | None  # of the same calls
@@ -74,6 +80,10 @@ class Total(Record, frozen=True, kw_only=True):
     transfers: Transfers = None
     placement: dict[str, float] | None = None  # of `best`: the share that each class takes
     anchor: str | None = None  # the recorded class, to which the whole run is relative
+    callers: float = 1.0  # the calls that were made side by side, on average
+    recorded_run_seconds: float | None = None
+    startup_seconds: float | None = None  # of the recorded libraries: in the run, and in no call
+    advice: tuple[str, ...] = ()  # what to measure, where much is extrapolated
 
 
 def totals(model: Model, mix: CallMix, devices: Sequence[str]) -> list[Total]:
@@ -81,6 +91,20 @@ def totals(model: Model, mix: CallMix, devices: Sequence[str]) -> list[Total]:
     adder = _Adder.of(model, mix, devices)
     found = [adder.of_class(device) for device in devices]
     return [*found, adder.best(devices)] if len(devices) > 1 else found
+
+
+def with_advice(model: Model, mix: CallMix, found: Sequence[Total], table: object) -> list[Total]:
+    """The totals with one advice, which those have that are extrapolated for much of their time."""
+    calls = {
+        each.device: list(extrapolated_calls(_mean_times(model, mix, each.device)))
+        for each in found
+    }
+    wanting = [name for name, own in calls.items() if sum(each.share for each in own) >= MUCH]
+    advice = tuple(advise(model, [call for name in wanting for call in calls[name]], table))
+    return [
+        msgspec.structs.replace(each, advice=advice) if each.device in wanting else each
+        for each in found
+    ]
 
 
 def best_with_one_library(model: Model, mix: CallMix, devices: Sequence[str]) -> Total:
@@ -91,7 +115,7 @@ def best_with_one_library(model: Model, mix: CallMix, devices: Sequence[str]) ->
     for device in (each for each in devices if each not in gpus):
         libraries[library_of(model, device) or device].append(device)
     choices = [adder.best([*cpus, *gpus]) for cpus in libraries.values()] or [adder.best(gpus)]
-    return min(choices, key=lambda each: (-round(each.covered, 9), each.seconds))
+    return min(choices, key=lambda each: (-round(each.covered, 9), each.seconds or 0.0))
 
 
 def _mean_times(model: Model, mix: CallMix, device: str) -> Times:
@@ -160,12 +184,13 @@ class _Adder:
         names = dict.fromkeys(group.kernel for group in times)
         kernels = [_kernel_total(name, mix, times) for name in names]
         covered, missing = sum(k.share for k in kernels), unmodelled(mix, list(times))
-        run = self._run_seconds(times)
+        seconds = sum(each.seconds for each in kernels) if kernels else None
+        run, speedup = self._whole_run(times, seconds)
         return Total(
             device=device,
-            seconds=float(sum(each.seconds for each in kernels)),
-            low=float(sum(each.low for each in kernels)),
-            high=float(sum(each.high for each in kernels)),
+            seconds=seconds,
+            low=sum(each.low for each in kernels) if kernels else None,
+            high=sum(each.high for each in kernels) if kernels else None,
             covered=float(covered) if missing else 1.0,
             extrapolated=min(1.0, float(sum(each.extrapolated for each in kernels))),
             recorded_seconds=mix.summed_seconds and mix.summed_seconds * covered,
@@ -173,13 +198,27 @@ class _Adder:
                 sum(g.counts @ times[g].seconds for g in self.common if g in times)
             ),
             run_seconds=run,
-            speedup=mix.wall_seconds / run if run and mix.wall_seconds else None,
+            speedup=speedup,
             kernels=tuple(sorted(kernels, key=lambda each: -each.seconds)),
             unmodelled=missing,
             transfers=transfers,
             placement=placement,
             anchor=self.anchor,
+            callers=mix.callers,
+            recorded_run_seconds=mix.wall_seconds if mix.summed_seconds else None,
+            startup_seconds=mix.startup_seconds,
         )
+
+    def _whole_run(self, times: Times, seconds: float | None) -> tuple[float | None, float | None]:
+        """Its time and its speed-up, if the calls, which take `seconds`, have room in it."""
+        run, wall = self._run_seconds(times), self.mix.wall_seconds
+        if not (run and wall and seconds):
+            return None, None
+        calls = seconds / self.mix.callers
+        # A run that is nearly all calls would otherwise be unknown for a model's ordinary error.
+        if calls > (1 + DEFAULT_TOLERANCE) * run:
+            return None, None
+        return max(run, calls), wall / run
 
     def _run_seconds(self, times: Times) -> float | None:
         """Calls that the recorded class has no model of are set against their recorded time."""

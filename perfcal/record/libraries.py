@@ -56,7 +56,12 @@ def recorded_version(calls: pd.DataFrame) -> str:
 def library_of(model: Model, device: str) -> str | None:
     """A class's library and its version, whatever its threads and its type of core."""
     libraries = model.file.fingerprint.libraries
-    return libraries.get(device) or libraries.get(re.sub(r"(-e\d*)?(-t\d+)?$", "", device))
+    return libraries.get(device) or libraries.get(base_class(device))
+
+
+def base_class(device: str) -> str:
+    """The class of the same library with one thread, on the main type of core."""
+    return re.sub(r"(-e\d*)?(-t\d+)?$", "", device)
 
 
 def classes_with_library(model: Model, calls: pd.DataFrame) -> list[str]:

@@ -9,6 +9,9 @@ from perfcal.report.summary import TextTable
 from perfcal.units import format_seconds
 
 _MOST_NAMED = 8
+_UNKNOWN = "unknown"
+#: A recording rounds `callers`, so that a few per cent over one are no calls side by side.
+_SEVERAL = 1.05
 #: Kernels with less of a workload cannot change a decision, so short output gives them one row.
 MINOR_SHARE = 0.01
 
@@ -71,26 +74,38 @@ def _by_kernel(totals: Sequence[Total], verbose: bool) -> TextTable:
 
 def _sum_text(seconds: Sequence[float | None]) -> str:
     known = [each for each in seconds if each is not None]
-    return format_seconds(sum(known) if known else None)
+    return _seconds_text(sum(known) if known else None)
+
+
+def _seconds_text(seconds: float | None, callers: float = 1.0) -> str:
+    return _UNKNOWN if seconds is None else format_seconds(seconds / callers)
 
 
 def _in_all(totals: Sequence[Total]) -> TextTable:
+    callers = _callers(totals)
     columns = {
         "device": [each.device for each in totals],
-        "time": [format_seconds(each.seconds if each.kernels else None) for each in totals],
+        "time": [_seconds_text(each.seconds, callers) for each in totals],
         "90% interval": [
-            f"{format_seconds(t.low)} to {format_seconds(t.high)}" if t.kernels else "-"
+            " to ".join(_seconds_text(end, callers) for end in (t.low, t.high))
+            if t.kernels
+            else _UNKNOWN
             for t in totals
         ],
         "covered": [share_text(each.covered) for each in totals],
         "extrapolated": [share_text(each.extrapolated) for each in totals],
     }
     if _unlike(totals) and totals[0].common_seconds:
-        columns["common calls"] = [format_seconds(each.common_seconds) for each in totals]
-    if all(each.speedup for each in totals):
-        columns["whole run"] = [format_seconds(each.run_seconds) for each in totals]
-        columns["speed-up"] = [f"{each.speedup:.2f}x" for each in totals]
+        columns["common calls"] = [_seconds_text(t.common_seconds, callers) for t in totals]
+    if totals[0].recorded_run_seconds:
+        columns["whole run"] = [_seconds_text(each.run_seconds) for each in totals]
+        columns["speed-up"] = [f"{t.speedup:.2f}x" if t.speedup else _UNKNOWN for t in totals]
     return TextTable("In all", list(columns), list(zip(*columns.values(), strict=True)))
+
+
+def _callers(totals: Sequence[Total]) -> float:
+    """Beside a whole run, times are those of one caller, which is what the run waits for."""
+    return totals[0].callers if totals[0].recorded_run_seconds else 1.0
 
 
 def _unlike(totals: Sequence[Total]) -> bool:
@@ -113,13 +128,7 @@ def remarks(totals: Sequence[Total]) -> Iterator[str]:
         )
     if totals[0].recorded_seconds is None:
         yield "Shares are of the calls, since the table does not give every call's time."
-    if totals[0].speedup:
-        yield "The whole run keeps its recorded time outside BLAS and in calls without a model."
-        yield (
-            f"Speed-ups are over {totals[0].anchor}, which has the recorded library and threads."
-            if totals[0].anchor
-            else "No class is known to be the recorded one, so speed-ups include the model's error."
-        )
+    yield from _remarks_on_the_run(totals)
     if gpus := [each.device for each in totals if each.transfers == "not counted"]:
         yield f"The time of {', '.join(gpus)} is with the operands already on the GPU."
     for each in totals:
@@ -130,3 +139,25 @@ def remarks(totals: Sequence[Total]) -> Iterator[str]:
             yield "In best, a GPU pays for copying each call's operands in and out."
         elif each.transfers == "unknown":
             yield "There are no figures for transfers to the GPU, so best counts them as free."
+
+
+def _remarks_on_the_run(totals: Sequence[Total]) -> Iterator[str]:
+    first = totals[0]
+    if (callers := _callers(totals)) >= _SEVERAL:
+        yield f"Calls ran {callers:.3g} at a time, so a class's time is their sum over that."
+    if first.startup_seconds:
+        startup = format_seconds(first.startup_seconds)
+        yield f"The libraries' start-up took {startup} of the recorded run, and is in no call."
+    contradicted = [each.device for each in totals if each.kernels and not each.run_seconds]
+    if contradicted and (recorded := first.recorded_run_seconds):
+        yield (
+            f"The whole run on {', '.join(contradicted)} is unknown: the calls would outlast it, "
+            f"so the models do not fit this recording of {format_seconds(recorded)}."
+        )
+    if any(each.speedup for each in totals):
+        yield "The whole run keeps its recorded time outside BLAS and in calls without a model."
+        yield (
+            f"Speed-ups are over {first.anchor}, which has the recorded library and threads."
+            if first.anchor
+            else "No class is known to be the recorded one, so speed-ups include the model's error."
+        )

@@ -77,6 +77,7 @@ class PredictedWorkload:
             f"{format_seconds(first.common_seconds)}, against "
             f"{format_seconds(second.common_seconds)} on {self._name(second)}"
         )
+        assert first.high and first.seconds and second.low and second.seconds  # both have calls
         high, low = first.high / first.seconds, second.low / second.seconds
         if high * first.common_seconds >= low * second.common_seconds:
             return f"{self._name(first)} leads for {calls}, but within the models' error: {times}."

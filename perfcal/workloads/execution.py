@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from resource import getpagesize
@@ -25,6 +25,7 @@ from perfcal_runtime.policies import make_policy, policy_name
 from perfcal_runtime.policies.plan import forget_plans
 from perfcal_runtime.runtime import session_of
 from perfcal_runtime.simulation import simulator
+from perfcal_runtime.simulation.guesses import ExtrapolatedCall
 from perfcal_runtime.simulation.simulator import modelled_platform, simulate_once
 from perfcal_runtime.trace import Trace
 
@@ -41,6 +42,7 @@ class SimulatedWorkload(simulator.Simulation):
     workers: dict[str, int]
     gflops: float
     analysis_seconds: float  # of a sparse matrix: timed here, and part of `seconds`
+    advice: list[str]  # what to measure, where much is extrapolated
 
 
 def simulate(
@@ -98,7 +100,16 @@ def simulate(
         workers=runtime.workers,
         gflops=job.flops / result.seconds / 1e9 if result.seconds else 0.0,
         analysis_seconds=serial,
+        advice=advice_on(loaded, result.extrapolated_calls),
     )
+
+
+def advice_on(model: Model, calls: Sequence[ExtrapolatedCall]) -> list[str]:
+    if not calls:
+        return []
+    from perfcal.prediction.advice import advise  # it loads pandas, which a run does not need
+
+    return advise(model, calls)
 
 
 def program_of(job: Workload, tile: int) -> simulator.Program:

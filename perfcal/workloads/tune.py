@@ -7,12 +7,14 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from perfcal.workloads.execution import model_for, program_of, require_memory, timed_call
+from perfcal.workloads.execution import advice_on, model_for, program_of, require_memory, timed_call
 from perfcal.workloads.problems import WORKLOADS, Workload, make_workload, whole_number
 from perfcal_runtime import InputError, Model, Runtime
 from perfcal_runtime.core.platform import Platform
+from perfcal_runtime.executors.simulated import TimeSpent
 from perfcal_runtime.policies import DEFAULT, POLICIES, make_policy, policy_name
 from perfcal_runtime.simulation.autotune import candidate_tiles, rule_of_thumb
+from perfcal_runtime.simulation.guesses import Guesses, find_guesses
 from perfcal_runtime.simulation.simulator import UnmodelledError, modelled_platform, simulate_once
 
 #: The sweep ends at a tiling this much slower than the best, or with this many tasks.
@@ -28,6 +30,7 @@ class Trial:
     policy: str
     seconds: float  # simulated
     tasks: int
+    extrapolated: float  # the share of its time that is guessed or extrapolated
     measured_seconds: float | None = None  # the median of real runs, where it was confirmed
 
 
@@ -38,6 +41,30 @@ class Tuning:
     seconds: float
     measured_seconds: float | None
     trials: tuple[Trial, ...]  # by tile, then policy
+    # Of the best trial, as `simulate` gives them:
+    guessed: list[str]
+    extrapolated: float
+    advice: list[str]
+
+
+class _Simulations:
+    """The trials of one workload on one machine, with what each guessed."""
+
+    def __init__(self, job: Workload, platform: Platform) -> None:
+        self.job, self.platform = job, platform
+        self.guesses: dict[tuple[int, str], Guesses] = {}  # by tile and policy
+
+    def trial(self, tile: int, policy: str) -> Trial:
+        program, spent = program_of(self.job, tile), TimeSpent()
+        run = simulate_once(program, self.platform, make_policy(policy), spent=spent)
+        self.guesses[tile, policy] = guesses = find_guesses(self.platform, spent)
+        return Trial(
+            tile=tile,
+            policy=policy,
+            seconds=run.seconds + self.job.serial_seconds,
+            tasks=sum(run.tasks.values()),
+            extrapolated=guesses.share,
+        )
 
 
 def tune(
@@ -75,23 +102,28 @@ def tune(
         require_memory(job, len(platform.workers))
     for tile in tiles or ():
         job.require_tile(whole_number("tile", tile, 1))
+    simulations = _Simulations(job, platform)
     if tiles:
-        trials = [_trial(job, platform, tile, first) for tile in dict.fromkeys(tiles)]
+        trials = [simulations.trial(tile, first) for tile in dict.fromkeys(tiles)]
     else:
-        trials = _sweep(job, platform, first)
+        trials = _sweep(simulations, first)
     best = min(trials, key=_merit)
     if policy is None:
-        trials += [_trial(job, platform, best.tile, name) for name in _rivals(platform)]
+        trials += [simulations.trial(best.tile, name) for name in _rivals(platform)]
     trials.sort(key=_merit)
     if confirm:
         counts = workers or {device.name: device.workers for device in loaded.file.devices}
         trials[:confirm] = _confirmed(job, trials[:confirm], loaded, counts, blas, seed)
+    guesses = simulations.guesses[trials[0].tile, trials[0].policy]
     return Tuning(
         tile=trials[0].tile,
         policy=trials[0].policy,
         seconds=trials[0].seconds,
         measured_seconds=trials[0].measured_seconds,
         trials=tuple(sorted(trials, key=lambda trial: (trial.tile, trial.policy))),
+        guessed=guesses.sentences,
+        extrapolated=guesses.share,
+        advice=advice_on(loaded, guesses.calls),
     )
 
 
@@ -99,18 +131,13 @@ def _merit(trial: Trial) -> float:
     return trial.seconds * (CLEARLY if trial.policy == DEFAULT else 1)
 
 
-def _trial(job: Workload, platform: Platform, tile: int, policy: str) -> Trial:
-    run = simulate_once(program_of(job, tile), platform, make_policy(policy))
-    seconds = run.seconds + job.serial_seconds
-    return Trial(tile=tile, policy=policy, seconds=seconds, tasks=sum(run.tasks.values()))
-
-
-def _sweep(job: Workload, platform: Platform, policy: str) -> list[Trial]:
+def _sweep(simulations: _Simulations, policy: str) -> list[Trial]:
+    job, platform = simulations.job, simulations.platform
     trials: list[Trial] = []
     usual, refusal = rule_of_thumb(platform, job.longest), None
     for tile in candidate_tiles(max(job.longest, 1), steps=3):
         try:
-            trials.append(_trial(job, platform, tile, policy))
+            trials.append(simulations.trial(tile, policy))
         except UnmodelledError:
             raise
         except InputError as error:  # such as a tile that no GPU can hold

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from perfcal.prediction import space
-from perfcal.prediction.calls import LEAST_MARGIN, Rival, are_tied
+from perfcal.prediction.ranking import Rival, are_tied
 from perfcal.report import style
 from perfcal.report.rendering import Drawing
 from perfcal.report.summary import TextTable
@@ -117,13 +117,7 @@ def best_table(compared: Compared) -> TextTable:
                 f"{seconds.iloc[-1] / seconds.iloc[0]:.2f}\N{MULTIPLICATION SIGN}",
             )
         )
-    columns = (
-        "Size",
-        "Best",
-        "Time",
-        f"Tied, within {max(compared.entry.tie_margin or 0, LEAST_MARGIN):.0%}",
-        "Worst",
-    )
+    columns = ("Size", "Best", "Time", "Tied", "Worst")
     return TextTable(f"The best choice for {compared.title}", columns, rows)
 
 

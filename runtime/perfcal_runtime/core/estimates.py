@@ -18,6 +18,7 @@ from perfcal_runtime.codelets import Codelet, Function, Shape
 
 if TYPE_CHECKING:
     from perfcal_runtime.core.platform import Worker
+    from perfcal_runtime.models import Cost
 
 #: Durations kept for each shape. The latest `RECENT` decide, so that two absurd ones do not.
 KEPT, RECENT = 32, 5
@@ -50,6 +51,7 @@ class Profile:
     work: Callable[[Shape], float]
     first_rate: float
     task_count: TaskCount
+    cost: Cost | None = None  # the calibration's entry, where that gives the work
     dispatch: float = 0.0  # Python's cost of the call, which models leave out
     spread: float = 0.0  # the deviation of the logarithm of single timings
     spreads: Mapping[Shape, float] = field(default_factory=dict)  # where a shape has its own

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from perfcal_runtime.core.estimates import Call
     from perfcal_runtime.core.handles import Handle, Memory, Transfer
     from perfcal_runtime.core.platform import Worker
     from perfcal_runtime.core.scheduler import Scheduler
@@ -53,8 +54,8 @@ class Executor(ABC):
         """Allocate the handle in a memory other than the host's. Dropping the result frees it."""
         return None
 
-    def compute_here(self, function: Callable[[], object], seconds: Callable[[], float]) -> None:
-        """Compute on the calling thread. A simulation lets the predicted `seconds` pass instead."""
+    def compute_here(self, function: Callable[[], object], call: Callable[[], Call]) -> None:
+        """Compute on the calling thread. A simulation lets the time of the `call` pass instead."""
         function()
 
     def wake(self) -> None:  # noqa: B027

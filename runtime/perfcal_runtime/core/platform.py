@@ -87,13 +87,17 @@ class Platform:
         self.workers = tuple(
             Worker(index, spec, self.memories[spec.memory]) for index, spec in enumerate(specs)
         )
+        #: The names of the source and the target of each link whose route is assumed.
+        self.guessed_links: set[tuple[str, str]] = set()
         like = {name: name for name in names} | dict(linked_like or {})
         usual = _usual_network(model)
         for target in self.memories.values():
             for source in self.memories.values():
                 if source is not target:
                     ends = like[source.name], like[target.name]
-                    target.routes[source] = _route(model, usual, *ends)
+                    target.routes[source], is_guess = _route(model, usual, *ends)
+                    if is_guess:
+                        self.guessed_links.add((source.name, target.name))
 
     def overheads(self, spec: WorkerSpec) -> Device:
         """The calibrated overheads of a worker's device class, or zeros if there are none."""
@@ -129,6 +133,7 @@ class Platform:
         """A copy with idle workers and empty memories, for a simulation."""
         specs = [worker.spec for worker in self.workers]
         twin = Platform(specs, self.model, capacities=self.capacities, can_run=self.can_run)
+        twin.guessed_links = self.guessed_links
         for name, target in self.memories.items():
             routes = {twin.memories[each.name]: route for each, route in target.routes.items()}
             twin.memories[name].routes = routes
@@ -156,14 +161,19 @@ def _usual_network(model: Model | None) -> dict[tuple[bool, bool], Route]:
 
 def _route(
     model: Model | None, usual: Mapping[tuple[bool, bool], Route], source: str, target: str
-) -> Route:
+) -> tuple[Route, bool]:
+    """The route, and whether any of it is assumed."""
     # The runtime stages copies from pageable arrays.
     link = model.link(source, target, pinned=False) if model else None
     if link is not None:
-        return Route(link.latency, 1 / link.bandwidth)
+        return Route(link.latency, 1 / link.bandwidth), False
     if network := usual.get((source.startswith(NODE), target.startswith(NODE))):
-        return network
+        return network, network is UNMEASURED_NETWORK
+    if model and (opposite := model.link(target, source, pinned=False)):
+        return Route(opposite.latency, 1 / opposite.bandwidth), True
     if HOST in (source, target):
-        return UNMEASURED_ROUTE
-    out, back = _route(model, usual, source, HOST), _route(model, usual, HOST, target)
-    return Route(out.latency + back.latency, out.seconds_per_byte + back.seconds_per_byte)
+        return UNMEASURED_ROUTE, True
+    out, is_out_guessed = _route(model, usual, source, HOST)
+    back, is_back_guessed = _route(model, usual, HOST, target)
+    route = Route(out.latency + back.latency, out.seconds_per_byte + back.seconds_per_byte)
+    return route, is_out_guessed or is_back_guessed

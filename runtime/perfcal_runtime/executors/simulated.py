@@ -10,8 +10,10 @@ from __future__ import annotations
 import heapq
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perfcal_runtime.codelets import W
@@ -21,6 +23,7 @@ from perfcal_runtime.core.interfaces import Executor
 from perfcal_runtime.core.platform import Worker
 from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import Task
+from perfcal_runtime.devices.cpu.backend import CPU
 from perfcal_runtime.models.schema import Device
 
 # What a simulated task costs besides its kernel's model: Python, and passes over memory.
@@ -117,11 +120,22 @@ def with_noise(seed: int) -> Durations:
     return seconds
 
 
+@dataclass
+class TimeSpent:
+    """The seconds of a simulated run, by what took them. Many of them overlap."""
+
+    calls: dict[tuple[Call, Estimate], float] = field(default_factory=lambda: defaultdict(float))
+    #: By the names of the source and the target.
+    links: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
+    interpreter: float = 0.0
+
+
 class SimulatedExecutor(Executor):
     simulated = True
     lock = nullcontext()
 
-    def __init__(self, durations: Durations = as_modelled) -> None:
+    def __init__(self, durations: Durations = as_modelled, spent: TimeSpent | None = None) -> None:
+        self._spent = spent or TimeSpent()
         self._durations = durations
         self._now = 0.0
         self._events: list[tuple[float, int, Callable[[Any, float], None], Any, float]] = []
@@ -147,6 +161,7 @@ class SimulatedExecutor(Executor):
         return self._calling_back
 
     def start(self, task: Task, worker: Worker) -> None:
+        assert task.call is not None
         index, dispatch, now = worker.index, task.estimate.profile.dispatch, self._now
         device = self._devices[index]
         cost = self._costs.get((task.call, task.estimate)) or self._cost(task, worker)
@@ -160,6 +175,8 @@ class SimulatedExecutor(Executor):
             fresh = sum(self._pages.touch(task.handles[position]) for position in writes)
             seconds += fresh / device.touch_bandwidth
         self._free[index] = start + seconds
+        self._spent.calls[task.call, task.estimate] += seconds
+        self._spent.interpreter += interpreter
         self._at(start + seconds, self._finish, task, start - dispatch)
         period = self._scheduler.policy.review_seconds
         if period is not None and seconds > task.predicted + period:
@@ -168,6 +185,7 @@ class SimulatedExecutor(Executor):
     def copy(self, transfer: Transfer) -> None:
         memory = transfer.target.memory
         seconds = memory.seconds_from(transfer.source.memory, transfer.handle.nbytes)
+        self._spent.links[transfer.source.memory.name, memory.name] += seconds
         self._at(self._now + seconds, self._copied, transfer, self._now)
 
     def block(self, done: Callable[[], bool], timeout: float | None) -> bool:
@@ -175,6 +193,7 @@ class SimulatedExecutor(Executor):
         calls, steps = self._scheduler.calls, self._scheduler.submitted - self._scheduler.calls
         owed = calls * self._task_seconds + steps * self._step_seconds
         taken = max(self._now, self._interpreter_free)
+        self._spent.interpreter += owed - self._paid_seconds
         self._interpreter_free, self._paid_seconds = taken + owed - self._paid_seconds, owed
         while not done() and events:
             if events[0][0] > deadline:
@@ -187,8 +206,11 @@ class SimulatedExecutor(Executor):
     def forget(self, handle: Handle) -> None:
         self._pages.forget(handle)
 
-    def compute_here(self, function: Callable[[], object], seconds: Callable[[], float]) -> None:
-        duration = seconds()
+    def compute_here(self, function: Callable[[], object], call: Callable[[], Call]) -> None:
+        made = call()
+        estimate = made.best(CPU.name)
+        duration = estimate.initial_seconds()
+        self._spent.calls[made, estimate] += duration
         end = self._now + duration
         self.block(lambda: False, duration)  # the workers go on meanwhile
         self._now = end

@@ -127,11 +127,6 @@ class TaskGraph:
         model = self._session.platform.model
         return Predictor(Platform([core], model, capacities={}, can_run=lambda *_: True), History())
 
-    def _host_seconds(
-        self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
-    ) -> float:
-        return self._host_predictor.call(kernel, handles, args).best(CPU.name).initial_seconds()
-
     def _run_here(
         self, kernel: Codelet, handles: Sequence[Handle], args: Mapping[str, Any]
     ) -> None:
@@ -145,7 +140,8 @@ class TaskGraph:
                     operands.append(runtime.acquire(handle, mode))
                     held.append(handle)
             self._session.executor.compute_here(
-                lambda: kernel(*operands, **args), lambda: self._host_seconds(kernel, handles, args)
+                lambda: kernel(*operands, **args),
+                lambda: self._host_predictor.call(kernel, handles, args),
             )
         finally:
             for handle in held:

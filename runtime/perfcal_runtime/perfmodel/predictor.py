@@ -266,7 +266,7 @@ class Predictor:
         ):
             used = [(name, names.index(name)) for name in cost.needed]
             profile.work = lambda shape: cost.seconds(**{name: shape[at] for name, at in used})
-            profile.mean_over_median = cost.entry.mean_over_median
+            profile.cost, profile.mean_over_median = cost, cost.entry.mean_over_median
             low, high = cost.entry.interval
             profile.spread = math.log(high / low) / _NORMAL_90
             if cost.entry.dims == names:

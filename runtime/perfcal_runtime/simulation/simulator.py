@@ -29,6 +29,7 @@ from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.simulated import (
     Durations,
     SimulatedExecutor,
+    TimeSpent,
     as_modelled,
     pass_factor,
     with_noise,
@@ -39,9 +40,10 @@ from perfcal_runtime.perfmodel.history import History
 from perfcal_runtime.policies import make_policy
 from perfcal_runtime.runtime import Runtime, SessionRuntime, session_of
 from perfcal_runtime.session import Session, Statistics
+from perfcal_runtime.simulation.guesses import ExtrapolatedCall, find_guesses
 from perfcal_runtime.trace import Trace
 
-# Times that no schedule can beat. Transfers and overheads are left out, so they stay bounds.
+# Times that no schedule can beat. Transfers are left out, so they stay bounds.
 
 
 #: A task's seconds on each device class that may run it.
@@ -227,6 +229,7 @@ def _memories(device: Device, count: int, taken: set[str]) -> list[str]:
 
 
 Program = Callable[[Runtime], object]
+Limit = Literal["area", "critical path", "overhead"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,9 +239,13 @@ class Simulation(Statistics):
     low: float | None  # with noise, 90% of the runs lie between these
     high: float | None
     lower_bound_seconds: float
-    limited_by: Literal["critical path", "area"]
+    limited_by: Limit
     critical_path_seconds: float
     area_seconds: float
+    overhead_seconds: float  # the runtime's own cost of all tasks, which it pays one at a time
+    guessed: list[str]  # sentences on what was not measured
+    extrapolated: float  # the share of the tasks' and transfers' time that is among that
+    extrapolated_calls: list[ExtrapolatedCall]
 
 
 def simulate(
@@ -275,17 +282,28 @@ def simulate(
             low, high = map(float, np.quantile(times, [0.05, 0.95]))
             seeds = [seeds[np.argsort(times)[runs // 2]]]
         durations = with_noise(seeds[0])
-    bounds = Bounds(platform)
-    run = simulate_once(program, platform, chosen, durations, trace=recorder, bounds=bounds)
-    path, area = bounds.critical_path, bounds.area()
+    bounds, spent = Bounds(platform), TimeSpent()
+    run = simulate_once(
+        program, platform, chosen, durations, trace=recorder, bounds=bounds, spent=spent
+    )
+    limits: dict[Limit, float] = {
+        "area": bounds.area(),
+        "critical path": bounds.critical_path,
+        "overhead": min(spent.interpreter, run.seconds),
+    }
+    guesses = find_guesses(platform, spent)
     return Simulation(
         **vars(run),
         low=low,
         high=high,
-        lower_bound_seconds=max(path, area),
-        limited_by="critical path" if path > area else "area",
-        critical_path_seconds=path,
-        area_seconds=area,
+        lower_bound_seconds=max(limits.values()),
+        limited_by=max(limits, key=limits.__getitem__),
+        critical_path_seconds=limits["critical path"],
+        area_seconds=limits["area"],
+        overhead_seconds=limits["overhead"],
+        guessed=guesses.sentences,
+        extrapolated=guesses.share,
+        extrapolated_calls=guesses.calls,
     )
 
 
@@ -297,11 +315,12 @@ def simulate_once(
     *,
     trace: Trace | None = None,
     bounds: Bounds | None = None,
+    spent: TimeSpent | None = None,
 ) -> Statistics:
-    """One simulated run on a twin of the platform."""
+    """One simulated run on a twin of the platform. It fills in `bounds` and `spent`."""
     with (
         _rare_collections(),
-        virtual_runtime(platform, policy, durations, trace=trace) as runtime,
+        virtual_runtime(platform, policy, durations, trace=trace, spent=spent) as runtime,
     ):
         if bounds is not None:
             session_of(runtime).scheduler.observers.append(bounds)
@@ -330,6 +349,7 @@ def virtual_runtime(
     durations: Durations = as_modelled,
     *,
     trace: Trace | None = None,
+    spent: TimeSpent | None = None,
 ) -> Runtime:
-    executor = SimulatedExecutor(durations)
+    executor = SimulatedExecutor(durations, spent)
     return SessionRuntime(Session(platform.twin(), executor, History(), policy, trace))
