@@ -95,6 +95,12 @@ class CoveringRun(CalibrationRun):
             joined = {key: join_tables(kept([key]), table) for key, table in tables.items()}
             return fit_all(self._plan, joined, deadline)
 
+        for entry in (gap.entry for gap in self._gaps if Key.of(gap.entry) in found.conditions):
+            # Blended samples are called by the mode that they are nearer to, and `busy_workers`
+            # counts other classes too. The new samples share both with the earlier ones.
+            then, now = entry.conditions, found.conditions[Key.of(entry)]
+            same = replace(now, cache=then.cache, busy_workers=then.busy_workers)
+            found.conditions[Key.of(entry)] = same
         results = conclude(self._plan, batches, found, fit)
         entries = tuple(_with_mean_of(earlier.get(Key.of(e)), e) for e in results.file.entries)
         # The classes and the links stay as the whole calibration found them.

@@ -336,7 +336,7 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
 
 
 def _warn_of_mixture(folder: Path, old: ModelFile, new: ModelFile, kept: list[Entry]) -> None:
-    if kept and bool(old.fingerprint.hardware) != bool(new.fingerprint.hardware):
+    if kept and new.devices and bool(old.fingerprint.hardware) != bool(new.fingerprint.hardware):
         _warn(
             f"{folder} now mixes models of known hardware with models that name none; "
             "use two folders unless they come from the same machine"

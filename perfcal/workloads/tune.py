@@ -11,7 +11,7 @@ from perfcal.workloads.execution import advice_on, model_for, program_of, requir
 from perfcal.workloads.problems import WORKLOADS, Workload, make_workload, whole_number
 from perfcal_runtime import InputError, Model, Runtime
 from perfcal_runtime.core.platform import Platform
-from perfcal_runtime.executors.simulated import TimeSpent
+from perfcal_runtime.executors.simulated import TimeSpent, as_modelled
 from perfcal_runtime.policies import DEFAULT, POLICIES, make_policy, policy_name
 from perfcal_runtime.simulation.autotune import candidate_tiles, rule_of_thumb
 from perfcal_runtime.simulation.guesses import Guesses, find_guesses
@@ -56,7 +56,7 @@ class _Simulations:
 
     def trial(self, tile: int, policy: str) -> Trial:
         program, spent = program_of(self.job, tile), TimeSpent()
-        run = simulate_once(program, self.platform, make_policy(policy), spent=spent)
+        run = simulate_once(program, self.platform, make_policy(policy), as_modelled, spent)
         self.guesses[tile, policy] = guesses = find_guesses(self.platform, spent)
         return Trial(
             tile=tile,

@@ -218,3 +218,38 @@ def test_strided_calls_have_a_model_of_their_own():
     for rows, seconds in ((table, [1e-7, 1e-6]), (table.drop(columns="inc"), [1e-7, 1e-7])):
         found = perfcal.predict(model, shapes=rows)
         assert [each.seconds for each in found] == pytest.approx(seconds)
+
+
+def test_a_class_without_any_of_the_kernels_has_no_time_and_no_speed_up(tmp_path, cli):
+    folder = calibration(tmp_path / "c", [entry(), entry("dpotrf", "cuda")])
+    recording().to_csv("calls.csv", index=False)
+    call = ("predict", folder, "--shapes", "calls.csv", "--total")
+    cpu, gpu, _ = cli(*call, "--json").json
+    assert cpu["speedup"] == pytest.approx(1 / 0.600001)
+    assert [gpu[key] for key in ("seconds", "low", "high", "run_seconds", "speedup")] == [None] * 5
+    [row] = [line.split() for line in cli(*call).out.splitlines() if line.startswith("cuda")]
+    assert row == ["cuda", "unknown", "unknown", "0%", "0%", "unknown", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "run", "speedup"),
+    [
+        ({"time_s": 0.1, "wall_s": 0.2}, None, None),  # the model gives 0.4 s
+        ({"time_s": 0.38, "wall_s": 0.39}, 0.4, 1),
+        ({"time_s": 0.4, "wall_s": 0.2, "callers": 4}, 0.2, 1),
+    ],
+)
+def test_a_whole_run_is_never_shorter_than_its_calls(columns, run, speedup):
+    table = recording(library_version="openblas 1", **columns)
+    [total] = perfcal.predict(three_classes(), shapes=table, device="cpu", total=True)
+    assert (total.run_seconds, total.speedup) == pytest.approx((run, speedup))
+
+
+def test_the_text_has_the_time_of_one_caller_and_the_start_up(tmp_path, cli):
+    folder = calibration(tmp_path / "c", [entry(slope=4e-10, fixed=0.0)])
+    recording(time_s=0.4, wall_s=0.2, callers=4, startup_s=0.061).to_csv("calls.csv", index=False)
+    text = cli("predict", folder, "--shapes", "calls.csv", "--total").out
+    [row] = [line.split() for line in text.splitlines() if line.startswith("cpu")]
+    assert (row[1:3], row[-3:]) == (["100", "ms"], ["200", "ms", "1.00x"])
+    assert "Calls ran 4 at a time" in text
+    assert "start-up took 61 ms" in text

@@ -12,11 +12,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perfcal_runtime.codelets import Codelet, Function, Shape
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from perfcal_runtime.core.platform import Worker
     from perfcal_runtime.models import Cost
 
@@ -170,3 +172,12 @@ class Call:
         if len(options) == 1:
             return options[0]
         return min(options, key=lambda each: 0 if each.profile.needs_trial() else each.seconds())
+
+
+class InnerCalls(NamedTuple):
+    """The calls of one variant that lie inside tasks whose times the program gives itself."""
+
+    codelet: Codelet
+    device: str
+    variant: Mapping[str, str]
+    sizes: Mapping[str, NDArray[Any]]  # an item for each call

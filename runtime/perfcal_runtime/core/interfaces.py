@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from perfcal_runtime.core.estimates import Call
+    from perfcal_runtime.core.estimates import Call, InnerCalls
     from perfcal_runtime.core.handles import Handle, Memory, Transfer
     from perfcal_runtime.core.platform import Worker
     from perfcal_runtime.core.scheduler import Scheduler
@@ -57,6 +57,9 @@ class Executor(ABC):
     def compute_here(self, function: Callable[[], object], call: Callable[[], Call]) -> None:
         """Compute on the calling thread. A simulation lets the time of the `call` pass instead."""
         function()
+
+    def note_inner_calls(self, calls: Iterable[InnerCalls]) -> None:  # noqa: B027
+        """A simulation checks these against the measured shapes. No other executor reads them."""
 
     def wake(self) -> None:  # noqa: B027
         """With the lock held: check again the conditions that blocked threads wait for."""

@@ -11,13 +11,13 @@ import heapq
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perfcal_runtime.codelets import W
-from perfcal_runtime.core.estimates import MAX_SHAPES, Call, Estimate
+from perfcal_runtime.core.estimates import MAX_SHAPES, Call, Estimate, InnerCalls
 from perfcal_runtime.core.handles import Handle, Transfer
 from perfcal_runtime.core.interfaces import Executor
 from perfcal_runtime.core.platform import Worker
@@ -128,6 +128,7 @@ class TimeSpent:
     #: By the names of the source and the target.
     links: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     interpreter: float = 0.0
+    inner_calls: list[Iterable[InnerCalls]] = field(default_factory=list)
 
 
 class SimulatedExecutor(Executor):
@@ -214,6 +215,9 @@ class SimulatedExecutor(Executor):
         end = self._now + duration
         self.block(lambda: False, duration)  # the workers go on meanwhile
         self._now = end
+
+    def note_inner_calls(self, calls: Iterable[InnerCalls]) -> None:
+        self._spent.inner_calls.append(calls)
 
     def _cost(self, task: Task, worker: Worker) -> TaskCost:
         if len(self._costs) >= MAX_SHAPES:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from perfcal_runtime.core.estimates import Call, Profile
+import numpy as np
+from numpy.typing import NDArray
+
+from perfcal_runtime.core.estimates import Call, InnerCalls, Profile
 from perfcal_runtime.core.platform import Platform
 from perfcal_runtime.executors.simulated import TimeSpent
+from perfcal_runtime.models import Cost
 
 _MOST_NAMED = 4
+_NO_MODEL = "There is no model of {} on %s, so a rate of flops is assumed"
 #: The codelets of this package that are no kernels pass once over a tile, as `calibrate` times it.
 _OWN_CODELETS = "perfcal_runtime."
 
@@ -36,37 +42,90 @@ class Guesses:
 
 
 def find_guesses(platform: Platform, spent: TimeSpent) -> Guesses:
-    # The names that complete each sentence, with their seconds.
-    causes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    calls = []
-    unchecked: dict[str, None] = {}
-    total = sum(spent.calls.values()) + sum(spent.links.values()) or 1.0
+    found = _Findings(platform, sum(spent.calls.values()) + sum(spent.links.values()) or 1.0)
+    given: dict[str, float] = defaultdict(float)  # the seconds that the program gave, by class
     for (call, estimate), seconds in spent.calls.items():
-        profile = estimate.profile
-        if profile.cost and profile.cost.estimate(call.dims).extrapolated:
-            causes[_extrapolation(profile)][profile.kernel] += seconds
-            variant, sizes, share = dict(profile.variant), dict(call.dims), seconds / total
-            calls.append(ExtrapolatedCall(profile.kernel, profile.device, variant, sizes, share))
-        elif not call.dims:
-            unchecked[profile.kernel] = None
-        elif not profile.cost and (cause := _lack(platform, call, profile)):
-            causes[cause][profile.kernel] += seconds
-    for (source, target), seconds in spent.links.items():
-        if (source, target) in platform.guessed_links:
-            causes[_assumed_link(platform, source, target)][f"{source} to {target}"] += seconds
-    shares = {cause: sum(names.values()) / total for cause, names in causes.items()}
+        if call.dims:
+            found.add_call(call, estimate.profile, seconds)
+        else:
+            given[estimate.profile.device] += seconds
+    inner = [calls for each in spent.inner_calls for calls in each]
+    for device, seconds in given.items():
+        found.add_given(device, [calls for calls in inner if calls.device == device], seconds)
+    for link in (each for each in spent.links if each in platform.guessed_links):
+        found.add(_assumed_link(platform, *link), " to ".join(link), spent.links[link])
+    shares = {cause: sum(names.values()) for cause, names in found.causes.items()}
     sentences = [
-        f"{cause.replace('{}', _listed(causes[cause]))} ({shares[cause]:.1%} of the time)."
+        f"{cause.replace('{}', _listed(found.causes[cause]))} ({shares[cause]:.1%} of the time)."
         for cause in sorted(shares, key=lambda cause: -shares[cause])
     ]
-    sentences += _without_share(platform, unchecked)
-    return Guesses(sentences, min(sum(shares.values()), 1.0), calls)
+    if not any(platform.overheads(worker.spec).task_seconds for worker in platform.workers):
+        sentences.append(
+            "The runtime's own cost for each task was not measured, so it is left out."
+        )
+    return Guesses(sentences, min(sum(shares.values()), 1.0), found.calls)
 
 
-def _extrapolation(profile: Profile) -> str:
-    if profile.cost and profile.cost.stands_in:
-        return f"Another variant stands in for {{}} on {profile.device}"
-    return f"The times of {{}} on {profile.device} are extrapolated beyond the measured shapes"
+class _Findings:
+    """Each cause is a sentence with a `{}` for some names, which each have a share."""
+
+    def __init__(self, platform: Platform, total_seconds: float) -> None:
+        self.causes: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self.calls: list[ExtrapolatedCall] = []
+        self._platform, self._total = platform, total_seconds
+
+    def add(self, cause: str, name: str, seconds: float) -> None:
+        self.causes[cause][name] += seconds / self._total
+
+    def add_call(self, call: Call, profile: Profile, seconds: float) -> None:
+        if profile.cost and profile.cost.estimate(call.dims).extrapolated:
+            self._add_extrapolated(profile.cost, profile.variant, call.dims, seconds)
+        elif not profile.cost and (cause := _lack(self._platform, call, profile)):
+            self.add(cause, profile.kernel, seconds)
+
+    def add_given(self, device: str, inner: Sequence[InnerCalls], seconds: float) -> None:
+        """Tasks whose times the program gave. They are shared among their calls by their flops."""
+        if not inner:
+            self.add("The program gives the times of its tasks on {}", device, seconds)
+        flops = list(map(_flops, inner))
+        per_flop = seconds / (sum(each.sum() for each in flops) or 1.0)
+        model = self._platform.model
+        for calls, own in zip(inner, flops, strict=True):
+            if cost := model and model.find(calls.codelet.name, device, calls.variant):
+                marked = cost.estimate(calls.sizes).extrapolated & (own > 0)
+                sizes = {dim: column[marked] for dim, column in calls.sizes.items()}
+                for shape, work in _standing_for(sizes, own[marked]):
+                    self._add_extrapolated(cost, calls.variant, shape, work * per_flop)
+            else:
+                self.add(_NO_MODEL % device, calls.codelet.name, own.sum() * per_flop)
+
+    def _add_extrapolated(
+        self, cost: Cost, variant: Mapping[str, str], sizes: Mapping[str, int], seconds: float
+    ) -> None:
+        kernel, device, share = cost.entry.kernel, cost.entry.device, seconds / self._total
+        cause = f"The times of {{}} on {device} are extrapolated beyond the measured shapes"
+        if cost.stands_in:
+            cause = f"Another variant stands in for {{}} on {device}"
+        self.add(cause, kernel, seconds)
+        self.calls.append(ExtrapolatedCall(kernel, device, dict(variant), dict(sizes), share))
+
+
+def _flops(calls: InnerCalls) -> NDArray[np.float64]:
+    assert calls.codelet.flops is not None
+    sizes = {dim: column.astype(float) for dim, column in calls.sizes.items()}
+    return np.asarray(calls.codelet.flops(**sizes, **calls.variant), dtype=float)
+
+
+def _standing_for(
+    sizes: Mapping[str, NDArray[Any]], work: NDArray[np.float64]
+) -> Iterator[tuple[dict[str, int], float]]:
+    """A few shapes that share the work of thousands: the costliest, and the extreme ones."""
+    if len(work):
+        columns = [work, *sizes.values()]
+        columns += [column / work ** (1 / len(sizes)) for column in sizes.values()]
+        rows = np.unique([np.argmax(column) for column in columns])
+        for row, part in zip(rows, work[rows] / work[rows].sum(), strict=True):
+            yield {dim: int(column[row]) for dim, column in sizes.items()}, float(part * work.sum())
 
 
 def _lack(platform: Platform, call: Call, profile: Profile) -> str | None:
@@ -75,7 +134,7 @@ def _lack(platform: Platform, call: Call, profile: Profile) -> str | None:
     if profile.modelled:
         return f"The times of {on} come from a cost function, and were not measured"
     if call.codelet.flops:
-        return f"There is no model of {on}, so a rate of flops is assumed"
+        return _NO_MODEL % profile.device
     if not str(getattr(profile.function, "__module__", "")).startswith(_OWN_CODELETS):
         return f"There is no model of {on}, so the times are guessed from the sizes"
     devices = platform.model.file.devices if platform.model else ()
@@ -90,16 +149,6 @@ def _assumed_link(platform: Platform, source: str, target: str) -> str:
     if (target, source) not in platform.guessed_links:
         return f"Transfers from {{}} are assumed to be like those the other way, at {figures}"
     return f"No link from {{}} was measured, so {figures} are assumed"
-
-
-def _without_share(platform: Platform, unchecked: Mapping[str, None]) -> Iterator[str]:
-    if unchecked:
-        yield (
-            f"The algorithm gives the times of {_listed(unchecked)}, "
-            "which are not checked against the measured shapes."
-        )
-    if not any(platform.overheads(worker.spec).task_seconds for worker in platform.workers):
-        yield "The runtime's own cost for each task was not measured, and counts as zero."
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -283,9 +283,7 @@ def simulate(
             seeds = [seeds[np.argsort(times)[runs // 2]]]
         durations = with_noise(seeds[0])
     bounds, spent = Bounds(platform), TimeSpent()
-    run = simulate_once(
-        program, platform, chosen, durations, trace=recorder, bounds=bounds, spent=spent
-    )
+    run = simulate_once(program, platform, chosen, durations, spent, trace=recorder, bounds=bounds)
     limits: dict[Limit, float] = {
         "area": bounds.area(),
         "critical path": bounds.critical_path,
@@ -312,10 +310,10 @@ def simulate_once(
     platform: Platform,
     policy: Policy,
     durations: Durations = as_modelled,
+    spent: TimeSpent | None = None,
     *,
     trace: Trace | None = None,
     bounds: Bounds | None = None,
-    spent: TimeSpent | None = None,
 ) -> Statistics:
     """One simulated run on a twin of the platform. It fills in `bounds` and `spent`."""
     with (

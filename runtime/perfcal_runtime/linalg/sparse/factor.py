@@ -110,6 +110,8 @@ def analyse(runtime: Runtime, problem: Symmetric, elimination: Ordering, tile: i
     gpu = min(platform.capacities.values(), default=math.inf)
     capacity = Capacity(len(platform.workers), _GPU_SHARE * gpu / dtype.itemsize)
     groups = plan_groups(layout, costs, capacity)
+    for each in costs.values():
+        session_of(runtime).executor.note_inner_calls(each.inner_calls(layout))
     form = Form(problem.method == "ldlt", problem.hermitian)
     scales = unit_scales(problem.matrix) if form.with_diagonal else None
     return Analysis(

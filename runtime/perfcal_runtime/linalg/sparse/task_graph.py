@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import variant
+from perfcal_runtime.core.estimates import InnerCalls
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.devices.base import WorkerSpec
 from perfcal_runtime.linalg.sparse.symbolic import (
@@ -47,7 +48,7 @@ class KernelCost:
     def __init__(
         self, runtime: Runtime, spec: WorkerSpec, name: str, dispatch: float, **flags: Any
     ) -> None:
-        self._codelet = kernels.get(name)
+        self._codelet, self._device = kernels.get(name), spec.device
         self._flags = variant(self._codelet, flags)
         model = runtime.model
         self._cost = model.find(self._codelet.name, spec.device, self._flags) if model else None
@@ -60,6 +61,9 @@ class KernelCost:
             return self._cost.predict(dims) + self._dispatch
         assert self._codelet.flops is not None
         return self._codelet.flops(**dims, **self._flags) * self._rate + self._dispatch
+
+    def calls(self, **dims: Indices) -> InnerCalls:
+        return InnerCalls(self._codelet, self._device, self._flags, dims)
 
 
 class SparseCosts:
@@ -101,6 +105,14 @@ class SparseCosts:
         """One panel's part in one of the two sweeps of a solve."""
         product = self._plain_gemm(m=height, n=columns, k=width) + self._scatter(height * columns)
         return self._left_trsm(m=width, n=columns) + product
+
+    def inner_calls(self, layout: PanelLayout) -> Iterator[InnerCalls]:
+        """The kernels' calls in a factorisation."""
+        table = layout.updates()
+        m, n = layout.lengths[table.source] - table.lo, table.hi - table.lo
+        yield self._potrf.calls(n=layout.widths)
+        yield self._trsm.calls(m=layout.heights, n=layout.widths)
+        yield self._gemm.calls(m=m, n=n, k=layout.widths[table.source])
 
     def _scatter(self, entries: Sizes) -> Sizes:
         return _SCATTER_CALLS * self._call + entries * self._entry
