@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 #: A smaller extrapolated share of an answer is only marked.
 MUCH = 0.1
-#: The shapes of each variant that a command spells out, which are the corners of a gemm's box.
-_MOST_SPELLED = 8
+#: The shapes of each variant that a command spells out.
+_MOST_SPELLED = 10
 _PLACEHOLDER = "PATH"
 
 

@@ -37,7 +37,8 @@ class Gap:
     """Calls of one variant on one class. The entry is the one that serves, under their variant."""
 
     entry: Entry
-    shapes: list[Shape]  # the longest call first, and then each as unlike those before as can be
+    #: The longest call, the extreme ones, and then each as unlike those before as can be.
+    shapes: list[Shape]
     seconds: list[float]  # predicted, of each
     is_batched: bool
 
@@ -117,11 +118,14 @@ def _is_valid(entry: Entry, shape: Shape) -> bool:
 def _gap(entry: Entry, cost: Cost, shapes: Sequence[Shape], *, is_batched: bool) -> Gap:
     sizes = np.array(shapes, dtype=float)
     seconds = cost.predict(dict(zip(entry.dims, sizes.T, strict=True)))
-    logs, rows = np.log1p(sizes), [int(seconds.argmax())]
-    distances = np.full(len(shapes), np.inf)
+    logs, ranges = np.log1p(sizes), np.array([entry.range[dim] for dim in entry.dims])
+    lowest = sizes.argmin(axis=0)[sizes.min(axis=0) < ranges[:, 0]]
+    highest = sizes.argmax(axis=0)[sizes.max(axis=0) > ranges[:, 1]]
+    extremes = [seconds.argmax(), logs.sum(axis=1).argmax(), *highest, *lowest]
+    rows = list(dict.fromkeys(map(int, extremes)))
     while len(rows) < min(len(shapes), MOST_SHAPES):
-        distances = np.minimum(distances, np.linalg.norm(logs - logs[rows[-1]], axis=1))
-        rows.append(int(distances.argmax()))
+        distances = [np.linalg.norm(logs - logs[row], axis=1) for row in rows]
+        rows.append(int(np.min(distances, axis=0).argmax()))
     return Gap(entry, [shapes[row] for row in rows], seconds[rows].tolist(), is_batched)
 
 

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -22,7 +23,8 @@ PANEL = ("dgemm", "m=3000", "n=3000", "k=8")
 
 @pytest.fixture
 def calibrated(monkeypatch):
-    FakeWorkers(noise=0.01).install(monkeypatch)
+    workers = FakeWorkers(noise=0.01).install(monkeypatch)
+    workers.warm = lambda target, shape: workers.seconds(target, shape) / 2
 
     def calibrate(kernels="dgemm,dpotrf", **options):
         options = {"max_size": 128, "workers": {"cpu": 1}, "budget": 6} | options
@@ -70,10 +72,8 @@ def test_the_command_names_the_library_the_threads_and_the_variant(calibrated, c
 @pytest.mark.parametrize("total", [(), ("--total",)])
 def test_the_command_for_many_calls_names_their_table(calibrated, cli, total):
     calibrated()
-    sizes = range(200, 700, 5)
-    pd.DataFrame({"kernel": "dgemm", "m": sizes, "n": sizes, "k": 64}).to_csv(
-        "a b.csv", index=False
-    )
+    sizes = np.exp(np.random.default_rng(0).uniform(1, 7, (200, 3))).astype(int)
+    pd.DataFrame(sizes, columns=list("mnk")).assign(kernel="dgemm").to_csv("a b.csv", index=False)
     call = ("predict", BOX, "--shapes", "a b.csv", *total, "--json")
     assert follow(cli, cli(*call))[-2:] == ["--cover", "a b.csv"]
     assert not any(each["extrapolated"] for each in cli(*call).json)

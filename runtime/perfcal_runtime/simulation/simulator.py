@@ -229,7 +229,7 @@ def _memories(device: Device, count: int, taken: set[str]) -> list[str]:
 
 
 Program = Callable[[Runtime], object]
-Limit = Literal["area", "critical path", "overhead"]
+LimitedBy = Literal["area", "critical path", "overhead"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +239,7 @@ class Simulation(Statistics):
     low: float | None  # with noise, 90% of the runs lie between these
     high: float | None
     lower_bound_seconds: float
-    limited_by: Limit
+    limited_by: LimitedBy
     critical_path_seconds: float
     area_seconds: float
     overhead_seconds: float  # the runtime's own cost of all tasks, which it pays one at a time
@@ -284,7 +284,7 @@ def simulate(
         durations = with_noise(seeds[0])
     bounds, spent = Bounds(platform), TimeSpent()
     run = simulate_once(program, platform, chosen, durations, spent, trace=recorder, bounds=bounds)
-    limits: dict[Limit, float] = {
+    limits: dict[LimitedBy, float] = {
         "area": bounds.area(),
         "critical path": bounds.critical_path,
         "overhead": min(spent.interpreter, run.seconds),
