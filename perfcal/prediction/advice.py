@@ -59,13 +59,14 @@ def advise(model: Model, calls: Sequence[ExtrapolatedCall], table: object = None
 def _subject(gaps: Sequence[Gap]) -> str:
     devices = ", ".join(dict.fromkeys(gap.entry.device for gap in gaps))
     longest = max(gaps, key=lambda gap: gap.seconds[0])
-    return f"Not measured on {devices} are calls such as {longest.text(longest.shapes[0])}"
+    return f"Calls such as {longest.text(longest.shapes[0])} were not measured on {devices}"
 
 
 def _covering(model: Model, gaps: Sequence[Gap], table: object) -> str:
     devices = list(dict.fromkeys(gap.entry.device for gap in gaps))
-    then, now = model.file.fingerprint, fingerprint(plan_workers({"cpu": 1}))
-    is_here = not hardware_changes(then, now)
+    gpus = {each.name for each in model.file.devices if each.is_accelerator}.intersection(devices)
+    then, now = model.file.fingerprint, fingerprint(plan_workers(None if gpus else {"cpu": 1}))
+    is_here = gpus <= now.hardware.keys() and not hardware_changes(then, now)
     if is_here and (changes := library_changes(then, now)):
         return f"{_subject(gaps)}: {'; '.join(changes)}, so calibrate again, with larger sizes."
     words = ["perfcal", "calibrate", "--out", _path(model.folder), "--device", ",".join(devices)]

@@ -17,6 +17,7 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
 from perfcal_runtime.devices.base import NODE
 from perfcal_runtime.devices.cpu.topology import host_bytes
 from perfcal_runtime.models import Cost, Model
+from perfcal_runtime.models.loading import MODEL_NAME
 from perfcal_runtime.models.model import Variants, default_flags
 from perfcal_runtime.models.schema import BATCH, TYPE_FLAG, Entry, Key
 from perfcal_runtime.simulation.guesses import ExtrapolatedCall
@@ -123,9 +124,10 @@ def _gap(entry: Entry, cost: Cost, shapes: Sequence[Shape], *, is_batched: bool)
     highest = sizes.argmax(axis=0)[sizes.max(axis=0) > ranges[:, 1]]
     extremes = [seconds.argmax(), logs.sum(axis=1).argmax(), *highest, *lowest]
     rows = list(dict.fromkeys(map(int, extremes)))
+    distances = np.min([np.linalg.norm(logs - logs[row], axis=1) for row in rows], axis=0)
     while len(rows) < min(len(shapes), MOST_SHAPES):
-        distances = [np.linalg.norm(logs - logs[row], axis=1) for row in rows]
-        rows.append(int(np.min(distances, axis=0).argmax()))
+        rows.append(int(distances.argmax()))
+        distances = np.minimum(distances, np.linalg.norm(logs - logs[rows[-1]], axis=1))
     return Gap(entry, [shapes[row] for row in rows], seconds[rows].tolist(), is_batched)
 
 
@@ -139,9 +141,10 @@ def unmeasurable(model: Model, gap: Gap) -> str | None:
         return "time such calls with the program that the model came from, and import it again"
     if built_in(entry) is None:
         return f"a model stores no code, so repeat its calibration with {_ranges(gap)}"
-    if gap.is_batched or TYPE_FLAG in entry.variant:
+    if gap.is_batched or BATCH in entry.dims or TYPE_FLAG in entry.variant:
         return "calibrate times single calls in BLAS's own types; time these yourself, and fit them"
-    if model.folder is None or any(each.startswith(NODE) for each in device.memories):
+    is_folder = model.folder is not None and (model.folder / MODEL_NAME).is_file()
+    if not is_folder or any(each.startswith(NODE) for each in device.memories):
         return f"repeat its calibration with {_ranges(gap)}"
     if max(gap.seconds) > _LONGEST_CALL:
         return "one call would take over an hour, so measure a smaller one"

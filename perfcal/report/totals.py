@@ -10,7 +10,7 @@ from perfcal.units import format_seconds
 
 _MOST_NAMED = 8
 _UNKNOWN = "unknown"
-#: A recording rounds `callers`, so that a few per cent over one are no calls side by side.
+#: Fewer callers than this change a time too little to need a remark.
 _SEVERAL = 1.05
 #: Kernels with less of a workload cannot change a decision, so short output gives them one row.
 MINOR_SHARE = 0.01

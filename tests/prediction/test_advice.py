@@ -7,6 +7,8 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
+import scipy.sparse
 
 import perfcal
 from perfcal.samples.table import read_samples
@@ -101,6 +103,17 @@ def test_the_command_covers_a_simulation(calibrated, cli, command):
     after = cli(*call).json
     assert not any("extrapolated" in each for each in after["guessed"])
     assert after["advice"] == []
+
+
+@pytest.mark.parametrize("workload", ["qr", "gemm", "sparse"])
+def test_other_workloads_need_no_second_command(calibrated, cli, workload):
+    calibrated(None, precisions="d", max_size=64)
+    line = scipy.sparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (14, 14))
+    scipy.io.mmwrite("grid.mtx", scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line))
+    problem = ["grid.mtx"] if workload == "sparse" else ["--size", 900]
+    call = ("simulate", workload, *problem, "--tile", 256, "--model", BOX, "--json")
+    follow(cli, cli(*call))
+    assert cli(*call).json["advice"] == []
 
 
 def test_a_small_part_of_an_answer_gets_no_advice(tmp_path):
