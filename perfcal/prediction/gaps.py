@@ -134,7 +134,7 @@ def _gap(entry: Entry, cost: Cost, shapes: Sequence[Shape], *, is_batched: bool)
 def unmeasurable(model: Model, gap: Gap) -> str | None:
     """Why `calibrate --cover` cannot time these calls, with what to measure instead."""
     entry = gap.entry
-    device = next(each for each in model.file.devices if each.name == entry.device)
+    device = next((each for each in model.file.devices if each.name == entry.device), None)
     if entry.source != "measured":
         if entry.source == "table":
             return "time such calls as the table's were timed, and fit them together with its rows"
@@ -144,7 +144,7 @@ def unmeasurable(model: Model, gap: Gap) -> str | None:
     if gap.is_batched or BATCH in entry.dims or TYPE_FLAG in entry.variant:
         return "calibrate times single calls in BLAS's own types; time these yourself, and fit them"
     is_folder = model.folder is not None and (model.folder / MODEL_NAME).is_file()
-    if not is_folder or any(each.startswith(NODE) for each in device.memories):
+    if not is_folder or device is None or any(each.startswith(NODE) for each in device.memories):
         return f"repeat its calibration with {_ranges(gap)}"
     if max(gap.seconds) > _LONGEST_CALL:
         return "one call would take over an hour, so measure a smaller one"
