@@ -18,7 +18,7 @@ from functools import partial
 from typing import Protocol
 
 from perfcal.measure.overheads import RuntimeCosts, links_of, measure_runtime_costs
-from perfcal.measure.paired_sampler import PairedSampler, share_designs
+from perfcal.measure.paired_sampler import PairedSampler, RivalSampler, rivals_of, share_designs
 from perfcal.measure.processes import call_on_devices, can_start_afresh, open_workers
 from perfcal.measure.records import (
     IN_REFERENCE,
@@ -158,6 +158,12 @@ def _links(machine: Machine, seconds: float) -> tuple[Link, ...]:
         return ()
 
 
+def _priority(sampler: Sampler) -> tuple[bool, float]:
+    """The least goes first. The second sample of a pair must come soon after the first."""
+    is_following = isinstance(sampler, RivalSampler) and sampler.is_following
+    return not is_following, sampler.spent / sampler.target.weight
+
+
 class _Turns:
     """Which group of CPU workers has the cores. Each gets time in proportion to its weight."""
 
@@ -290,7 +296,8 @@ class _Dispatcher:
         if self.plan.target_error is not None:
             share *= _FIRST_TRIAL_PART
         samples = _SAMPLES_PER_WORKER * min(len(workers), _MOST_COUNTED_WORKERS) * part
-        return (PairedSampler if target.choices else Sampler)(
+        kind = RivalSampler if rivals_of(self.plan, index) else Sampler
+        return (PairedSampler if target.choices else kind)(
             self.plan,
             index,
             share=share,
@@ -329,7 +336,7 @@ class _Dispatcher:
         deadline = self._deadline()
         left = deadline - self._options.clock()
         ready = [s for s in self._samplers_of[name] if not (s.fault or self._blocked[s])]
-        for sampler in sorted(ready, key=lambda each: each.spent / each.target.weight):
+        for sampler in sorted(ready, key=_priority):
             if request := self._request_of(sampler, deadline, left):
                 return request
         return None

@@ -1,4 +1,4 @@
-"""The sampler of a kernel with choices, which times their values in pairs.
+"""The samplers that time in pairs: the values of a kernel's choices, and device classes.
 
 A combination is one listed value of each choice. A round times combinations at one size, in a
 shuffled order, on one worker and with nothing in between, so that they meet the same machine.
@@ -9,6 +9,12 @@ shuffled order, on one worker and with nothing in between, so that they meet the
 
 Words are variants, and so targets of their own. Their samplers share one `PairedDesign`, and a
 round is then a request for each of them.
+
+Classes that take turns on the same cores, such as two libraries, each have a design of their own.
+A `RivalSampler` begins its turn with the shapes that the others have just chosen:
+
+    cpu-old   | a     |       | b  c  |       | d  e  |
+    cpu-new   |       | a  b  |       | c  d  |
 """
 
 from __future__ import annotations
@@ -16,7 +22,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median, median_low
@@ -47,6 +53,13 @@ _CLOSE, _SLOW_SPELL = 0.03, 0.4
 _CLEAR_WINNER = 4
 _SAMPLES = 10_000  # to aim at; a longer budget lengthens them
 _MOST_MISSES = 200  # points in a row that give no new size, after which none are sought
+#: For each rival, a class spends at most this many times as long on its shapes as on its own. So a
+#: slow library is not held to a quick one's sizes.
+_MOST_FOLLOWING = 1.5
+#: A rival's batch is cut at this many seconds, and forgotten after this many more for each worker.
+_FOLLOWED_SECONDS, _REMEMBERED_BATCHES = 0.1, 3
+#: A rival's shapes are taken in while the time suffices for this many rounds of all shapes.
+_FOLLOWED_ROUNDS = 4
 
 
 class _Shape(NamedTuple):
@@ -360,8 +373,77 @@ class PairedSampler(Sampler):
         self._design.recall(self, batch)
 
 
+class RivalSampler(Sampler):
+    """A sampler that also times the shapes of the same kernel's samplers on other classes."""
+
+    def meet(self, rivals: Sequence[RivalSampler]) -> None:
+        self._rivals = rivals
+        #: The batches that the rivals have chosen, oldest first.
+        self.offered: deque[list[Shape]] = deque(
+            maxlen=_REMEMBERED_BATCHES * self._workers * len(rivals)
+        )
+        self._following_left = 0.0  # seconds
+
+    @property
+    def is_following(self) -> bool:
+        """Whether its next batch is one that a rival has just timed."""
+        return bool(self.offered) and self._following_left > 0
+
+    def next_batch(self, deadline: float, seconds_left: float) -> TimingRequest | None:
+        spent = self.spent
+        while self.is_following and self.has_minimum:
+            if shapes := self._affordable(self.offered.popleft(), seconds_left):
+                request = self._request(shapes, self._span(), deadline)
+                self._following_left -= self.spent - spent
+                return request
+        if own := super().next_batch(deadline, seconds_left):
+            self._following_left += _MOST_FOLLOWING * len(self._rivals) * (self.spent - spent)
+            for rival in self._rivals:
+                rival.offered.append(own.shapes)
+        return own
+
+    def _affordable(self, shapes: Sequence[Shape], seconds_left: float) -> list[Shape]:
+        """The cheapest of a rival's shapes, in its order. They join this sampler's design."""
+        room, total, taken = self._room_for_new_shapes(), 0.0, set()
+        for shape in sorted(set(shapes) - self._barred, key=self.target.work):
+            work, known = self.target.work(shape), self._shapes.get(shape)
+            cost = known.cost if known else max(self._cost(work), self._span())
+            if total > _FOLLOWED_SECONDS or cost > seconds_left:
+                break
+            if known:
+                known.requested += 1
+            elif cost <= min(room, self._limit()):
+                self._expect(shape, self._seconds(work), cost)
+                room -= cost
+            else:
+                continue
+            total += cost
+            taken.add(shape)
+        return [shape for shape in shapes if shape in taken]
+
+    def _room_for_new_shapes(self) -> float:
+        """In seconds. It lasts a little longer than a rival of the same speed draws new shapes."""
+        return self.share / _FOLLOWED_ROUNDS - self._first_cost()
+
+
+def rivals_of(plan: Plan, index: int) -> list[int]:
+    """The targets that time the same calls as this one, on classes that take turns with its own."""
+
+    def call(target: Target) -> tuple[object, ...] | None:
+        if target.choices or plan.workers(target)[0].is_accelerator:
+            return None
+        return target.kernel, target.key.variant, target.axes
+
+    own = plan.targets[index]
+    others = (at for at, each in enumerate(plan.targets) if each.group != own.group)
+    return [at for at in others if call(own) and call(plan.targets[at]) == call(own)]
+
+
 def share_designs(plan: Plan, samplers: Sequence[Sampler]) -> None:
-    """Give one design to the samplers whose targets differ only in their choices."""
+    """Join the samplers whose targets differ only in their choices, or only in their classes."""
+    rivals = {at: each for at, each in enumerate(samplers) if isinstance(each, RivalSampler)}
+    for index, rival in rivals.items():
+        rival.meet([rivals[at] for at in rivals_of(plan, index)])
     designs: dict[tuple[object, ...], PairedDesign] = {}
     for sampler in (each for each in samplers if isinstance(each, PairedSampler)):
         target = sampler.target
