@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
+
+from perfcal_runtime.errors import InputError
 
 Verdict = Literal["slower", "faster", "same", "undecided"]
 
@@ -63,3 +65,26 @@ def _quantile(confidence: float, freedom: float) -> float:
     from scipy import stats  # half a second, which a single prediction does not need
 
     return float(stats.t.ppf((1 + confidence) / 2, freedom))
+
+
+class Limit(float):
+    """A limit on a relative change, given as a percentage such as `10%` or as a fraction."""
+
+    def __new__(cls, given: float | str) -> Self:
+        text = str(given).strip()
+        try:
+            fraction = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        except ValueError:
+            fraction = math.nan
+        if not 0 <= fraction < math.inf:
+            raise InputError(f"expected a limit such as 10% or 0.1, got {text!r:.40}")
+        if fraction > 1 and not text.endswith("%") and not isinstance(given, Limit):
+            raise InputError(
+                f"a limit of {fraction:g} is a fraction, and would allow {100 * fraction:g}%; "
+                f"write a percentage, such as {fraction:g}%"
+            )
+        return super().__new__(cls, fraction)
+
+    @property
+    def text(self) -> str:
+        return f"{100 * self:g}%"

@@ -85,10 +85,24 @@ TimePattern = Annotated[
 Budget = Annotated[
     float, typer.Option("--budget", metavar="SECONDS", help="How long to spend in all.")
 ]
+
+
+def _parse_limit(text: str) -> float:
+    from perfcal.significance import Limit
+
+    try:
+        return Limit(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 FailAbove = Annotated[
     float | None,
     typer.Option(
-        "--fail-above", min=0, metavar="X", help="Exit with 1 past this fraction (0.1 is 10%)."
+        "--fail-above",
+        parser=_parse_limit,
+        metavar="X",
+        help="Exit with 1 past this limit: 10%, or 0.1.",
     ),
 ]
 Figures = Annotated[

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _COMPARE_EXAMPLE = """\
-perfcal compare calibrations/before calibrations/after --fail-above 0.1
+perfcal compare calibrations/before calibrations/after --fail-above 10%
+perfcal compare calibrations/programs --values build=old,new --fail-above 10%
 perfcal compare calibrations/mybox --devices cpu,cpu-blis --shapes calls.csv --out reports/blis
 perfcal compare --history calibrations/nightly --trend --out reports/trend"""
 
@@ -55,6 +56,14 @@ def compare_command(
             show_default=False,
         ),
     ] = "",
+    values: Annotated[
+        str | None,
+        typer.Option(
+            "--values",
+            metavar="NAME=OLD,NEW",
+            help="Values of a choice to compare, within one calibration.",
+        ),
+    ] = None,
     out: options.OptionalOut = None,
     figures: options.Figures = "",
     fail_above: options.FailAbove = None,
@@ -62,7 +71,7 @@ def compare_command(
         bool,
         typer.Option(
             "--strict",
-            help="With --fail-above, also fail where a model is missing or an interval passes X.",
+            help="With --fail-above, also fail on what is not compared or may be past X.",
         ),
     ] = False,
     baseline: Annotated[
@@ -97,6 +106,8 @@ def compare_command(
     comparison = perfcal.compare(
         *models or (),
         devices=options.split_list(devices),
+        values=values,
+        fail_above=fail_above,
         out=out,
         figures=options.split_list(figures),
         shapes=shapes,

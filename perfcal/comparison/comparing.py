@@ -1,11 +1,11 @@
-"""`compare`: calibrations or device classes against the first, or as a series."""
+"""`compare`: calibrations, device classes or values against the first, or as a series."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ from perfcal.comparison.sides import (
     match,
     order_warning,
     read_history,
+    value_sides,
 )
 from perfcal.comparison.trend import follow, followed_pairs
 from perfcal.prediction.calls import failure_text
@@ -31,6 +32,7 @@ from perfcal.report.page import require_page
 from perfcal.report.summary import group_remarks
 from perfcal.samples.columns import Source as TableSource
 from perfcal.samples.series import Series, name_of
+from perfcal.significance import DEFAULT_TOLERANCE, Limit
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
 
@@ -42,6 +44,8 @@ def compare(
     old: Source | None = None,
     *new: Source,
     devices: Sequence[str] = (),
+    values: Mapping[str, str | Sequence[str | int]] | str | None = None,
+    fail_above: float | str | None = None,
     out: str | os.PathLike[str] | None = None,
     figures: Sequence[str] = (),
     shapes: TableSource | None = None,
@@ -58,6 +62,10 @@ def compare(
         with the one that `shapes` was recorded on.
     devices: the classes to compare within one calibration. With several calibrations, one class
         for all or one for each.
+    values: the values of one choice to compare within one calibration, the old one first, as in
+        `{"build": ["old", "new"]}` or `"build=old,new"`.
+    fail_above: the limit of the result's `gate`, such as `"10%"` or 0.1. Times that certainly
+        differ by less are the `same`.
     out: also write the page `out/index.html`.
     figures: also write each of its figures to `out/figures` in these formats (png, svg, pdf).
     shapes: a table of calls to weigh the ratios by. The first change is then their `total`.
@@ -76,19 +84,23 @@ def compare(
     elif figures:
         raise InputError("--figures needs a folder to write to; add --out DIR")
     devices = [devices] if isinstance(devices, str) else devices
+    tolerance = Limit(DEFAULT_TOLERANCE if fail_above is None else fail_above)
     if trend and baseline not in (None, 1):
         raise InputError("--trend has no old side to pool; give either it or --baseline")
     if (old is None) == (history is None):
         raise InputError("give either the calibrations to compare, or their folder with --history")
+    if values is not None and (new or history is not None or shapes is not None or devices[1:]):
+        raise InputError(
+            "--values compares within one calibration, on one device class or all; "
+            "give one calibration, and neither --history nor --shapes"
+        )
     unread: list[Path] = []
     if old is not None:
         models, baseline = _given([old, *new], baseline, trend)
     elif history is not None:
         models, unread = read_history(Path(history))
         unread = [
-            each
-            for each in unread
-            if not (out and Path(out).resolve().is_relative_to(each.resolve()))
+            p for p in unread if not (out and Path(out).resolve().is_relative_to(p.resolve()))
         ]
         models, baseline = (models, 1) if trend else _latest(models, baseline)
         if len(devices) > 1:
@@ -97,7 +109,9 @@ def compare(
     entries = [entry for model in models for entry in model.file.entries]
     mix = None if shapes is None else read_mix(shapes, entries)
     of_classes = history is None and len(models) == 1
-    if of_classes:
+    if values is not None:
+        sides = value_sides(calibration_sides(models, devices)[0], *_choice(values))
+    elif of_classes:
         sides = class_sides(models[0], devices, recorded_class(models[0], mix) if mix else None)
     else:
         sides = calibration_sides(models, devices)
@@ -106,13 +120,20 @@ def compare(
         warnings.warn(disorder, ModelWarning, stacklevel=2)
     if baseline and baseline > 1:
         sides = [pooled(sides[:baseline]), *sides[baseline:]]
-    is_series = trend and len(sides) > 1
-    comparison, pairs = (_as_series(sides, mix), []) if is_series else _against_first(sides, mix)
+    if trend and len(sides) > 1:
+        comparison, pairs = _as_series(sides, mix), list[Pair]()
+    else:
+        comparison, pairs = _against_first(sides, mix, tolerance)
     comparison = replace(
         comparison,
+        sides=tuple(side.label for side in sides),
+        labels=tuple(side.model.file.label for side in sides),
+        differences=tuple(differences(sides)),
         left_out=(*coverage.unread_folders(unread), *comparison.left_out),
+        weighed=mix is not None,
         warnings=(*([f"Warning: {disorder}."] if disorder else []), *comparison.warnings),
         strict=strict,
+        tolerance=tolerance,
         same_speed=same_speed,
         of_classes=of_classes,
     )
@@ -121,6 +142,18 @@ def compare(
 
         write_comparison_page(comparison, sides, pairs, Path(out), figures)
     return comparison
+
+
+def _choice(given: Mapping[str, str | Sequence[str | int]] | str) -> tuple[str, list[str]]:
+    """The name of a choice, and its values."""
+    choices = [given.partition("=")[::2]] if isinstance(given, str) else list(given.items())
+    name, listed = choices[0] if len(choices) == 1 else ("", "")
+    values = [str(v).strip() for v in (listed.split(",") if isinstance(listed, str) else listed)]
+    if not all([name, *values]) or not 1 < len(set(values)) == len(values):
+        raise InputError(
+            f"--values needs one choice with different values, as in build=old,new; got {given!r}"
+        )
+    return name.strip(), values
 
 
 def _given(sources: Sequence[Source], baseline: int | None, trend: bool) -> tuple[list[Model], int]:
@@ -144,9 +177,11 @@ def _latest(history: list[Model], baseline: int | None) -> tuple[list[Model], in
     return models, len(models) - 1
 
 
-def _against_first(sides: Sequence[Side], mix: CallMix | None) -> tuple[Comparison, list[Pair]]:
+def _against_first(
+    sides: Sequence[Side], mix: CallMix | None, tolerance: float
+) -> tuple[Comparison, list[Pair]]:
     old = sides[0]
-    failures = tuple(dict.fromkeys(line for side in sides for line in _failures(side, sides)))
+    failures = tuple(dict.fromkeys(line for side in sides for line in _failures(side)))
     pairs, weighed, left_out, notes = [], [], [], []
     for side in sides[1:]:
         found = match(old, side)
@@ -155,7 +190,7 @@ def _against_first(sides: Sequence[Side], mix: CallMix | None) -> tuple[Comparis
             if not (found or old.failures or side.failures):
                 raise _nothing_to_compare(old, side, lines)
         else:
-            totals = workload.weigh(old, side, mix)
+            totals = workload.weigh(old, side, mix, tolerance)
             if not totals and not failures:
                 raise _nothing_to_weigh(f"both {old.label} and {side.label}", mix)
             lines, minor = coverage.of_calls([old], side, mix)
@@ -163,19 +198,15 @@ def _against_first(sides: Sequence[Side], mix: CallMix | None) -> tuple[Comparis
             notes += minor
         pairs += found
         left_out += [*coverage.of_speeds([old, side]), *lines]
-    changes = assess(old.label, pairs)
+    changes = assess(old.label, pairs, tolerance)
     if mix is not None and len({side.has_gpu for side in sides}) > 1:
         notes.append("A GPU's times are with the operands already in its memory.")
     compared = {series for pair in pairs for series in (pair.old, pair.new)}
     comparison = Comparison(
-        sides=tuple(side.label for side in sides),
-        labels=tuple(side.model.file.label for side in sides),
         changes=tuple(changes if mix is None else _weighed_first(weighed, changes)),
-        differences=tuple(differences(sides)),
         left_out=tuple(dict.fromkeys(left_out)),
         warnings=(*dict.fromkeys(notes), *_speed_remarks(sides), *_warnings(sides, compared)),
         failures=failures,
-        weighed=mix is not None,
     )
     return comparison, pairs
 
@@ -210,35 +241,30 @@ def _weighed_first(weighed: Sequence[Change], plain: Sequence[Change]) -> list[C
 def _as_series(sides: Sequence[Side], mix: CallMix | None) -> Comparison:
     last = sides[-1]
     timelines, steps = follow(sides, mix)
-    failures = tuple(_failures(last, sides))
+    failures = tuple(_failures(last))
     if mix is not None and not failures and not any(each.kernel == TOTAL for each in timelines):
         raise _nothing_to_weigh(f"{last.label} and an earlier calibration", mix)
     if not timelines and not failures:
         raise InputError(
             "no kernel is in two of the calibrations at the same sizes; measure the same in each"
         )
-    earlier = [line for side in sides[:-1] for line in _failures(side, sides)]
+    earlier = [line for side in sides[:-1] for line in _failures(side)]
     if mix is None:
         pairs = followed_pairs(sides)
         left_out, notes = coverage.of_models(sides[:-1], last, pairs, last.failures), list[str]()
     else:
         left_out, notes = coverage.of_calls(sides[:-1], last, mix)
     return Comparison(
-        sides=tuple(side.label for side in sides),
-        labels=tuple(side.model.file.label for side in sides),
         changes=tuple(steps),
-        differences=tuple(differences(sides)),
         left_out=(*coverage.of_speeds(sides), *left_out),
         warnings=(*earlier, *notes, *_speed_remarks(sides), *_warnings([last], last.series)),
         failures=failures,
-        weighed=mix is not None,
         timelines=tuple(timelines),
     )
 
 
-def _failures(side: Side, sides: Sequence[Side]) -> list[str]:
-    alone = all(each.model is side.model for each in sides)
-    place = name_of(side.model) if alone else side.label
+def _failures(side: Side) -> list[str]:
+    place = name_of(side.model) if side.label in side.devices else side.label
     return [failure_text(each, side.model.file, place) for each in side.failures]
 
 

@@ -19,7 +19,7 @@ from perfcal.comparison.sides import Pair, Side
 from perfcal.fit.diagnostics import Tone
 from perfcal.prediction import space
 from perfcal.report import style
-from perfcal.report.figures.drawings import Colours, families_in_turn
+from perfcal.report.figures.drawings import Colours
 from perfcal.report.figures.kernel import MOST_POINTS, Curve, draw_curves
 from perfcal.report.page import FULL_KERNELS
 from perfcal.report.rendering import Drawing, Gallery, write_page
@@ -61,7 +61,8 @@ def write_comparison_page(
     groups: list[tuple[str, Sequence[Curve]]] = []
     for old, own in by_old.items():
         title = f"{old.title} on {old.entry.device}" if len(sides[0].devices) > 1 else old.title
-        curves = curves_of(own, sides[0].label, colours)
+        labelled = [(old, sides[0].label), *((pair.new, pair.side.label) for pair in own)]
+        curves = [Curve(series, label, colours[label]) for series, label in labelled]
         groups.append((title, curves))
         rate = Drawing(
             f"{title} rate",
@@ -79,7 +80,7 @@ def write_comparison_page(
         "Left: each kernel's time ratio, hollow where it is not significant. Right: rates on "
         "square shapes.",
         partial(draw_overview, comparison=shown, groups=groups, colours=colours),
-        overview_size(shown.changes),
+        (11.5, max(5.2, 1.6 + 0.2 * len(shown.changes))),
     )
     return write_page(
         "comparison.html",
@@ -88,6 +89,7 @@ def write_comparison_page(
         answer=_answer(comparison),
         overview=overview if shown.changes else None,
         weighed=comparison.weighed,
+        tolerance=comparison.tolerance.text,
         undrawn=len(sections) < len({pair.old for pair in pairs if pair.old.entry.dims}),
         tables=text.tables(comparison),
         remarks=text.remarks(comparison),
@@ -153,8 +155,8 @@ def _failures(comparison: Comparison) -> list[Finding]:
 def _tone(comparison: Comparison) -> Tone:
     if comparison.failures or comparison.regressions():
         return "bad"
-    doubts = comparison.unconfirmed_slowdowns(text.SUSPECT)
-    return "warn" if doubts or comparison.warnings or comparison.left_out else "good"
+    doubts = replace(comparison, strict=True).gate()
+    return "warn" if doubts or comparison.warnings else "good"
 
 
 def _colours(sides: Sequence[Side]) -> dict[str, str]:
@@ -167,7 +169,7 @@ def _colours(sides: Sequence[Side]) -> dict[str, str]:
 
 
 def _changes(comparison: Comparison) -> Iterator[Finding]:
-    """Whole kernels that are slower, then those that are quicker, then regions of shapes."""
+    """Whole kernels that are slower, undecided or faster, and then regions of shapes."""
 
     def name(change: Change) -> str:
         return change.subject + (f" in {change.new}" if len(comparison.sides) > 2 else "")
@@ -176,22 +178,20 @@ def _changes(comparison: Comparison) -> Iterator[Finding]:
         return abs(change.ratio - 1) * (change.share or 1)
 
     kernels = [c for c in comparison.changes if c.kernel != TOTAL and c.share != 0]
-    kernels.sort(key=lambda change: (not change.significant, -size(change)))
-    slower = [c for c in kernels if c.ratio > (1 if c.significant else 1 + text.SUSPECT)]
-    quicker = [c for c in kernels if c.significant and c.ratio < 1]
-    for changes, way in ((slower, "slower"), (quicker, "quicker")):
-        for change in changes[:_MOST_FINDINGS]:
-            words = text.verdict(change)
-            if not change.significant:
-                words = f"{change.ratio - 1:.0%} slower as measured, which noise could explain"
-            yield Finding(name(change), words)
-        if rest := sum(change.significant for change in changes[_MOST_FINDINGS:]):
-            yield Finding("", f"{rest} more {'is' if rest == 1 else 'are'} {way}: see the table.")
+    for verdict in ("slower", "undecided", "faster"):
+        own = sorted((c for c in kernels if c.verdict == verdict), key=size, reverse=True)
+        yield from (Finding(name(change), text.verdict(change)) for change in own[:_MOST_FINDINGS])
+        if rest := len(own[_MOST_FINDINGS:]):
+            yield Finding(
+                "", f"{rest} more {'is' if rest == 1 else 'are'} {verdict}: see the table."
+            )
     if comparison.weighed:
         yield from (Finding("Left out", line) for line in comparison.left_out)
     else:
         for change, region in text.ranked_regions(comparison)[:_MOST_FINDINGS]:
-            yield Finding(name(change), f"{text.verdict(region)} at {text.shapes(region)}")
+            yield Finding(
+                name(change), f"{text.verdict(region)} at {space.range_text(region.range)}"
+            )
 
 
 def _answer(comparison: Comparison) -> PageSummary:
@@ -225,7 +225,7 @@ def draw_ratios(ax: Axes, comparison: Comparison, colours: Colours) -> None:
         )
         regions = [region for region in change.regions if region.significant]
         if regions and len(changes) <= _ROOMY_ROWS:
-            where = f"{text.verdict(regions[0])} at {text.shapes(regions[0])}"
+            where = f"{text.verdict(regions[0])} at {space.range_text(regions[0].range)}"
             _annotate(ax, row, where, 1, style.MUTED)
     ax.axvline(1, color=style.INK, lw=0.8)
     ax.set_yticks(range(len(changes)), [style.plain(names[i], 28) for i in order], color=style.INK)
@@ -251,36 +251,20 @@ def _annotate(ax: Axes, row: int, words: str, line: int, colour: str) -> None:
     )
 
 
-def _keys(labels: Sequence[str], colours: Colours) -> list[tuple[str, Artist]]:
-    return [
-        (each, style.swatch(colours[each], marker=style.marker_of(colours[each])))
-        for each in labels
-    ]
-
-
-def curves_of(pairs: Sequence[Pair], old_label: str, colours: Colours) -> list[Curve]:
-    """The pairs have one old model."""
-    news = [Curve(pair.new, pair.side.label, colours[pair.side.label]) for pair in pairs]
-    return [Curve(pairs[0].old, old_label, colours[old_label]), *news]
-
-
 def draw_ratio_by_shape(ax: Axes, pairs: Sequence[Pair], title: str, colours: Colours) -> None:
-    dims = pairs[0].old.entry.dims
+    dims, keys = pairs[0].old.entry.dims, list[tuple[str, Artist]]()
     for pair in pairs:
         measured, colour = log_ratios(pair), colours[pair.side.label]
         shown = slice(None, None, math.ceil(len(measured.logs) / MOST_POINTS))
         sizes, ratios = space.size(dims, measured.shapes[shown]), math.e ** measured.logs[shown]
         style.points(ax, sizes, ratios, colour)
+        keys.append((pair.side.label, style.swatch(colour, marker=style.marker_of(colour))))
     ax.axhline(1, color=style.INK, lw=0.8)
     style.log_axis(ax, "x", space.size_label(dims))
     style.log_axis(ax, "y", "time ratio")
     ax.set_ylim(min(0.8, ax.dataLim.y0 / 1.1), max(1.25, ax.dataLim.y1 * 1.1))
     style.grid(ax)
-    style.finish(ax, f"{title}: ratio", _keys([pair.side.label for pair in pairs], colours))
-
-
-def overview_size(changes: Sequence[Change]) -> tuple[float, float]:
-    return 11.5, max(5.2, 1.6 + 0.2 * len(changes))
+    style.finish(ax, f"{title}: ratio", keys)
 
 
 def draw_overview(
@@ -289,7 +273,7 @@ def draw_overview(
     groups: Sequence[tuple[str, Sequence[Curve]]],
     colours: Colours,
 ) -> None:
-    """The ratios beside the curves of a few kernels. It takes over the whole figure."""
+    """The ratios beside the curves of the first kernels. It takes over the whole figure."""
     figure = ax.figure.figure
     ax.remove()
     figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.08)
@@ -307,7 +291,7 @@ def draw_overview(
     halves = figure.add_gridspec(1, 2, wspace=0.04)
     left, right = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     draw_ratios(left.add_subplot(), comparison, colours)
-    chosen = _one_of_each_family(groups, comparison)
+    chosen = groups[:_OVERVIEW_CURVES]
     across = 1 if len(chosen) == 1 else 2
     for place, (title, curves) in enumerate(chosen, 1):
         panel = right.add_subplot(math.ceil(len(chosen) / across), across, place)
@@ -324,18 +308,6 @@ def _described(comparison: Comparison, place: int) -> str:
     return style.plain(
         ": ".join(dict.fromkeys([comparison.sides[place], *map(str, facts[:1])])), 60
     )
-
-
-def _one_of_each_family(
-    groups: Sequence[tuple[str, Sequence[Curve]]], comparison: Comparison
-) -> list[tuple[str, Sequence[Curve]]]:
-    """A first kernel of each family before a second of any, preferring curves that changed."""
-    changed = {(each.kernel, each.old_device) for each in comparison.changes if each.significant}
-    entries = [curves[0].series.entry for _, curves in groups]
-    dullness = [(e.shapes == 1, (e.kernel, e.device) not in changed) for e in entries]
-    order = sorted(range(len(groups)), key=dullness.__getitem__)
-    chosen = families_in_turn({index: entries[index].kernel for index in order})[:_OVERVIEW_CURVES]
-    return [groups[index] for index in sorted(chosen)]
 
 
 def draw_timeline(ax: Axes, timeline: Timeline, comparison: Comparison, title: str) -> None:

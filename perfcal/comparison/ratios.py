@@ -1,4 +1,4 @@
-"""The ratio of two models' times, with its interval and the regions of shapes that differ.
+"""The ratio of two sides' times, with its interval and the bands of size that differ.
 
 Ratios are natural logarithms until they are reported, so that errors add. An interval allows for
 noise, for drift between runs, and for the number of ratios. The chance of any false alarm in a
@@ -11,19 +11,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import ndtri, stdtrit
 
 from perfcal.comparison.results import Change, Region
 from perfcal.comparison.sides import Pair, Pool, Side, histories, span_label
 from perfcal.measure.readings import within_shape
 from perfcal.prediction import space
+from perfcal.samples.pairs import paired_samples
 from perfcal.samples.series import Floats, Series, Shapes, ShapeTimes
-from perfcal.samples.table import shape_medians
+from perfcal.samples.table import shape_medians, undisturbed
+from perfcal.significance import DEFAULT_TOLERANCE, RatioInterval, ratio_interval
 from perfcal_runtime.models.schema import Key
 
 #: With fewer shapes than this, their scatter says little, and their own repeats are used instead.
@@ -36,25 +37,28 @@ _SINGLE_TIMING, _UNCHECKED_MODEL = 0.05, 0.20
 MEDIAN_TO_DEVIATION = 1.4826
 _LEAST_PERIODS, _PERIODS = 3, 6
 
-_FALSE_ALARMS = 0.05
+FALSE_ALARMS = 0.05
 #: Two runs on a steady machine differ by what neither can see: memory layout, temperature.
 #: Each is given at least this standard deviation.
 LEAST_DRIFT = 0.02
+#: Sides that took turns differ only by their processes' memory layout. Their ratio gets this much.
+_LEAST_PAIRED_DRIFT = 0.015
+#: Other load may hit one side of a pair, so this share of the pairs is left out at each end.
+#: The median of so many pairs of one shape does that by itself.
+_PAIR_TRIM, _OUTVOTING_PAIRS = 0.2, 3
 _QUIET_NOISE = 0.03
 #: The least significant change where the samples say nothing about drift.
 _BLIND_CHANGE = 0.10
 
-Mask = NDArray[np.bool_]
-Bounds = dict[int, tuple[int, int]]  # by the dimension's column
+#: Bands of size begin at the powers of this number. One with fewer shapes is no region.
+_BAND_BASE, _LEAST_SHAPES = 4, 3
 
-_MOST_REGIONS = 4
-_LEAST_SHAPES = 3
-_MOST_EDGES = 128
-#: A region's ratio must differ from the rest's by this much to be worth naming.
-_LEAST_CONTRAST = math.log(1.1)
-#: The squared z-score that each bounded dimension has to earn. It is high since the best of
-#: thousands of intervals is taken.
-_EVIDENCE = 20.0
+
+class Shift(NamedTuple):
+    """The standard deviation of what all the log times or log ratios of a run have in common."""
+
+    deviation: float
+    known: bool  # whether any samples show it
 
 
 @dataclass(frozen=True)
@@ -64,13 +68,39 @@ class LogRatios:
     variances: Floats  # of each of those
     bias: float  # the variance that more shapes would not average out: the models' own
     local_bias: float  # the same for a part of the range, where a model errs one way
-    measured: bool  # False on a grid between two models
+    measured: bool = True  # False on a grid between two models
+    pairs: int = 0  # of samples
+    shift: Shift | None = None  # of those pairs
+    trim: float = 0.0  # the share of the shapes that is left out at each end
 
 
 def log_ratios(pair: Pair) -> LogRatios:
     """The log ratio of new to old time at each shape, as it is reported."""
-    ratios = _timed_ratios(pair)
+    ratios = _paired_ratios(pair) or _timed_ratios(pair)
     return replace(ratios, logs=ratios.logs - pair.log_scale)
+
+
+def _paired_ratios(pair: Pair) -> LogRatios | None:
+    """Each shape's median over its pairs of samples. None unless most shapes have a pair."""
+    pairs, dims = paired_samples(pair.old, pair.new), pair.new.entry.dims
+    if pairs.empty:
+        return None
+    logs = np.log(pairs["ratio"].to_numpy())
+    medians = shape_medians([pairs[dim] for dim in dims], logs)
+    count = len(medians.counts)
+    if count < min(len(pair.old.timings), len(pair.new.timings)) / 2:
+        return None
+    errors = np.full(count, _SINGLE_TIMING)
+    for row in np.flatnonzero(medians.counts > 1) if count < ENOUGH_SHAPES else ():
+        # An interval of 95% has about two standard errors on each side, and more for few pairs.
+        own = ratio_interval(logs[medians.shape_of == row], 0, trim=_PAIR_TRIM)
+        errors[row] = math.log(own.high / own.ratio) / 2
+    # What the ratio drifts by within the run averages out over its periods.
+    seen = _drift(pairs, dims, pairs["ratio"])
+    shift = Shift(max((seen or 0) / math.sqrt(_PERIODS), _LEAST_PAIRED_DRIFT), seen is not None)
+    trim = _PAIR_TRIM if np.median(medians.counts) < _OUTVOTING_PAIRS else 0.0
+    ratios = LogRatios(medians.sizes.astype(np.int64), medians.seconds, errors**2, 0.0, 0.0)
+    return replace(ratios, pairs=len(pairs), shift=shift, trim=trim)
 
 
 def _timed_ratios(pair: Pair) -> LogRatios:
@@ -84,7 +114,7 @@ def _timed_ratios(pair: Pair) -> LogRatios:
     if len(shared_old) >= max(1, min(len(old), len(new)) / 2):
         variances = _variances(shared_old) + _variances(shared_new)
         logs = np.log(shared_new.seconds / shared_old.seconds)
-        return LogRatios(shared_old.shapes, logs, variances, 0.0, 0.0, measured=True)
+        return LogRatios(shared_old.shapes, logs, variances, 0.0, 0.0)
 
     choices = [(new, pair.new, old, pair.old, 1), (old, pair.old, new, pair.new, -1)]
     for timings, own, fitted, other, sign in sorted(
@@ -95,8 +125,7 @@ def _timed_ratios(pair: Pair) -> LogRatios:
             local = model_deviation(other) ** 2
             variances = _variances(timings) + local
             bias = _bias_within(other, fitted)
-            local = max(local, bias)
-            return LogRatios(timings.shapes, logs, variances, bias, local, measured=True)
+            return LogRatios(timings.shapes, logs, variances, bias, max(local, bias))
 
     shapes = _grid(pair)
     logs = np.log(pair.new.predict(shapes) / pair.old.predict(shapes))
@@ -158,20 +187,23 @@ def _grid(pair: Pair) -> Shapes:
     return shapes[valid] if valid.any() else shapes
 
 
-def drift(series: Series) -> float | None:
-    """The standard deviation of a kernel's times between rounds, or None if unknown.
+def steady_samples(series: Series) -> pd.DataFrame:
+    """The samples that the model was fitted to, if it is one of the undisturbed speed."""
+    samples, dims = series.samples, series.entry.dims
+    if series.entry.speed is None or samples.empty:
+        return samples
+    shape_of = shape_medians([samples[dim] for dim in dims], samples["time_s"]).shape_of
+    return samples[undisturbed(samples, shape_of)]
 
-    It is not divided by the number of rounds: a machine that wanders this much within a run
-    can sit that far off for the whole of the next. Where the machine's speed was saved, slow
-    spells are known and corrected for, so only what the corrected times still show counts.
-    """
-    samples, dims = series.samples, list(series.entry.dims)
-    period = _periods(samples)
-    if period is None:
+
+def _drift(samples: pd.DataFrame, dims: Sequence[str], seconds: pd.Series) -> float | None:
+    """The standard deviation of the log times between stretches of a run, or None if unknown."""
+    if "at_s" in samples and samples["at_s"].nunique() >= _PERIODS:
+        period = pd.cut(samples["at_s"], _PERIODS, labels=False)
+    elif "round" in samples and samples["round"].notna().any():
+        period = samples["round"]
+    else:
         return None
-    seconds = samples["time_s"]
-    if series.entry.speed is None and "raw_s" in samples:
-        seconds = samples["raw_s"].where(samples["raw_s"] > 0).astype(float).fillna(seconds)
     shapes = shape_medians([samples[dim] for dim in dims], seconds)
     repeats = pd.Series(shapes.counts[shapes.shape_of], samples.index)
     residuals = within_shape(pd.DataFrame({"shape": shapes.shape_of, "s": seconds}), "s")
@@ -185,124 +217,70 @@ def drift(series: Series) -> float | None:
     return float(np.sqrt(np.mean(levels["median"] ** 2)))
 
 
-def _periods(samples: pd.DataFrame) -> pd.Series | None:
-    """Stretches of time: equal ones where samples have their moment, or else the rounds."""
-    if "at_s" in samples and samples["at_s"].nunique() >= _PERIODS:
-        return pd.cut(samples["at_s"], _PERIODS, labels=False)
-    if "round" in samples and samples["round"].notna().any():
-        return samples["round"]
-    return None
+def run_deviation(series: Series, *, shared_load: bool = False) -> Shift:
+    """How far a whole run may lie from the next: as far as it drifts within itself.
 
-
-class RatioInterval(NamedTuple):
-    ratio: float
-    low: float
-    high: float
-
-    @property
-    def significant(self) -> bool:
-        return self.low > 1 or self.high < 1
-
-
-@dataclass(frozen=True)
-class _Test:
-    """One pair's evidence, with the variance that all its shapes have in common."""
-
-    ratios: LogRatios
-    shared_variance: float
-    drift_known: bool
-
-    def estimate(self, strata: Sequence[Mask], chance: float) -> RatioInterval:
-        """The ratio over these shapes, wrong with at most this chance.
-
-        Scatter is taken within each stratum, so that a region that really changed does not
-        pass for noise.
-        """
-        parts = [self.ratios.logs[members] for members in strata]
-        logs = np.concatenate(parts)
-        count, normal = len(logs), float(ndtri(1 - chance / 2))
-        freedom = count - len(parts)
-        if len(self.ratios.logs) < ENOUGH_SHAPES:
-            variance = sum(self.ratios.variances[members].sum() for members in strata)
-            sampling = normal * math.sqrt(variance) / count
-        else:
-            scatter = sum(part.var() * len(part) for part in parts) / freedom
-            sampling = stdtrit(freedom, 1 - chance / 2) * math.sqrt(scatter / count)
-        margin = math.hypot(sampling, normal * math.sqrt(self.shared_variance))
-        return interval_around(math.exp(logs.mean()), margin, drift_known=self.drift_known)
-
-
-def interval_around(ratio: float, margin: float, *, drift_known: bool) -> RatioInterval:
-    """`margin` is a logarithm."""
-    factor = math.exp(min(margin, 50))
-    low, high = ratio / factor, ratio * factor
-    if not drift_known:
-        low = min(low, ratio / (1 + _BLIND_CHANGE))
-        high = max(high, ratio / (1 - _BLIND_CHANGE))
-    return RatioInterval(ratio, low, high)
-
-
-class RunDeviation(NamedTuple):
-    """How far a whole run may lie from the next, as a standard deviation of its log times."""
-
-    deviation: float
-    known: bool  # whether its samples show their drift
-
-
-def run_deviation(series: Series, *, shared_load: bool = False) -> RunDeviation:
-    """Noise beyond a quiet machine's counts too, as a sign of other jobs.
-
-    Their load may be steady through one run, so that it shows no drift, and gone in the next.
-    That does not matter between two device classes that were measured under a `shared_load`.
+    Where the machine's speed was saved, only what the corrected times still show counts. Noise
+    beyond a quiet machine's counts too, as a sign of other jobs, whose load may be steady through
+    one run and gone in the next. That does not matter between two sides with a `shared_load`.
     """
-    seen, noise = drift(series), series.entry.noise
+    samples, noise, seen = steady_samples(series), series.entry.noise, None
+    if len(samples):
+        seconds = samples["time_s"]
+        if series.entry.speed is None and "raw_s" in samples:
+            seconds = samples["raw_s"].where(samples["raw_s"] > 0).astype(float).fillna(seconds)
+        seen = _drift(samples, series.entry.dims, seconds)
     excess = 0 if noise is None or shared_load else max(0, noise.median**2 - _QUIET_NOISE**2)
-    return RunDeviation(max(seen or 0, LEAST_DRIFT, math.sqrt(excess)), seen is not None)
+    return Shift(max(seen or 0, LEAST_DRIFT, math.sqrt(excess)), seen is not None)
 
 
-class RunShift(NamedTuple):
-    """What all the shapes of a pair have in common, in logarithms."""
-
-    variance: float
-    known: bool  # whether anything shows how much runs differ
-
-
-def run_shift(pair: Pair) -> RunShift:
+def run_shift(pair: Pair) -> Shift:
+    """How far the ratio of two runs may lie from the true one."""
     shared = pair.old.model is pair.new.model
     old, new = (run_deviation(series, shared_load=shared) for series in (pair.old, pair.new))
-    pool = pair.pool
-    count = len(pair.olds)
+    pool, count = pair.pool, len(pair.olds)
     if pool is None or count == 1:
-        return RunShift(old.deviation**2 + new.deviation**2, old.known and new.known)
+        return Shift(math.hypot(old.deviation, new.deviation), old.known and new.known)
     # A median of more than two has π/2 times the variance of their mean.
     of_median = (math.pi / 2 if count > 2 else 1) / count
     variance = of_median * max(pool.deviation, pool.scatter) ** 2
     variance += max(new.deviation, pool.scatter) ** 2
-    return RunShift(variance, count > 2 or (old.known and new.known))
+    return Shift(math.sqrt(variance), count > 2 or (old.known and new.known))
 
 
-def assess(old_label: str, pairs: Sequence[Pair]) -> list[Change]:
-    return [_change(old_label, pair, _FALSE_ALARMS / 2 / len(pairs)) for pair in pairs]
+def estimate(logs: Sequence[float], shift: Shift, chance: float, trim: float = 0) -> RatioInterval:
+    """The ratio with an interval that is wrong with at most this chance."""
+    ratio, low, high = ratio_interval(logs, shift.deviation, confidence=1 - chance, trim=trim)
+    if not shift.known:
+        low, high = min(low, ratio / (1 + _BLIND_CHANGE)), max(high, ratio / (1 - _BLIND_CHANGE))
+    return RatioInterval(ratio, low, high)
 
 
-def _change(old_label: str, pair: Pair, chance: float) -> Change:
-    ratios, shift = log_ratios(pair), run_shift(pair)
-    test = _Test(ratios, shift.variance + ratios.bias, shift.known)
+def judged(interval: RatioInterval, tolerance: float = DEFAULT_TOLERANCE) -> dict[str, Any]:
+    """The fields of a `Ratio`."""
+    verdict = interval.verdict(tolerance)
+    return {**interval._asdict(), "significant": interval.significant, "verdict": verdict}
 
-    enough = len(ratios.logs) >= ENOUGH_SHAPES
-    found = find_regions(ratios.shapes, ratios.logs) if enough else []
-    rest = np.ones(len(ratios.logs), bool)
-    for each in found:
-        rest &= ~each.members
-    whole = test.estimate([*(each.members for each in found), rest], chance)
-    local = replace(test, shared_variance=shift.variance + ratios.local_bias)
-    regions = [_region(pair, local, each, chance / (len(found) + 1)) for each in found]
-    if found:
-        # The mean can hide that the other shapes changed too, perhaps the opposite way.
-        others = _region(pair, local, Found({}, rest), chance / (len(found) + 1))
-        if others.significant:
-            regions.append(others)
-    entry = pair.new.entry
+
+def assess(old: str, pairs: Sequence[Pair], tolerance: float = DEFAULT_TOLERANCE) -> list[Change]:
+    return [_change(old, pair, FALSE_ALARMS / 2 / len(pairs), tolerance) for pair in pairs]
+
+
+def _change(old_label: str, pair: Pair, chance: float, tolerance: float) -> Change:
+    ratios, entry = log_ratios(pair), pair.new.entry
+    shift = ratios.shift or run_shift(pair)
+    whole = _over(np.arange(len(ratios.logs)), ratios, ratios.bias, shift, chance)
+    bands, tried = _bands(entry.dims, ratios)
+    regions = [
+        Region(
+            range=band.range,
+            shapes=len(band.rows) if ratios.measured else 0,
+            **judged(_over(band.rows, ratios, ratios.local_bias, shift, chance / tried), tolerance),
+        )
+        for band in bands
+    ]
+    if all(region.low <= whole.ratio <= region.high for region in regions):
+        regions = []
     return Change(
         kernel=entry.kernel,
         device=entry.device,
@@ -312,22 +290,55 @@ def _change(old_label: str, pair: Pair, chance: float) -> Change:
         old_device=pair.old.entry.device,
         range=dict(pair.box),
         shapes=len(ratios.logs) if ratios.measured else 0,
-        drift_known=test.drift_known,
+        pairs=ratios.pairs,
+        drift_known=shift.known,
         machine_slowdown=pair.machine_slowdown,
         regions=tuple(sorted(regions, key=lambda region: -abs(math.log(region.ratio)))),
-        significant=whole.significant,
-        **whole._asdict(),
+        **judged(whole, tolerance),
     )
 
 
-def _region(pair: Pair, test: _Test, found: Found, chance: float) -> Region:
-    estimate = test.estimate([found.members], chance)
-    return Region(
-        range={pair.new.entry.dims[axis]: bounds for axis, bounds in found.bounds.items()},
-        shapes=int(found.members.sum()) if test.ratios.measured else 0,
-        significant=estimate.significant,
-        **estimate._asdict(),
-    )
+def _over(
+    rows: NDArray[np.intp], ratios: LogRatios, bias: float, shift: Shift, chance: float
+) -> RatioInterval:
+    """The ratio over these shapes."""
+    logs, variance = ratios.logs[rows].tolist(), shift.deviation**2 + bias
+    if len(ratios.logs) < ENOUGH_SHAPES:
+        logs, variance = [np.mean(logs)], variance + ratios.variances[rows].mean() / len(rows)
+    return estimate(logs, Shift(math.sqrt(variance), shift.known), chance, ratios.trim)
+
+
+class _Band(NamedTuple):
+    range: dict[str, tuple[int, int]]
+    rows: NDArray[np.intp]
+
+
+def _bands(dims: Sequence[str], ratios: LogRatios) -> tuple[list[_Band], int]:
+    """The bands of the overall size, or of one dimension if those separate the ratios better.
+
+    Also gives the number of bands that they were chosen from.
+    """
+    sizes = dict(zip(dims, ratios.shapes.T, strict=True))
+    if len(space.size_dims(dims)) > 1:
+        sizes = {"size": np.rint(space.size(dims, ratios.shapes)).astype(np.int64)} | sizes
+    least = _LEAST_SHAPES if len(ratios.logs) >= ENOUGH_SHAPES else 1
+    cuts = [
+        [band for band in _cut(name, column) if len(band.rows) >= least]
+        for name, column in sizes.items()
+    ]
+    centred = ratios.logs - ratios.logs.mean()
+
+    def explained(bands: list[_Band]) -> float:
+        return sum(float(centred[band.rows].sum()) ** 2 / len(band.rows) for band in bands)
+
+    return max(cuts, key=explained, default=[]), sum(map(len, cuts))
+
+
+def _cut(name: str, sizes: NDArray[np.int64]) -> list[_Band]:
+    """Each band is stated by the sizes that are in it."""
+    numbers = np.digitize(sizes, _BAND_BASE ** np.arange(1, 31))
+    rows = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
+    return [_Band({name: (int(sizes[at].min()), int(sizes[at].max()))}, at) for at in rows]
 
 
 def log_levels(history: dict[Side, Series]) -> dict[Side, float]:
@@ -362,91 +373,3 @@ def pooled(members: Sequence[Side]) -> Side:
     modelled = {Key.of(series.entry) for series in pools}
     failures = [each for each in members[-1].failures if Key.of(each) not in modelled]
     return Side(span_label(members), members[-1].model, list(pools), failures, pools, members)
-
-
-@dataclass(frozen=True)
-class Found:
-    bounds: Bounds
-    members: Mask
-
-
-def find_regions(shapes: Shapes, logs: Floats) -> list[Found]:
-    """The boxes of shapes that changed otherwise than the rest.
-
-    A box is grown one dimension at a time, taking the interval that best separates the log ratios
-    inside from those outside. It is kept if noise could hardly have made it. Its shapes are then
-    set aside, and the search starts again, so that a small change is not hidden by a great one.
-    """
-    found: list[Found] = []
-    rest = np.ones(len(logs), bool)
-    while len(found) < _MOST_REGIONS and rest.sum() >= 2 * _LEAST_SHAPES:
-        bounds = _best_box(shapes[rest], logs[rest])
-        if not bounds:
-            break
-        members = rest & _members(shapes, bounds)
-        rest &= ~members
-        if abs(logs[members].mean() - logs[rest].mean()) < _LEAST_CONTRAST:
-            break
-        # Stated by the shapes that are in it, not by the gaps around them.
-        held = {a: (int(shapes[members, a].min()), int(shapes[members, a].max())) for a in bounds}
-        found.append(Found(dict(sorted(held.items())), members))
-    return found
-
-
-def _members(shapes: Shapes, bounds: Bounds) -> Mask:
-    inside = np.ones(len(shapes), bool)
-    for axis, (low, high) in bounds.items():
-        inside &= (shapes[:, axis] >= low) & (shapes[:, axis] <= high)
-    return inside
-
-
-def _best_box(shapes: Shapes, logs: Floats) -> Bounds:
-    """Empty if no box earns its place."""
-    axes = range(shapes.shape[1])
-    best: Bounds = {}
-    for first in axes:
-        bounds: Bounds = {}
-        # Two sweeps let the first interval adapt to those that came after it.
-        for axis in [first, *(a for a in axes if a != first)] * 2:
-            others = {a: interval for a, interval in bounds.items() if a != axis}
-            interval = _best_interval(shapes[:, axis], logs, _members(shapes, others))
-            if interval is not None:
-                bounds = others | {axis: interval}
-                best = max(best, bounds, key=lambda box: _merit(shapes, logs, box))
-                if others:
-                    without = _merit(shapes, logs, others) >= _merit(shapes, logs, bounds)
-                    best = max(best, others, key=lambda box: _merit(shapes, logs, box))
-                    bounds = others if without else bounds
-    return best
-
-
-def _merit(shapes: Shapes, logs: Floats, bounds: Bounds) -> float:
-    """Twice the gain in log likelihood from a second mean, less a price for each dimension."""
-    inside = _members(shapes, bounds)
-    if inside.all():
-        return -_EVIDENCE * len(bounds)
-    within = sum(part.var() * len(part) for part in (logs[inside], logs[~inside]))
-    tiny = 1e-12 * len(logs)
-    gain = len(logs) * math.log((logs.var() * len(logs) + tiny) / (within + tiny))
-    return gain - _EVIDENCE * len(bounds)
-
-
-def _best_interval(
-    values: NDArray[np.int64], logs: Floats, allowed: Mask
-) -> tuple[int, int] | None:
-    """The interval whose allowed shapes differ most from all others, and changed more than they."""
-    order = np.argsort(values[allowed], kind="stable")
-    ordered, sums = values[allowed][order], np.r_[0, np.cumsum(logs[allowed][order])]
-    edges = np.r_[0, np.flatnonzero(np.diff(ordered)) + 1, len(ordered)]
-    edges = edges[np.unique(np.linspace(0, len(edges) - 1, _MOST_EDGES).round().astype(int))]
-    start, stop = (edges[each] for each in np.triu_indices(len(edges), 1))
-    count = stop - start
-    sized = (count >= _LEAST_SHAPES) & (len(logs) - count >= _LEAST_SHAPES)
-    start, stop, count = start[sized], stop[sized], count[sized]
-    total = sums[stop] - sums[start]
-    inside, outside = total / count, (logs.sum() - total) / (len(logs) - count)
-    score = (inside - outside) ** 2 * count * (len(logs) - count) * (abs(inside) > abs(outside))
-    if not score.any():
-        return None
-    best = score.argmax()
-    return int(ordered[start[best]]), int(ordered[stop[best] - 1])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from perfcal.samples.series import kernel_title
+from perfcal.significance import DEFAULT_TOLERANCE, Limit, Verdict
 from perfcal_runtime.records import Record
 
 #: Stands in place of a kernel's name for all the calls of a workload.
@@ -14,34 +15,37 @@ TOTAL = "total"
 OTHER_SPEED = 1.04
 
 
-class Region(Record, frozen=True, kw_only=True):
-    """A box of shapes that changed otherwise than the rest of its kernel."""
+class Ratio(Record, frozen=True, kw_only=True):
+    """A geometric mean of new time over old, with its interval."""
 
-    range: dict[str, tuple[int, int]]  # the dimensions that set it apart; none for all other shapes
-    shapes: int
     ratio: float
     low: float
     high: float
-    significant: bool
+    significant: bool  # whether 1 lies outside `low`..`high`
+    verdict: Verdict
 
 
-class Change(Record, frozen=True, kw_only=True):
-    """One kernel and variant on one device, in two calibrations."""
+class Region(Ratio, frozen=True, kw_only=True):
+    """A band of sizes, of a kernel that did not change alike in all of them."""
+
+    range: dict[str, tuple[int, int]]  # of one dimension, or of `size`, their geometric mean
+    shapes: int
+
+
+class Change(Ratio, frozen=True, kw_only=True):
+    """One kernel and variant on one device, on two sides."""
 
     kernel: str
     device: str
-    ratio: float  # the geometric mean over `range`
-    significant: bool  # whether 1 lies outside `low`..`high`
-    low: float
-    high: float
     variant: dict[str, str]
     old: str
     new: str
     old_device: str
-    range: dict[str, tuple[int, int]]  # what both measured
-    shapes: int  # how many measured shapes the ratio rests on; 0 if on two models alone
     drift_known: bool  # if not, a change under 10% is never significant
-    regions: tuple[Region, ...]  # the greatest change first
+    range: dict[str, tuple[int, int]] = {}  # what both measured  # noqa: RUF012
+    shapes: int = 0  # how many measured shapes the ratio rests on; 0 if on two models alone
+    pairs: int = 0  # how many pairs of samples it rests on, if the sides were timed in turns
+    regions: tuple[Region, ...] = ()  # the greatest change first
     machine_slowdown: float | None = None  # the ratio that the machine's speed alone would give
     # With a workload, which `ratio` is then weighed by:
     share: float | None = None  # of its recorded time, or of its calls
@@ -98,9 +102,9 @@ class Timeline(Record, frozen=True, kw_only=True):
 class Comparison(Record, frozen=True, kw_only=True):
     """Each further side against the first or, in a trend, the steps along all sides."""
 
-    sides: tuple[str, ...]
     changes: tuple[Change, ...]
-    differences: tuple[Difference, ...]
+    sides: tuple[str, ...] = ()
+    differences: tuple[Difference, ...] = ()
     left_out: tuple[str, ...]  # what could not be compared, and why
     warnings: tuple[str, ...]  # what the compared models say against themselves
     failures: tuple[str, ...] = ()  # the kernels that a side could not calibrate, and why
@@ -108,8 +112,9 @@ class Comparison(Record, frozen=True, kw_only=True):
     timelines: tuple[Timeline, ...] | None = None  # of a trend
     weighed: bool = False  # by a workload
     strict: bool = False
+    tolerance: Limit = Limit(DEFAULT_TOLERANCE)
     same_speed: bool = False  # whether the ratios have the machine's change of speed taken out
-    of_classes: bool = False  # whether the sides are device classes of one calibration
+    of_classes: bool = False  # whether the sides are parts of one calibration
 
     def steps_of(self, kernel: Timeline | Change) -> list[Step]:
         """The steps of one kernel, variant and device, oldest first."""
@@ -117,13 +122,14 @@ class Comparison(Record, frozen=True, kw_only=True):
         steps = [each for each in self.changes if isinstance(each, Step)]
         return [each for each in steps if (each.kernel, each.variant, each.device) == name]
 
-    def regressions(self, above: float = 0.0) -> list[Change]:
-        """The changes that a gate at this fraction stops.
+    def regressions(self, above: float | str = 0.0) -> list[Change]:
+        """The changes that a gate at this limit, such as `"10%"` or 0.1, stops.
 
         Those are significantly slower, by more than `above`, or have a region whose whole
         interval lies past it. With a workload only its total counts, and in a trend only a step
         that later ones have not undone.
         """
+        above = Limit(above)
         return [
             change
             for change in self._gated()
@@ -131,13 +137,14 @@ class Comparison(Record, frozen=True, kw_only=True):
             or any(region.low > 1 + above for region in change.regions)
         ]
 
-    def gate(self, above: float) -> list[str]:
-        """Why a gate at this fraction fails, a line for each cause. Empty if it passes."""
+    def gate(self, above: float | str | None = None) -> list[str]:
+        """Why a gate at this limit, or else at the tolerance, fails. Empty if it passes."""
 
         def names(changes: list[Change]) -> str:
             return ", ".join(dict.fromkeys(change.subject for change in changes))
 
-        causes, limit = list(self.failures), f"{100 * above:g}%"
+        above = Limit(self.tolerance if above is None else above)
+        causes, limit = list(self.failures), above.text
         if slower := self.regressions(above):
             cause = f"slower by more than {limit}: {names(slower)}"
             causes.append("; ".join([cause, *self._other_causes(slower)]))
@@ -149,6 +156,8 @@ class Comparison(Record, frozen=True, kw_only=True):
             if unsure:
                 causes.append(f"the series allows a slowdown past {limit}: {', '.join(unsure)}")
             causes += [f"not compared: {line}" for line in self.left_out]
+            if len(self.sides) == 1:
+                causes.append(f"there is no earlier calibration to compare {self.sides[0]} with")
         return causes
 
     def unconfirmed_slowdowns(self, above: float) -> list[tuple[Timeline, str, float]]:

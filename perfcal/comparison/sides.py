@@ -1,4 +1,4 @@
-"""The calibrations or classes being compared, the models that pair, and what else differs."""
+"""The calibrations, classes or values being compared, the models that pair, and what differs."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from msgspec import structs
+
 from perfcal import machine_speed
 from perfcal.comparison.results import Difference
 from perfcal.formats.folder import REPLACED
 from perfcal.prediction import space
-from perfcal.samples.series import Box, Series, by_kernel, load_series, name_of
-from perfcal.samples.table import shape_medians, undisturbed
+from perfcal.samples.series import Box, Series, at_value, by_kernel, load_series, name_of, values_of
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
@@ -40,7 +41,7 @@ class Pool:
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """A calibration, or one device class of it."""
+    """A calibration, or one device class or one value of a choice within it."""
 
     label: str
     model: Model
@@ -143,6 +144,36 @@ def class_sides(model: Model, devices: Sequence[str], first: str | None = None) 
     return [_one_device(whole, name, name) for name in names]
 
 
+def value_sides(whole: Side, name: str, values: Sequence[str]) -> list[Side]:
+    """A side for each of these values of one choice."""
+    stated = [values_of(each.entry) for each in whole.series]
+    stated += [{flag: [value] for flag, value in each.variant.items()} for each in whole.failures]
+    known = {key: [v for each in stated for v in each.get(key, ())] for s in stated for key in s}
+    if name not in known:
+        choices = [key for key, own in known.items() if len(set(own)) > 1]
+        raise InputError(
+            f"{whole.label} has no choice {name!r} (it has {_listed(choices)}); "
+            f"time the values with `perfcal calibrate --range {name}={','.join(values)}`"
+        )
+    if unknown := [value for value in values if value not in known[name]]:
+        raise InputError(
+            f"{whole.label} has no {name}={unknown[0]}; choose from {_listed(known[name])}"
+        )
+    return [_one_value(whole, name, value) for value in values]
+
+
+def _one_value(whole: Side, name: str, value: str) -> Side:
+    having = [each for each in whole.series if value in values_of(each.entry).get(name, ())]
+    failures = [
+        structs.replace(each, variant={k: v for k, v in each.variant.items() if k != name})
+        for each in whole.failures
+        if each.variant.get(name, value) == value
+    ]
+    return Side(
+        f"{name}={value}", whole.model, [at_value(s, name, value) for s in having], failures
+    )
+
+
 def calibration_sides(models: Sequence[Model], devices: Sequence[str]) -> list[Side]:
     """A side for each calibration: the whole of it, or one class."""
     wholes = list(map(_whole, _labels(models), models))
@@ -163,17 +194,8 @@ def calibration_sides(models: Sequence[Model], devices: Sequence[str]) -> list[S
 def _whole(label: str, model: Model) -> Side:
     failures = model.file.failures
     failed = set(map(Key.of, failures))
-    series = [_undisturbed(each) for each in load_series(model) if Key.of(each.entry) not in failed]
+    series = [each for each in load_series(model) if Key.of(each.entry) not in failed]
     return Side(label, model, [each for group in by_kernel(series) for each in group], failures)
-
-
-def _undisturbed(series: Series) -> Series:
-    """With only the samples that a model of the machine's undisturbed speed was fitted to."""
-    samples, dims = series.samples, series.entry.dims
-    if series.entry.speed is None or samples.empty:
-        return series
-    shape_of = shape_medians([samples[dim] for dim in dims], samples["time_s"]).shape_of
-    return replace(series, samples=samples[undisturbed(samples, shape_of)])
 
 
 def _labels(models: Sequence[Model]) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from perfcal.comparison.coverage import NEGLIGIBLE_SHARE
-from perfcal.comparison.results import OTHER_SPEED, TOTAL, Change, Comparison, Region, Step
+from perfcal.comparison.results import OTHER_SPEED, TOTAL, Change, Comparison, Ratio, Region, Step
 from perfcal.messages import merge_alike
 from perfcal.prediction.space import range_text
 from perfcal.report.summary import TextTable
@@ -22,29 +22,23 @@ _MOST_REGIONS, _MOST_REMARKS, _MOST_KERNELS = 6, 8, 12
 _MOST_OPEN_REMARKS = 5
 #: A total that covers less of the workload than this says so in the headline.
 _MOST_OF_IT = 1 - NEGLIGIBLE_SHARE
-#: A slowdown past this fraction is named at the top even where noise could explain it.
-SUSPECT = 0.1
+_FIGURES = ("Time ratio", "95% interval", "Verdict")
 _FIRST = "{} is the first calibration, so there is nothing to compare it with yet."
 
 
-def verdict(change: Change | Region) -> str:
-    if not change.significant:
-        return "no clear change"
-    return _ratio_text(change.ratio)
+def verdict(change: Ratio) -> str:
+    return _ratio_text(change.ratio) if change.significant else change.verdict
 
 
 def _ratio_text(ratio: float) -> str:
-    if ratio < 1:
-        return f"takes {ratio:#.2g} of the time"
-    return f"{ratio - 1:.0%} slower" if ratio < 1.995 else f"{float(f'{ratio:.3g}'):g}x slower"
+    factor, way = (ratio, "slower") if ratio >= 1 else (1 / ratio, "faster")
+    return f"{factor - 1:.0%} {way}" if factor < 1.995 else f"{float(f'{factor:.3g}'):g}x {way}"
 
 
 def _takes(ratio: float) -> str:
-    return _ratio_text(ratio) if ratio < 0.995 else f"takes {ratio:#.3g} times as long"
-
-
-def shapes(where: Change | Region) -> str:
-    return range_text(where.range) or ("other shapes" if isinstance(where, Region) else "-")
+    return (
+        f"takes {ratio:#.2g} of the time" if ratio < 0.995 else f"takes {ratio:#.3g} times as long"
+    )
 
 
 def what_changed(step: Step) -> str:
@@ -71,40 +65,33 @@ def headline(comparison: Comparison) -> str:
         sentences += _decisions(comparison)
     elif not comparison.weighed:
         sentences += [_sentence(comparison, side) for side in comparison.sides[1:]]
-        slower = [
-            change for change in comparison.changes if change.significant and change.ratio > 1
-        ]
-        if slower:
+        if slower := [change for change in comparison.changes if change.verdict == "slower"]:
             worst = max(slower, key=lambda change: change.ratio)
             lead = "At worst, " if len(slower) > 1 else ""
             side = f" in {worst.new}" if len(comparison.sides) > 2 else ""
             sentences.append(f"{lead}{worst.subject} is {verdict(worst)}{side}.")
     if hardware := comparison.hardware_text(comparison.differences):
         sentences.append(f"{hardware[0].upper()}{hardware[1:]}.")
-    sentences += _speed_sentences(comparison, notable=True)
+    sentences += _speed_sentences(comparison)
     if comparison.left_out:
         sentences.append("Not everything could be compared.")
     return " ".join(sentences)
 
 
-def _speed_sentences(comparison: Comparison, *, notable: bool) -> list[str]:
-    """How the machine's own speed changed: the changes that matter, or else the small ones."""
+def _speed_sentences(comparison: Comparison) -> list[str]:
+    """How the machine's own speed changed, where that matters."""
     found = []
     for side in comparison.sides[1:] if comparison.timelines is None else ():
-        known = [c.machine_slowdown for c in comparison.changes if c.new == side]
-        if any(known):
-            ratio = median(filter(None, known))
-            words = f"{ratio - 1:.0%} slower" if ratio >= 1 else f"{1 / ratio - 1:.0%} faster"
-            words = "as quick" if words.startswith("0%") else words
-            found.append((max(ratio, 1 / ratio), f"The machine itself was {words} for {side}"))
+        own = [change.machine_slowdown for change in comparison.changes if change.new == side]
+        ratio = median(list(filter(None, own)) or [1])
+        if max(ratio, 1 / ratio) > OTHER_SPEED:
+            found.append(f"The machine itself was {_ratio_text(ratio)} for {side}")
     series = [list(filter(None, each.machine_slowdowns)) for each in comparison.timelines or ()]
-    if spans := [max(each) / min(each) for each in series if len(each) > 1]:
-        span = median(spans)
-        found.append((span, f"The machine's own speed varied by {span - 1:.0%}"))
-    ending = "."
-    if notable:
-        ending = ", which is taken out." if comparison.same_speed else "; see --same-speed."
-    return [words + ending for size, words in found if (size > OTHER_SPEED) == notable]
+    span = median([max(each) / min(each) for each in series if len(each) > 1] or [1])
+    if span > OTHER_SPEED:
+        found.append(f"The machine's own speed varied by {span - 1:.0%}")
+    ending = ", which is taken out." if comparison.same_speed else "; see --same-speed."
+    return [words + ending for words in found]
 
 
 def _decisions(comparison: Comparison) -> list[str]:
@@ -130,8 +117,9 @@ def _decision(totals: Sequence[Change], workload: str) -> str:
     )
     run = f", and the whole run {_takes(best.run_ratio)}" if best.run_ratio else ""
     if not best.significant:
+        choice = "the time is the same" if best.verdict == "same" else "the choice is undecided"
         return (
-            f"For {workload} there is no clear choice: {best.new} takes {best.low:#.3g} to "
+            f"For {workload} {choice}: {best.new} takes {best.low:#.3g} to "
             f"{best.high:#.3g} times as long as {best.old} {calls}."
         )
     if best.ratio < 1:
@@ -146,17 +134,17 @@ def _trend_sentence(comparison: Comparison) -> str:
     extent = f"{counted(len(comparison.sides), 'calibration')} of {counted(len(kernels), 'kernel')}"
     steps = [each for each in comparison.changes if isinstance(each, Step)]
     if not steps:
-        clear = "clear " if comparison.unconfirmed_slowdowns(SUSPECT) else ""
+        clear = "clear " if comparison.unconfirmed_slowdowns(comparison.tolerance) else ""
         return f"No {clear}step in {extent}."
     worst = max(
         steps, key=lambda step: (step.kernel == TOTAL, step.ratio > 1, abs(math.log(step.ratio)))
     )
-    change = f"is {verdict(worst)}" if worst.ratio > 1 else verdict(worst)
+    change = verdict(worst)
     found = f"{steps_text(steps)} in {extent}."
     if worst.ratio > 1 and not comparison.regressions():
         change += ", which a later step undoes"
     lead = "From" if worst.gradual else "At"
-    return f"{found} {lead} {step_place(worst)}, {worst.subject} {change}."
+    return f"{found} {lead} {step_place(worst)}, {worst.subject} is {change}."
 
 
 def steps_text(steps: Sequence[Step]) -> str:
@@ -167,7 +155,7 @@ def steps_text(steps: Sequence[Step]) -> str:
 
 def _unconfirmed(comparison: Comparison) -> list[str]:
     lines = []
-    for timeline, side, ratio in comparison.unconfirmed_slowdowns(SUSPECT):
+    for timeline, side, ratio in comparison.unconfirmed_slowdowns(comparison.tolerance):
         where = f"In the last one, {side}," if side == comparison.sides[-1] else f"From {side} on,"
         lines.append(
             f"{where} {timeline.subject} is {_ratio_text(ratio)}, "
@@ -177,21 +165,24 @@ def _unconfirmed(comparison: Comparison) -> list[str]:
 
 
 def _sentence(comparison: Comparison, side: str) -> str:
+    """What is known of one side, and then what is not."""
     changes = [change for change in comparison.changes if change.new == side]
-    slower = sum(change.significant and change.ratio > 1 for change in changes)
-    faster = sum(change.significant and change.ratio < 1 for change in changes)
-    old, total = comparison.sides[0], counted(len(changes), "kernel")
-    if not changes:
-        return f"Nothing is left to compare {side} with {old} on."
+    counts = Counter(change.verdict for change in changes)
+    old, total = comparison.sides[0], f"of {counted(len(changes), 'kernel')}"
+    slower, faster = counts["slower"], counts["faster"]
+    limit, known = comparison.tolerance.text, ""
     if slower and faster:
-        return f"{side} is slower than {old} on {slower} and faster on {faster} of {total}."
-    if slower or faster:
+        known = f"{side} is slower than {old} on {slower} and faster on {faster} {total}."
+    elif slower or faster:
         way = "slower" if slower else "faster"
-        return f"{side} is {way} than {old} on {slower or faster} of {total}."
-    if any(region.significant for change in changes for region in change.regions):
-        return f"{side} differs from {old} only in some regions of shapes, over {total}."
-    rest = "Otherwise " if comparison.failures else ""
-    return f"{rest}{side} does not differ significantly from {old}, over {total}."
+        known = f"{side} is {way} than {old} on {slower or faster} {total}."
+    elif any(region.significant for change in changes for region in change.regions):
+        known = f"{side} differs from {old} at some sizes."
+    elif same := counts["same"]:
+        known = f"{side} is the same as {old}, within {limit}, on {same} {total}."
+    if undecided := counts["undecided"]:
+        known += f" Undecided on {undecided} {total}: {side} may differ from {old} by over {limit}."
+    return known.strip() or f"Nothing is left to compare {side} with {old} on."
 
 
 def ranked_regions(comparison: Comparison) -> list[tuple[Change, Region]]:
@@ -206,16 +197,14 @@ def tables(comparison: Comparison, *, verbose: bool = True) -> list[TextTable]:
         return _step_tables(comparison, verbose)
     several = len(comparison.sides) > 2
     lead = ["Kernel", "Device", "Side"] if several else ["Kernel", "Device"]
-    figures = ["Time ratio", "95% interval", "Verdict"]
 
     def cells(change: Change, where: Change | Region) -> list[str]:
         devices = " vs ".join(dict.fromkeys((change.device, change.old_device)))
         names = [kernel_title(change.kernel, change.variant), devices]
         if several:
             names.append(change.new)
-        interval = f"{where.low:#.3g} to {where.high:#.3g}"
-        last = _share(change) if comparison.weighed and where is change else shapes(where)
-        return [*names, f"{where.ratio:#.3g}", interval, verdict(where), last]
+        last = _share(change) if comparison.weighed else range_text(where.range) or "-"
+        return [*names, *_figures(where), last]
 
     def folded_cells(some: Sequence[Change]) -> list[str]:
         names = cells(some[0], some[0])[1 : len(lead)]
@@ -224,7 +213,7 @@ def tables(comparison: Comparison, *, verbose: bool = True) -> list[TextTable]:
             kernels = f"{len(some)} {'others' if listed else 'kernels'}"
             return [kernels, *names, ratios, "-", verdict(some[0]), "-"]
         share = sum(each.share or 0 for each in some)
-        slower = sum(each.significant and each.ratio > 1 for each in some)
+        slower = sum(each.verdict == "slower" for each in some)
         kernels = f"{len(some)} under {MINOR_SHARE:.0%} each"
         last = share_text(share) if share else "not called"
         return [kernels, *names, ratios, "-", f"{slower or 'none'} clearly slower", last]
@@ -237,12 +226,12 @@ def tables(comparison: Comparison, *, verbose: bool = True) -> list[TextTable]:
     made = [
         TextTable(
             f"Time relative to {comparison.sides[0]}",
-            [*lead, *figures, "Share of the workload" if comparison.weighed else "Common range"],
+            [*lead, *_FIGURES, "Share of the workload" if comparison.weighed else "Common range"],
             [*(cells(change, change) for change in listed), *map(folded_cells, folds)],
         ),
         TextTable(
             f"Regions that changed most{shown}",
-            [*lead, *figures, "Shapes"],
+            [*lead, *_FIGURES, "Shapes"],
             [cells(change, region) for change, region in first],
         ),
         TextTable(
@@ -257,6 +246,10 @@ def tables(comparison: Comparison, *, verbose: bool = True) -> list[TextTable]:
     return [table for table in made if table.rows]
 
 
+def _figures(change: Ratio) -> list[str]:
+    return [f"{change.ratio:#.3g}", f"{change.low:#.3g} to {change.high:#.3g}", verdict(change)]
+
+
 def _is_minor(change: Change) -> bool:
     """Whether a kernel has a small part of the workload, before the change and after it."""
     share = 1.0 if change.share is None or change.kernel == TOTAL else change.share
@@ -264,12 +257,13 @@ def _is_minor(change: Change) -> bool:
 
 
 def _folds(comparison: Comparison) -> list[list[Change]]:
-    """By side and class, the minor kernels of a workload, or a long table's unchanged ones."""
+    """By side and class, the minor kernels of a workload, or a long table's like verdicts."""
     is_long = len(comparison.changes) > _MOST_KERNELS
     folds: dict[tuple[str, ...], list[Change]] = {}
     for each in comparison.changes:
         if _is_minor(each) if comparison.weighed else is_long and not each.significant:
-            folds.setdefault((each.new, each.device, each.old_device), []).append(each)
+            kind = "" if comparison.weighed else each.verdict
+            folds.setdefault((each.new, each.device, each.old_device, kind), []).append(each)
     return [some for some in folds.values() if len(some) > 1]
 
 
@@ -284,15 +278,7 @@ def _share(change: Change) -> str:
 
 
 def _step_tables(comparison: Comparison, verbose: bool) -> list[TextTable]:
-    columns = [
-        "Kernel",
-        "Device",
-        "Where",
-        "Time ratio",
-        "95% interval",
-        "Verdict",
-        "Changed there",
-    ]
+    columns = ["Kernel", "Device", "Where", *_FIGURES, "Changed there"]
     steps = [each for each in comparison.changes if isinstance(each, Step)]
     minor = [] if verbose else list(filter(_is_minor, steps))
     rows = [
@@ -300,9 +286,7 @@ def _step_tables(comparison: Comparison, verbose: bool) -> list[TextTable]:
             kernel_title(step.kernel, step.variant),
             step.device,
             step_place(step),
-            f"{step.ratio:#.3g}",
-            f"{step.low:#.3g} to {step.high:#.3g}",
-            verdict(step),
+            *_figures(step),
             what_changed(step),
         ]
         for step in steps
@@ -348,7 +332,8 @@ def remarks(comparison: Comparison, *, verbose: bool = True) -> list[str]:
             f"For {counted(blind, 'kernel')} the samples say nothing about drift, "
             "so a change under 10% is not significant."
         )
-    lines += _speed_sentences(comparison, notable=False)
+    if pairs := sum(change.pairs for change in comparison.changes):
+        lines.append(f"Timed in turns, and compared by {counted(pairs, 'pair')} of samples.")
     if not comparison.differences and len(comparison.sides) > 1:
         lines.append("No recorded fact of hardware, libraries or conditions differs.")
     if hidden:

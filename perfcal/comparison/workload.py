@@ -9,22 +9,31 @@ calibrations are compared by their medians, since a mean includes the slow spell
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.special import ndtri
+from msgspec.structs import replace
 
-from perfcal.comparison.ratios import RunShift, interval_around, model_deviation, run_shift
+from perfcal.comparison.ratios import (
+    FALSE_ALARMS,
+    Shift,
+    estimate,
+    judged,
+    model_deviation,
+    run_shift,
+    steady_samples,
+)
 from perfcal.comparison.results import TOTAL, Change
-from perfcal.comparison.sides import Pair, Side
+from perfcal.comparison.sides import Pair, Side, one_class_each
 from perfcal.prediction.mix import CallGroup, CallMix, GroupTimes, predict_mix, recorded_class
 from perfcal.samples.series import Series
 from perfcal.samples.table import shape_medians
+from perfcal.significance import DEFAULT_TOLERANCE
 
-_FALSE_ALARMS = 0.05
 #: With fewer timings of a shape, their spread is too uncertain to stand for the model's error.
 _OFTEN = 8
 #: The width of a 90% interval in standard deviations.
@@ -39,7 +48,7 @@ class _Part:
     """The calls that one old and one new model serve."""
 
     pair: Pair
-    shift: RunShift
+    shift: Shift
     old_seconds: float
     new_seconds: float
     old_error: float  # standard deviations, in seconds
@@ -48,20 +57,16 @@ class _Part:
     extrapolated: float
 
 
-def device_pairs(old: Side, new: Side) -> list[tuple[str, str]]:
-    if len(old.devices) == len(new.devices) == 1:
-        return [(old.devices[0], new.devices[0])]
-    return [(device, device) for device in new.devices if device in old.devices]
-
-
 def times_on(side: Side, device: str, mix: CallMix) -> dict[CallGroup, GroupTimes]:
     return predict_mix(mix, [each.entry for each in side.series if each.entry.device == device])
 
 
-def weigh(old: Side, new: Side, mix: CallMix) -> list[Change]:
+def weigh(old: Side, new: Side, mix: CallMix, tolerance: float = DEFAULT_TOLERANCE) -> list[Change]:
     """For each pair of classes the total, then its kernels."""
     changes = []
-    for old_device, device in device_pairs(old, new):
+    for old_device, device in itertools.product(old.devices, new.devices):
+        if old_device != device and not one_class_each([old, new]):
+            continue
         before, after = times_on(old, old_device, mix), times_on(new, device, mix)
         parts = sorted(_parts(old, new, before, after), key=lambda part: -part.share)
         if parts:
@@ -70,9 +75,10 @@ def weigh(old: Side, new: Side, mix: CallMix) -> list[Change]:
                 recorded = "old"
             elif recorded_class(new.model, mix) == device:
                 recorded = "new"
-            changes.append(_change(old, mix, parts, recorded, _FALSE_ALARMS, total=True))
-            chance = _FALSE_ALARMS / len(parts)
-            changes += [_change(old, mix, [part], recorded, chance, total=False) for part in parts]
+            total = _change(old, mix, parts, recorded, FALSE_ALARMS, tolerance)
+            changes.append(replace(total, kernel=TOTAL, variant={}))
+            chance = FALSE_ALARMS / len(parts)
+            changes += [_change(old, mix, [part], recorded, chance, tolerance) for part in parts]
     return changes
 
 
@@ -140,7 +146,7 @@ def _timed_often(series: Series) -> dict[tuple[int, ...], tuple[float, float]]:
     if not entry.dims or len(series.samples) <= len(entry.exact):
         counts = np.array([each.count for each in entry.exact])
     else:
-        samples = series.samples
+        samples = steady_samples(series)
         counts = shape_medians([samples[dim] for dim in entry.dims], samples["time_s"]).counts
     often = timings.take(counts >= _OFTEN)
     factors = often.seconds / series.predict(often.shapes)
@@ -177,32 +183,24 @@ def _change(
     parts: Sequence[_Part],
     recorded: _Recorded,
     chance: float,
-    *,
-    total: bool,
+    tolerance: float,
 ) -> Change:
     before, after = sum(p.old_seconds for p in parts), sum(p.new_seconds for p in parts)
     of_models = sum((p.old_error / before) ** 2 + (p.new_error / after) ** 2 for p in parts)
-    of_runs = sum(math.sqrt(p.shift.variance) * p.old_seconds for p in parts) / before
-    margin = float(ndtri(1 - chance / 2)) * math.sqrt(of_models + of_runs**2)
-    known = all(part.shift.known for part in parts)
-    estimate = interval_around(after / before, margin, drift_known=known)
-    share = min(1.0, sum(part.share for part in parts))
+    of_runs = sum(p.shift.deviation * p.old_seconds for p in parts) / before
+    shift = Shift(math.sqrt(of_models + of_runs**2), all(part.shift.known for part in parts))
     pair = parts[0].pair
     return Change(
-        kernel=TOTAL if total else pair.new.entry.kernel,
-        variant={} if total else pair.new.entry.variant,
+        kernel=pair.new.entry.kernel,
+        variant=pair.new.entry.variant,
         device=pair.new.entry.device,
         old_device=pair.old.entry.device,
         old=old.label,
         new=pair.side.label,
-        range={},
-        shapes=0,
-        drift_known=known,
+        drift_known=shift.known,
         machine_slowdown=_machine_slowdown(parts),
-        regions=(),
-        share=share,
+        share=min(1.0, sum(part.share for part in parts)),
         extrapolated=min(1.0, sum(part.extrapolated for part in parts)),
         run_ratio=_run_ratio(mix, parts, recorded),
-        significant=estimate.significant,
-        **estimate._asdict(),
+        **judged(estimate([math.log(after / before)], shift, chance), tolerance),
     )

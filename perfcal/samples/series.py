@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from perfcal.samples.table import FLAGS, read_samples, shape_medians, undisturbed
@@ -127,6 +128,47 @@ class Series:
         columns = {dim: each.tolist() for dim, each in self.named(shapes).items() if dim != BATCH}
         flags, rows = self.flags, zip(*columns.values(), strict=True)
         return [function(**dict(zip(columns, row, strict=True)), **flags) for row in rows]
+
+
+@dataclass(frozen=True, eq=False)
+class _Slice(Series):
+    """A series with one dimension held at one value. Its `entry` lacks that dimension."""
+
+    whole: Series
+    held: Mapping[str, int]
+
+    def predict(self, shapes: Shapes) -> Floats:
+        return self.whole.predict(self._completed(shapes))
+
+    def interval(self, shapes: Shapes) -> tuple[Floats, Floats]:
+        return self.whole.interval(self._completed(shapes))
+
+    def _completed(self, shapes: Shapes) -> Shapes:
+        [(dim, value)] = self.held.items()
+        return np.insert(shapes, self.whole.entry.dims.index(dim), value, axis=1)
+
+
+def values_of(entry: Entry) -> dict[str, list[str]]:
+    """The value of each of its flags, and the listed values of each dimension that is a choice."""
+    listed = {dim: list(map(str, entry.choices[dim])) for dim in entry.dims if dim in entry.choices}
+    return {flag: [value] for flag, value in entry.variant.items()} | listed
+
+
+def at_value(series: Series, name: str, value: str) -> Series:
+    """The series at one of its `values_of`, as that of a kernel without this flag or dimension."""
+    entry = series.entry
+    if name in entry.variant:
+        variant = {flag: each for flag, each in entry.variant.items() if flag != name}
+        return Series(series.model, replace(entry, variant=variant), series.samples)
+    rest = {dim: entry.range[dim] for dim in entry.dims if dim != name}
+    samples = series.samples
+    return _Slice(
+        series.model,
+        replace(entry, dims=tuple(rest), range=rest, exact=()),
+        samples[samples[name] == int(value)] if len(samples) else samples,
+        whole=series,
+        held={name: int(value)},
+    )
 
 
 def builtin_of(entry: Entry) -> Codelet | None:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,7 +68,39 @@ def test_the_gate_stops_a_slow_region_that_the_mean_hides(upgrade, tmp_path):
     comparison = perfcal.compare(upgrade[0], calibration(tmp_path / "c", [entry()], rows))
     assert comparison.changes[0].ratio < 1.1
     assert comparison.regressions(1.0) == list(comparison.changes)
-    assert comparison.regressions(2.5) == []
+    assert comparison.regressions("250%") == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "verdict", "headline"),
+    [
+        ((), "same", "b is the same as a, within 10%, on 1 of 1 kernel."),
+        (("--fail-above", "3%"), "undecided", "Undecided on 1 of 1 kernel: b may differ from a"),
+    ],
+)
+def test_same_and_undecided_follow_the_limit_in_every_output(cli, limit, verdict, headline):
+    words = "compare", *(calibration(Path(name), [entry()]) for name in "ab"), *limit
+    assert cli(*words, "--json").json[0]["verdict"] == verdict
+    assert cli(*words, "--out", "r").out.startswith(headline)
+    assert f"| {verdict} |" in cli(*words, "--format", "markdown").out
+    assert headline in Page("r/index.html").text
+
+
+def test_a_limit_is_a_percentage_or_a_fraction_up_to_one(upgrade, cli):
+    limits = "10%", "0.1", "60%", "1", "250%"
+    assert [cli("compare", *upgrade, "--fail-above", x).status for x in limits] == [1, 1, 0, 0, 0]
+    comparison = perfcal.compare(*upgrade, fail_above="20%")
+    assert comparison.gate() == comparison.gate(0.2) == ["slower by more than 20%: dgemm NT on cpu"]
+    for refused in comparison.gate, comparison.regressions:
+        with pytest.raises(InputError, match="such as 10%"):
+            refused(10)
+
+
+@pytest.mark.parametrize("command", ["compare", "validate"])
+@pytest.mark.parametrize("limit", ["10", "-5%", "nan", "inf%", "ten", "%"])
+def test_a_wrong_limit_is_refused_with_the_right_form(upgrade, cli, command, limit):
+    outcome = cli(command, upgrade[0], "--fail-above", limit)
+    assert (outcome.status, "such as 10%" in " ".join(outcome.err.split())) == (2, True)
 
 
 def test_markdown_keeps_names_as_text(tmp_path, cli):

@@ -65,7 +65,7 @@ def test_a_workload_weighs_the_kernels_in_the_gate_too():
     assert (total.kernel, total.ratio) == ("total", pytest.approx(103 / 101))
     assert [each.share for each in kernels] == pytest.approx([100 / 101, 1 / 101, 0])
     assert comparison.gate(0.1) == []
-    assert "no clear choice" in text.headline(comparison)
+    assert "the choice is undecided" in text.headline(comparison)
     major = perfcal.compare(old, bare(scaled(scale=1.3), scaled("dpotrf", 0.1)), shapes=WORKLOAD)
     assert major.gate(0.1) == ["slower by more than 10%: total on cpu"]
 
@@ -212,8 +212,7 @@ def test_the_top_of_the_page_names_a_slowdown_before_any_gain(tmp_path, undrawn)
     new = bare(scaled(scale=1.2), scaled("dtrsm", 0.569), scaled("dsyrk", 0.2))
     perfcal.compare(old, new, out=tmp_path)
     assert (
-        "dgemm NT on cpu: 20% slower dsyrk LN on cpu: takes 0.20 of the time "
-        "dtrsm RLTN on cpu: takes 0.57 of the time"
+        "dgemm NT on cpu: 20% slower dsyrk LN on cpu: 5x faster dtrsm RLTN on cpu: 76% faster"
     ) in Page(tmp_path / "index.html").text
 
 

@@ -54,9 +54,11 @@ def test_equal_dates_are_ordered_by_number_and_a_header_has_none(tmp_path, cli):
 @pytest.mark.parametrize("form", [(), ("--trend",)])
 def test_a_history_works_from_the_first_build_on(tmp_path, cli, form):
     words = ("compare", "--history", builds(tmp_path / "h", 1), "--fail-above", 0.1, *form)
-    first = cli(*words, "--strict", "--out", "r")
+    first = cli(*words, "--out", "r")
     assert (first.status, first.out[:27]) == (0, "1 is the first calibration,")
     assert "1 is the first calibration" in Page("r/index.html").text
+    strict = cli(*words, "--strict")
+    assert (strict.status, "no earlier calibration to compare 1 with" in strict.err) == (1, True)
     as_json = cli(*words, "--json")
     assert (as_json.json, "first calibration" in as_json.err) == ([], True)
     calibration(tmp_path / "h/0", [gemm(3)], created="2027-02-01T00:00:00Z")

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from perfcal.comparison.ratios import assess, find_regions
+from perfcal.comparison.ratios import assess
 from perfcal.comparison.sides import Side, match
 from perfcal.samples.series import Series
 from perfcal_runtime.models import Model
@@ -77,36 +77,41 @@ def test_without_evidence_on_drift_a_change_under_ten_percent_is_not_significant
 
 
 @pytest.mark.parametrize("shape_seed", [0, 1])
-def test_changed_regions_are_ranked(shape_seed):
+def test_the_bands_of_the_dimension_that_changed_are_ranked(shape_seed):
     def upgrade(m, n, k):
-        return np.where((k >= 40) & (k <= 100), 7, np.where(m > 250, 1.3, 1))
+        return np.where((k >= 16) & (k < 64), 7, np.where(k >= 256, 1.3, 1))
 
     # No polynomial follows such steps, so the new model's error is large.
     stepped = entry(error=Spread(median=0.2, p95=0.9))
     rows = samples(stepped, seed=1, shape_seed=shape_seed, factor=upgrade)
-    found = change(timed(), (stepped, rows))
-    first, second = found.regions
+    first, second, *others = change(timed(), (stepped, rows)).regions
     assert (first.ratio, second.ratio) == pytest.approx((7, 1.3), rel=0.03)
-    assert (list(first.range), list(second.range)) == (["k"], ["m"])
-    assert 40 <= first.range["k"][0] < first.range["k"][1] <= 100
-    assert second.range["m"][0] > 250
-    assert found.significant and first.significant and second.significant
+    assert 16 <= first.range["k"][0] < first.range["k"][1] < 64
+    assert second.range["k"][0] >= 256
+    assert first.verdict == second.verdict == "slower"
+    assert [each.significant for each in others] == [False, False]
 
 
 def test_opposite_changes_that_cancel_are_both_reported():
-    found = change(timed(), timed(seed=1, factor=lambda m, n, k: np.where(n < 30, 2, 0.78)))
+    found = change(timed(), timed(seed=1, factor=lambda m, n, k: np.where(n < 64, 1.4, 0.78)))
     assert not found.significant
-    assert [list(region.range) for region in found.regions] == [["n"], []]
-    assert [region.ratio for region in found.regions] == pytest.approx([2, 0.78], rel=0.02)
+    assert {(round(each.ratio, 1), each.verdict) for each in found.regions} == {
+        (1.4, "slower"),
+        (0.8, "faster"),
+    }
 
 
-def test_a_region_can_be_bounded_in_two_dimensions():
-    rng = np.random.default_rng(0)
-    shapes = rng.integers(1, 1000, (200, 3))
-    changed = (shapes[:, 0] < 400) & (shapes[:, 2] > 600)
-    [found] = find_regions(shapes, changed * np.log(0.5) + rng.normal(0, 0.03, 200))
-    assert list(found.bounds) == [0, 2]
-    assert (found.members == changed).all()
+def test_a_change_in_large_calls_is_a_band_of_their_size_and_no_bands_overlap():
+    large = timed(seed=1, factor=lambda m, n, k: np.where(m * n * k >= 64**3, 1.5, 1))
+    regions = change(timed(), large).regions
+    assert regions[0].ratio == pytest.approx(1.5, rel=0.02)
+    assert regions[0].range["size"][0] >= 64
+    ends = [end for bounds in sorted(each.range["size"] for each in regions) for end in bounds]
+    assert ends == sorted(ends)
+
+
+def test_an_even_change_has_no_regions():
+    assert change(timed(), timed(1.5, seed=1)).regions == ()
 
 
 def test_one_disturbed_shape_is_no_significant_region():
