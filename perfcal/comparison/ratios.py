@@ -90,7 +90,7 @@ def _paired_ratios(pair: Pair) -> LogRatios | None:
     count = len(medians.counts)
     if count < min(len(pair.old.timings), len(pair.new.timings)) / 2:
         return None
-    errors = np.full(count, _SINGLE_TIMING)
+    errors = np.full(count, max(_SINGLE_TIMING, logs.std()))  # of a shape with one pair
     for row in np.flatnonzero(medians.counts > 1) if count < ENOUGH_SHAPES else ():
         # An interval of 95% has about two standard errors on each side, and more for few pairs.
         own = ratio_interval(logs[medians.shape_of == row], 0, trim=_PAIR_TRIM)
@@ -321,7 +321,8 @@ def _bands(dims: Sequence[str], ratios: LogRatios) -> tuple[list[_Band], int]:
     sizes = dict(zip(dims, ratios.shapes.T, strict=True))
     if len(space.size_dims(dims)) > 1:
         sizes = {"size": np.rint(space.size(dims, ratios.shapes)).astype(np.int64)} | sizes
-    least = _LEAST_SHAPES if len(ratios.logs) >= ENOUGH_SHAPES else 1
+    # A few sizes whose pairs were repeated are each known by themselves.
+    least = 1 if len(ratios.logs) < ENOUGH_SHAPES and ratios.pairs else _LEAST_SHAPES
     cuts = [
         [band for band in _cut(name, column) if len(band.rows) >= least]
         for name, column in sizes.items()

@@ -52,7 +52,9 @@ def builds(monkeypatch, tmp_path):
     def run(ratio, values=("old", "new"), sizes="100:1000", fault=None, slowdown=neighbour):
         def truth(target, shape):
             call = target.named(shape) | target.flags
-            return 1e-5 * call.get("n", 500) * (ratio if call["build"] == values[-1] else 1)
+            n = call.get("n", 500)
+            slower = ratio(n) if callable(ratio) else ratio
+            return 1e-5 * n * (slower if call["build"] == values[-1] else 1)
 
         ranges = {"n": sizes, "build": values} if sizes else {"build": values}
         flags = {"build": values} if isinstance(values[0], str) else {}
@@ -134,6 +136,14 @@ def test_runs_that_were_preempted_do_not_leave_two_builds_undecided(builds):
     folder = builds(1, slowdown=lambda *_: rng.uniform(2, 9) if rng.random() < 0.1 else 1)
     [change] = perfcal.compare(folder, values="build=old,new", fail_above="5%").changes
     assert change.verdict == "same"
+
+
+def test_a_slowdown_at_one_of_a_few_sizes_fails_the_gate(builds):
+    folder = builds(lambda n: 1.25 if n == 1100 else 1, sizes="70,300,1100")
+    comparison = perfcal.compare(folder, values="build=old,new")
+    [change] = comparison.regressions("10%")
+    assert change.ratio < 1.1
+    assert (change.regions[0].range, change.regions[0].verdict) == ({"n": (1100, 1100)}, "slower")
 
 
 def test_a_value_that_failed_fails_the_gate(builds):
