@@ -35,7 +35,12 @@ class RatioInterval(NamedTuple):
 
 
 def ratio_interval(
-    logs: Iterable[float], floor: float, *, confidence: float = 0.95, trim: float = 0.0
+    logs: Iterable[float],
+    floor: float,
+    *,
+    freedom: float = math.inf,
+    confidence: float = 0.95,
+    trim: float = 0.0,
 ) -> RatioInterval:
     """The ratio that some log ratios estimate, with its interval.
 
@@ -44,12 +49,13 @@ def ratio_interval(
 
     floor: the standard deviation of what the ratios have in common, and more of them would not
         average out, such as the difference between one run and the next.
+    freedom: the floor's degrees of freedom, if it is itself an estimate from few values.
     trim: the share that is left out at each end, where single ratios may have been disturbed.
     """
     ordered = sorted(logs)
     cut = int(trim * len(ordered))
     kept = ordered[cut : len(ordered) - cut]
-    middle, margin = math.fsum(kept) / len(kept), _quantile(confidence, math.inf) * floor
+    middle, margin = math.fsum(kept) / len(kept), _quantile(confidence, freedom) * floor
     if len(kept) > 1:
         winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
         mean = math.fsum(winsorised) / len(winsorised)

@@ -27,6 +27,10 @@ def test_a_single_ratio_has_the_floor_alone():
     assert np.log(ratio_interval([0.1], 0.05)) == pytest.approx([0.1, 0.002, 0.198], abs=1e-4)
 
 
+def test_a_floor_that_is_estimated_from_few_values_has_students_quantile():
+    assert math.log(ratio_interval([0], 1, freedom=4).high) == pytest.approx(2.776, abs=1e-3)
+
+
 @pytest.mark.parametrize(("count", "trim"), [(3, 0), (5, 0.2), (15, 0.2), (200, 0)])
 def test_it_holds_the_true_ratio_as_often_as_it_says(count, trim):
     rng = np.random.default_rng(0)

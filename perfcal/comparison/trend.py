@@ -185,10 +185,8 @@ class _SeriesNoise(NamedTuple):
         return cls(max(blended, squares / max(spare, 1), LEAST_DRIFT**2), freedom)
 
     def interval(self, size: float, variance: float, chance: float) -> RatioInterval:
-        """A fitted change is as certain as `freedom + 1` ratios whose mean has its variance."""
-        spread = np.linspace(-1, 1, self.freedom + 1)
-        logs = size + spread / spread.std() * math.sqrt(variance * self.freedom)
-        return ratio_interval(logs.tolist(), 0, confidence=1 - chance)
+        """Of a fitted change, which has this variance."""
+        return ratio_interval([size], variance**0.5, freedom=self.freedom, confidence=1 - chance)
 
 
 def find_spikes(levels: Floats) -> NDArray[np.bool_]:
