@@ -70,7 +70,7 @@ def speed_up(
             raise InputError(f"{name} is in both --try and --keep; give it to one of them")
         if not values or not all(values):
             raise InputError(f"try: {name} has an empty value; give such as {name}=1,2")
-    program = UsersProgram([os.fspath(word) for word in command], check, reset, shared)
+    program = UsersProgram([os.fspath(word) for word in command], check, reset, shared, users)
     deadline = started + budget_of(budget)
     with (
         _unwinding_on_signals(),
@@ -78,7 +78,7 @@ def speed_up(
         tempfile.TemporaryDirectory(prefix="perfcal-speedup-") as scratch,
     ):
         session = SpeedupSession(program, Path(out), Path(scratch), deadline, quiet=quiet)
-        return session.run(blas or {}, kept, users)
+        return session.run(blas or {}, kept)
 
 
 def _listed(values: str | Sequence[object]) -> list[str]:

@@ -42,6 +42,7 @@ from perfcal_runtime.records import Record
 #: Kept back from the budget, for writing the report.
 _REPORT_SECONDS = 0.2
 _MOST_KERNELS = 12  # in the report
+_FAR_SLOWER = 4
 _NO_GAIN = Gain(1.0, 1.0, 1.0)
 
 
@@ -94,10 +95,8 @@ class SpeedupSession:
         self._cores, self._began = read_topology().quota, time.monotonic()
         self._runner = ProgramRunner(program, out, scratch, deadline - _REPORT_SECONDS, self._cores)
 
-    def run(
-        self, blas: Mapping[str, str], keep: Collection[str], users: Mapping[str, Sequence[str]]
-    ) -> Speedup:
-        runner, given = self._runner, located(blas)
+    def run(self, blas: Mapping[str, str], keep: Collection[str]) -> Speedup:
+        runner, given, users = self._runner, located(blas), self._program.variables
         try:
             seconds = self._time_as_it_is()
             self._options = LibraryOptions(
@@ -221,23 +220,24 @@ class SpeedupSession:
         for facts in self._options.own:
             if facts.fault:
                 yield f"The program's own {facts.description} failed a check, in {facts.fault}."
+        first, took = self._runner.first, self._search.baseline.seconds
+        if first and self._runner.files and first.recording.wall_seconds > _FAR_SLOWER * took:
+            yield "The first run was far slower. If later ones find their work done, give --reset."
         if disturbed := self._runner.disturbed_runs:
             yield f"Not counted: {counted(disturbed, 'run')} that other processes disturbed."
         if self._program.shared and advice.variables:
             yield "The gain is for the load that other processes made meanwhile."
 
     def _file_remarks(self) -> Iterator[str]:
-        if (files := self._runner.files) is None:
-            if self._runner.runs and not self._runner.last_was_ordinary:
-                yield "The program's files are not those of an ordinary run, so run it once more."
-            return
-        if files.replaced.exists():
-            yield f"Its files are as after one run. What other runs wrote is in {files.replaced}."
-        if files.left:
-            yield (
-                "Some files changed meanwhile that do not seem to be the program's, and were left "
-                f"alone: {some_names(sorted(map(shown, files.left)))}."
-            )
+        runner, files = self._runner, self._runner.files
+        if runner.runs and not (runner.last_was_ordinary or (files and runner.first)):
+            yield "The program's files may be incomplete, since its last run was no ordinary one."
+        if files and files.moved:
+            names = some_names(sorted(map(shown, files.moved)))
+            yield f"Other versions of {names} are in {files.replaced}."
+        if files and files.left:
+            names = some_names(sorted(map(shown, files.left)))
+            yield f"These changed meanwhile, perhaps not by the program, and were left so: {names}."
 
     def _rows(self) -> list[_Row]:
         """Every setting that was run or rejected, the quickest first."""

@@ -6,25 +6,33 @@ the rest. Lines of one form make a table, so the order of different lines does n
     step 1 energy -7.25 in 0.31 s        step # energy # in # s  ->  1  -7.25  0.31
     step 2 energy -7.31 in 0.29 s                                    2  -7.31  0.29
 
-A form or a column that differs between runs of the program as it is cannot be compared. Neither can
-a number that describes the run, such as its time or its threads.
+What differs between runs of the program as it is cannot be compared. Neither can a number that
+describes the run, such as its time or its threads.
 """
 
 from __future__ import annotations
 
 import hashlib
 import math
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from perfcal.speedup.files import series
 from perfcal_runtime.models.privacy import DETAILS
 
 OUTPUT, ERRORS = "the output", "the standard error"
 MOST_COMPARED_BYTES = 2**25
+#: Of a longer text, so many lines are compared at each end.
+_END_LINES = 20_000
 #: A run in single precision drifts by up to about this much if it adds in another order.
 TOLERANCE = 1e-4
 #: Numbers below this share of their column's scale are near zero, as residuals are. They agree if
@@ -37,169 +45,209 @@ _QUOTED_CHARACTERS = 200
 _NUMBER = re.compile(
     r"(?i)[-+]?(?:0x[01]\.?[\da-f]*p[-+]\d{1,3}|(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?|\b(?:nan|inf)\b)"
 )
-_THREADS = r"threads?|cores?|cpus?|processors?|n(?:um_?)?threads"
-_TIMES = r"elapsed|wall|took|(?:cpu|user|system|real|total|run|execution) ?time"
-#: The labels before such a number, and the units after it.
-_LABEL = re.compile(
-    rf"(?i)(?:(?<![a-z])(?<!# )(?:{_THREADS}|{_TIMES}|seconds|[mgt]flops?|pid)(?![a-z])"
-    r"[^#,;]{0,24}|^\W*time\W*|\btime[^#,;]{0,8}[:=]\W*)$"
+_OF_THE_RUN = (
+    r"threads?|nthreads|cores?|cpus?|processors?|elapsed|wall|took|duration|seconds|[mgt]flops?|pid"
+    r"|(?:cpu|user|system|real|total|run|execution|wall) ?time|^time|time(?=[^#,;]{0,8}[:=])"
 )
+#: What may stand between such a label and its number.
+_AFTER_LABEL = r"(?:[^#a-z]|time|clock|used|size|per|mpi|process|rank|in|is|was|[muµn]?s(?:ec)?)*$"
+#: After such a number. Before a further number, the word is that one's label.
 _UNIT = re.compile(
-    rf"(?i)\s*(?:[muµn]?s(?:ecs?|econds?)?|min|[kmgt](?:i?b|flops?)|(?:\w+ )?(?:{_THREADS}))\b"
+    r"(?i)\s*(?:[muµn]?s(?:ecs?|econds?)?|min|[kmgt](?:i?b|flops?)|(?:\w+ )?(?:thread|core|cpu)s?)"
+    r"\b(?![\s=:]*#)"
 )
-_CLOCK = re.compile(r"#:#:#")
+_CLOCK = "# : # : #"
 #: Another setting may print such lines of its own, or other words in them.
-_ABOUT_THE_RUN = re.compile(rf"(?i)(?<![a-z])(?:{_THREADS}|{_TIMES}|openmp|omp|mkl|blis)\b|blas\b")
+_LIBRARIES = r"thread|openmp|omp\b|mkl|blis\b|\w*blas\b"
 
-_Row = tuple[int, str]  # a line's number and its text
-#: A text's lines by their forms, a NumPy array, or the digest of any other file.
-_Contents = dict[str, list[_Row]] | np.ndarray | bytes
+_Line = tuple[int, str]  # its number and its text
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """A file's digest, with its array or its text if it is small enough to be compared."""
+
+    digest: bytes
+    array: np.ndarray | None = None
+    text: str | None = None
+
+    @cached_property
+    def forms(self) -> dict[str, list[_Line]]:
+        lines = list(enumerate((self.text or "").split("\n"), 1))
+        del lines[_END_LINES:-_END_LINES]
+        forms: dict[str, list[_Line]] = {}
+        for number, whole in lines:
+            line = whole.rstrip().rpartition("\r")[2].replace("#", "")  # as a progress bar ends
+            forms.setdefault(" ".join(_NUMBER.sub(" # ", line).split()), []).append((number, line))
+        return {form: own for form, own in forms.items() if form}
+
+
 Answer = Mapping[str, _Contents]  # by the name of the stream or file
 
 
-class _Difference(NamedTuple):
+class Discrepancy(NamedTuple):
     name: str
     form: str | None  # None for the whole file
     column: int | None  # None for the number of such lines
-    text: str
+    lines: Mapping[int, Callable[[], str]]  # by their numbers, each with what says how it differs
     excuse: str | None = None  # why it may be no fault, with a place for the name
 
 
 def read_answer(files: Mapping[str, Path]) -> Answer:
-    found = {}
-    for name, path in files.items():
-        try:
-            found[name] = _contents(path)
-        except (OSError, ValueError, EOFError):
-            found[name] = b""
-    return found
+    return {name: _contents(path) for name, path in files.items()}
 
 
 def _contents(path: Path) -> _Contents:
-    if path.stat().st_size <= MOST_COMPARED_BYTES:
+    found = _Contents(os.urandom(8))  # one that cannot be read equals no other
+    with suppress(OSError, ValueError, EOFError), path.open("rb") as file:
+        found = _Contents(hashlib.file_digest(file, "sha256").digest())
+        if file.tell() > MOST_COMPARED_BYTES:
+            return found
         if path.suffix == ".npy" and (array := np.load(path)).dtype.kind in "biufc":
-            return np.asarray(array)
+            return replace(found, array=array)
         if b"\0" not in (data := path.read_bytes()):
-            forms: dict[str, list[_Row]] = {}
-            for number, line in enumerate(data.decode(errors="replace").splitlines(), 1):
-                form = " ".join(_NUMBER.sub(" # ", line.replace("#", "")).split())
-                forms.setdefault(form, []).append((number, line))
-            forms.pop("", None)
-            return forms
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+            return replace(found, text=data.decode(errors="replace"))
+    return found
 
 
 class Answers:
-    """Compares answers with one that the program gave as it is."""
+    """Compares answers with one that the program gave as it is.
 
-    def __init__(self, reference: Answer) -> None:
+    variables: of the user's choice. The program may print their values.
+    """
+
+    def __init__(self, reference: Answer, variables: Iterable[str] = ()) -> None:
         self._reference = reference
-        self._varying: set[tuple[str, str | None, int | None]] = set()
+        self._varying: dict[tuple[str, str | None, int | None], set[int]] = defaultdict(set)
+        words = [each for name in variables for each in (name, *re.findall(r"[A-Za-z]{4,}", name))]
+        self._label = re.compile(
+            rf"(?i)(?<![a-z])(?:{'|'.join([_OF_THE_RUN, *words])}){_AFTER_LABEL}"
+        )
+        self._topic = re.compile(rf"(?i)(?<![a-z])(?:{'|'.join([_LIBRARIES, _CLOCK, *words])})")
 
     def add_as_it_is(self, answer: Answer) -> None:
-        self._varying |= {each[:3] for each in self._differences(answer) if not each.excuse}
+        for each in self.discrepancies(answer):
+            if not each.excuse:
+                self._varying[each[:3]] |= each.lines.keys()
 
-    def wrong(self, answer: Answer) -> str | None:
-        """How it differs by more than rounding, if it does."""
-        return next((d.text for d in self._differences(answer) if not self._excuse(d)), None)
-
-    def not_compared(self, answer: Answer) -> list[str]:
-        """What differs in an answer that is not wrong, and why that says nothing."""
-        names: dict[str, dict[str, None]] = {}
-        for each in self._differences(answer):
-            names.setdefault(self._excuse(each) or "", {})[each.name] = None
-        return [excuse.format(some_names(list(some))) for excuse, some in names.items() if excuse]
-
-    def _excuse(self, difference: _Difference) -> str | None:
-        name, form, column, _, excuse = difference
-        # A line with a random word has a new form in each run.
-        is_new = form is not None and form not in self._reference[name]
-        new_forms_vary = is_new and any(n == name and c is None for n, _, c in self._varying)
-        if new_forms_vary or self._varying & {(name, form, column), (name, form, None)}:
-            return "what varies from run to run in {}"
-        if form is not None and _describes_the_run(form, column):
-            return "times and counts of threads in {}"
-        if form is not None and column is None and name == ERRORS:
-            return "messages in {}"
-        return excuse
-
-    def _differences(self, answer: Answer) -> Iterator[_Difference]:
+    def discrepancies(self, answer: Answer) -> list[Discrepancy]:
+        found: list[Discrepancy] = []
+        renumbered = {series(name): answer[name] for name in answer.keys() - self._reference.keys()}
         for name, old in self._reference.items():
-            if (new := answer.get(name)) is None:
-                yield _Difference(name, None, None, f"a file was not written{DETAILS}{name}")
-            elif isinstance(old, dict) and isinstance(new, dict):
-                yield from _text_differences(name, old, new)
-            elif isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
-                if text := _array_difference(old, new):
-                    yield _Difference(name, None, None, f"it changes an array{DETAILS}{name}{text}")
-            elif type(old) is not type(new) or old != new:
-                yield _Difference(name, None, 0, "", "{}, as binary or large files are not read")
+            if (new := answer.get(name) or renumbered.get(series(name))) is None:
+                found.append(Discrepancy(name, None, None, {0: partial(str, f"{name} is missing")}))
+            elif new.digest != old.digest:
+                found += _discrepancies(name, old, new)
+        return found
+
+    def fault(self, found: Iterable[Discrepancy]) -> str | None:
+        """The first of these that is more than rounding."""
+        for each in found:
+            if not self._excuse(each):
+                line = min(each.lines.keys() - self._varying.get(each[:3], set()))
+                return f"it changes the answer{DETAILS}{each.lines[line]()}"
+        return None
+
+    def not_compared(self, found: Iterable[Discrepancy]) -> list[str]:
+        """Where those that are no fault are, and why they say nothing."""
+        places: dict[str | None, dict[str, None]] = defaultdict(dict)
+        for each in found:
+            line = min(each.lines, default=0)
+            places[self._excuse(each)][f"line {line} of {each.name}" if line else each.name] = None
+        return [f"{excuse} ({some_names(list(some))})" for excuse, some in places.items() if excuse]
+
+    def _excuse(self, found: Discrepancy) -> str | None:
+        name, form, column, _, excuse = found
+        if excuse:
+            return excuse
+        if self._varies(found):
+            return "what varies from run to run"
+        if form is not None and column is None and (name == ERRORS or self._topic.search(form)):
+            return "messages"
+        if form is not None and column is not None and self._describes_the_run(name, form, column):
+            return "times and settings"
+        return None
+
+    def _varies(self, found: Discrepancy) -> bool:
+        name, form, _, lines, _ = found
+        forms = self._reference[name].forms
+        if form is not None and form not in forms:
+            # A line with a random word has a new form in each run, but its place or its beginning.
+            others = (key for key in self._varying if key[0] == name and key[1] and key[2] is None)
+            return any(str(o[1])[:8] == form[:8] or self._varying[o] & set(lines) for o in others)
+        seen = self._varying.get(found[:3], set())
+        # A coarse timer varies in only some rows of its column.
+        is_column = len(seen) > max(1, len(forms.get(form or "", ())) / 4)
+        return (name, form, None) in self._varying or is_column or lines.keys() <= seen
+
+    def _describes_the_run(self, name: str, form: str, column: int) -> bool:
+        parts = form.split("#")
+        before, after = "#".join(parts[: column + 1]), "#".join(parts[column + 1 :])
+        titles = re.split("[,;]", next(iter(self._reference[name].forms)))
+        if 1 < len(titles) == len(re.split("[,;]", form)) and "#" not in "".join(titles):  # CSV
+            before = f"{titles[len(re.findall('[,;]', before))].strip()}:"
+        is_clock = _CLOCK in f"{before[-8:]}#{after[:8]}"
+        return bool(is_clock or self._label.search(before) or _UNIT.match(after))
 
 
 def some_names(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
-def _describes_the_run(form: str, column: int | None) -> bool:
-    if column is None:
-        return bool(_ABOUT_THE_RUN.search(form))
-    parts = form.split("#")
-    before, after = "#".join(parts[: column + 1]), "#".join(parts[column + 1 :])
-    around = f"{before[-8:]}#{after[:8]}".replace(" ", "")
-    return bool(_LABEL.search(before) or _UNIT.match(after) or _CLOCK.search(around))
+def _discrepancies(name: str, old: _Contents, new: _Contents) -> Iterator[Discrepancy]:
+    if old.array is not None and new.array is not None:
+        if text := _array_change(old.array, new.array):
+            yield Discrepancy(name, None, 0, {0: partial(str, name + text)})
+        return
+    if old.text is None or new.text is None or old.text.count("\n") > 2 * _END_LINES:
+        yield Discrepancy(name, None, 0, {}, "binary files, and all or the middle of large ones")
+    if old.text is None or new.text is None:
+        return
 
+    def says(line: _Line, other: _Line | str) -> Callable[[], str]:
+        return lambda: f"line {line[0]} of {name}, {_quoted(line)}, {_change(other)}"
 
-def _text_differences(
-    name: str, old: Mapping[str, list[_Row]], new: Mapping[str, list[_Row]]
-) -> Iterator[_Difference]:
-    """The first of each form's column."""
-
-    def difference(form: str, column: int | None, row: _Row, change: str) -> _Difference:
-        where = f"line {row[0]} of {name}, {_quoted(row)}"
-        return _Difference(name, form, column, f"it changes the answer{DETAILS}{where}, {change}")
-
-    unlike = {row[0]: row for form in new.keys() - old.keys() for row in new[form]}
-    for form in {**old, **new}:
-        olds, news = old.get(form, []), new.get(form, [])
-        for row in olds[len(news) :][:1]:
-            change = f"became {_quoted(unlike[row[0]])}" if row[0] in unlike else "is missing"
-            yield difference(form, None, row, change)
-        for row in news[len(olds) :][:1]:
-            yield difference(form, None, row, "is new")
+    unlike = {line[0]: line for form in new.forms.keys() - old.forms for line in new.forms[form]}
+    for form in {**old.forms, **new.forms}:
+        olds, news = old.forms.get(form, []), new.forms.get(form, [])
+        extra = {each[0]: says(each, unlike.get(each[0], "missing")) for each in olds[len(news) :]}
+        if extra := extra or {each[0]: says(each, "new") for each in news[len(olds) :]}:
+            yield Discrepancy(name, form, None, extra)
         if all(a[1] == b[1] for a, b in zip(olds, news, strict=False)):
             continue
         for column, numbers in enumerate(zip(_columns(olds), _columns(news), strict=True)):
-            if found := _first_change(list(zip(*numbers, strict=False))):
-                at, is_near_zero = found
-                first = difference(form, column, olds[at], f"became {_quoted(news[at])}")
-                yield first._replace(excuse="numbers near zero in {}" if is_near_zero else None)
+            changed, near_zero = _changed_rows(list(zip(*numbers, strict=False)))
+            if lines := {olds[row][0]: says(olds[row], news[row]) for row in changed or near_zero}:
+                yield Discrepancy(
+                    name, form, column, lines, None if changed else "numbers near zero"
+                )
 
 
-def _quoted(row: _Row) -> str:
-    return repr(" ".join(row[1].split())[:_QUOTED_CHARACTERS])
+def _quoted(line: _Line) -> str:
+    return repr(" ".join(line[1].split())[:_QUOTED_CHARACTERS])
 
 
-def _columns(rows: list[_Row]) -> Iterator[tuple[str, ...]]:
-    return zip(*(_NUMBER.findall(line.replace("#", "").lower()) for _, line in rows), strict=True)
+def _change(other: _Line | str) -> str:
+    return f"is {other}" if isinstance(other, str) else f"became {_quoted(other)}"
 
 
-def _first_change(pairs: list[tuple[str, ...]]) -> tuple[int, bool] | None:
-    """Its row, and whether all changes of this column of old and new numbers are near zero."""
-    changed = [row for row, (old, new) in enumerate(pairs) if old != new and not _agree(old, new)]
-    if not changed:
-        return None
+def _columns(lines: list[_Line]) -> Iterator[tuple[str, ...]]:
+    return zip(*(_NUMBER.findall(text.lower()) for _, text in lines), strict=True)
+
+
+def _changed_rows(pairs: list[tuple[str, ...]]) -> tuple[list[int], list[int]]:
+    """Of a column of old and new numbers: those that differ, and those near zero that do."""
+    rows = [row for row, (old, new) in enumerate(pairs) if old != new and not _agree(old, new)]
+    if not rows:
+        return [], []
+    small, large = np.sort(np.abs([[_value(each) for each in pair] for pair in pairs])).T
     # Where most of a column agrees, it holds results, and those give its scale.
-    sizes = np.abs([[_value(each) for each in pair] for pair in pairs])
-    agreeing = [each for each in np.delete(sizes[:, 0], changed) if 0 < each < math.inf]
-    scale = np.quantile(agreeing, 0.9) if len(agreeing) > len(changed) else 1.0
-    for row in changed:
-        small, large = sizes[row].min(), sizes[row].max()
-        is_close = large <= _RESIDUAL_FACTOR * (small or large)
-        is_near_zero = large < _ROUNDING_ERROR or (large < _NEAR_ZERO * scale and is_close)
-        if not is_near_zero or all(map(_is_whole, pairs[row])):
-            return row, False
-    return changed[0], True
+    agreeing = [each for each in np.delete(large, rows) if 0 < each < math.inf]
+    scale = np.quantile(agreeing, 0.9) if len(agreeing) > len(rows) else 1.0
+    is_close = (small == 0) | (large <= _RESIDUAL_FACTOR * small)
+    is_tiny = (large < _ROUNDING_ERROR) | ((large < _NEAR_ZERO * scale) & is_close)
+    near_zero = {row for row in rows if is_tiny[row] and not all(map(_is_whole, pairs[row]))}
+    return [row for row in rows if row not in near_zero], sorted(near_zero)
 
 
 def _value(number: str) -> float:
@@ -228,7 +276,7 @@ def _last_place(number: str) -> float:
     return float(f"1e{int(exponent or 0) - len(digits.partition('.')[2])}")
 
 
-def _array_difference(old: np.ndarray, new: np.ndarray) -> str | None:
+def _array_change(old: np.ndarray, new: np.ndarray) -> str | None:
     if old.shape != new.shape:
         return f" has the shape {new.shape} for {old.shape}"
     same = old == new

@@ -5,12 +5,13 @@ the program's only if it repeats, and never happens while the program is not run
 names differ only in their numbers are of one *series*, as checkpoints are.
 
     the first run and the second change a series    it is the program's
-    a later run adds a file                         the run is repeated, to see if it does so again
+    both delete, or add random names, in a folder   so are all such changes there
+    a later run adds a file                         it is if a repetition of that run writes it too
     another process has it open for writing, or     it is not the program's
     changes it between runs
 
-Before each run and at the end, the program's files are put back from copies. What that replaces is
-moved to the output folder, unless the same bytes are already kept.
+After each run the program's files are put back from copies. What that replaces is moved to the
+output folder, unless the same bytes are already kept. Where a change is left in place, the copy is.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ import shutil
 import stat
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -38,11 +39,11 @@ from perfcal_runtime.errors import InputError
 MOST_FILES, MOST_BYTES = 200_000, 2**30
 #: The output folder must have room for the files of so many runs.
 _USUAL_RUNS = 100
-#: Earlier files of a series are copied too, the newest first, in case a later run changes them.
-_SERIES_BYTES = 2**26
+#: So many other files are copied too, in case a later run changes them.
+_SPARE_FILES, _SPARE_BYTES = 5000, 2**28
 #: How long the folder is watched while the program is not running, for other processes' changes.
 _IDLE_SECONDS = 1.1
-#: A file that changes in this many runs in a row is taken for the program's.
+#: A file that changes in this many runs in a row may be the program's or the user's.
 _RUNS_IN_A_ROW = 3
 _WAY_ON = "give --reset a command that prepares each run, or `--reset true` if none needs that"
 
@@ -57,6 +58,8 @@ class _Stamp(NamedTuple):
 
 
 _Listing = dict[str, _Stamp]  # by absolute path
+#: A folder, and the length of a name that was added to it, or 0 for one that was deleted.
+_Turnover = tuple[Path, int]
 _FOLDER = _Stamp(stat.S_IFDIR)
 
 
@@ -74,7 +77,7 @@ def _changes(old: _Listing, new: _Listing) -> set[str]:
     return {path for path, _ in old.items() ^ new.items()}
 
 
-def _series(path: str) -> str:
+def series(path: str) -> str:
     return re.sub(r"\d+", "0", path)
 
 
@@ -177,21 +180,23 @@ class KeptFiles:
     def __init__(self, watched: WatchedFiles, copies: Path, out: Path) -> None:
         self._watched, self._copies, self._out = watched, copies, out
         self.replaced = out / REPLACED / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-        self.left: set[str] = set()  # changed during later runs, and not by the program
+        self.moved: set[str] = set()  # to `replaced`
+        self.left: set[str] = set()  # changed during later runs, and not known as the program's
         self._start = watched.listing()  # what each run is to start from
         self._runs = 0
         self._kept: dict[str, Path] = {}  # the copy of each
         self._digests: set[tuple[str, bytes]] = set()  # of the copies, and of what was moved
         self._own: set[str] = set()  # series
-        self._has_random_names = False  # so that any new file is taken for its own
+        self._own_turnover: set[_Turnover] = set()
         self._others: set[str] = set()
-        self._suspects: set[str] = set()  # of the last run: the program's, if they repeat
+        self._first: dict[str, _Turnover | None] = {}  # what the first run changed
+        self._added: set[str] = set()  # by the last run, and not known as the program's
         self._in_a_row: Counter[str] = Counter()
 
     @property
     def needs_repeat(self) -> bool:
         """Whether the last run added files that only its repetition can show to be its own."""
-        return self._runs > 1 and bool(self._suspects)
+        return bool(self._added)
 
     @contextmanager
     def run(self) -> Iterator[dict[str, Path]]:
@@ -203,87 +208,109 @@ class KeptFiles:
         try:
             yield written
         except BaseException:
-            if self._runs > 1:  # there will be no repetition to wait for
-                self._others.update(_open_for_writing(psutil.pids()))
-                self._confirm(self._changed(self._watched.listing()))
-                self._has_random_names = True
+            if self._runs > 1:  # it cannot be repeated, and has left files that it was writing
+                self._unknown(now := self._watched.listing())
+                renamed = {each.inode for each in self._start.values()} - {_FOLDER.inode}
+                added = now.keys() - self._start.keys()
+                self._own |= {series(each) for each in added if now[each].inode not in renamed}
             raise
-        self._confirm(self._changed(now := self._watched.listing()))
-        if not all(map(self._is_own, self._changed(now))):
-            self._others.update(_open_for_writing(psutil.pids()))
+        if self._unknown(now := self._watched.listing()):
             time.sleep(_IDLE_SECONDS)
             self._note_others(now, self._watched.listing())
-        written |= _plain_files(self._changed(now), now)
-        unknown = {each for each in self._changed(now) if not self._is_own(each)}
+        changed = self._changed(now)
+        written |= _plain_files(changed, now)
         if self._runs == 1:
-            self._suspects, self._start = unknown, now
-            self._keep(unknown)
+            self._first = {each: self._turnover(each, now) for each in changed}
+            self._start = now
+            self._keep()
         else:
-            self._suspect(unknown)
+            self._leave({each for each in changed if not self._is_own(each, now)})
 
     def _changed(self, now: _Listing) -> set[str]:
         return _changes(self._start, now) - self._others
 
-    def _is_own(self, path: str) -> bool:
-        is_new = self._has_random_names and path not in self._start
-        return is_new or _series(path) in self._own
+    def _turnover(self, path: str, now: _Listing) -> _Turnover | None:
+        if (path in now) == (path in self._start):
+            return None
+        return Path(path).parent, len(Path(path).name) if path in now else 0
+
+    def _is_own(self, path: str, now: _Listing) -> bool:
+        inside = [path, *map(str, Path(path).parents)] if self._own_turnover else []
+        return series(path) in self._own or any(
+            self._turnover(each, now) in self._own_turnover for each in inside
+        )
 
     def _note_others(self, old: _Listing, new: _Listing) -> None:
         """Of two listings between which the program did not run."""
         changed = _changes(old, new) - self._others
         self._others |= changed
-        if shared := [each for each in changed & set(self._kept) if _series(each) in self._own]:
+        if shared := [each for each in changed & set(self._first) if series(each) in self._own]:
             raise InputError(
                 f"another process changed {shown(min(shared))}, which the program writes too, so "
                 "the runs cannot start from the same files; let the program have it to itself"
             )
 
-    def _confirm(self, changed: Collection[str]) -> None:
-        """Take what this run repeats of the last one's suspects for the program's."""
-        self._own |= set(map(_series, changed)) & set(map(_series, self._suspects))
-        if self._runs > 2 and self._suspects:
-            if any(each not in self._start and not self._is_own(each) for each in changed):
-                self._has_random_names = True
-                self._own |= set(map(_series, self._suspects))
-            for path in filter(self._is_own, self._suspects):
-                self._start.pop(path, None)
-                self.left.discard(path)
+    def _unknown(self, now: _Listing) -> bool:
+        """Learn from what this run repeats, and say whether it has changed anything else."""
+        if self._changed(now) - self._first.keys():
+            self._others.update(_open_for_writing(psutil.pids()))
+        changed = self._changed(now)
+        before = self._first if self._runs == 2 else self._added
+        self._own |= set(map(series, changed)) & set(map(series, before))
+        if self._runs == 2:
+            first = {kind for path, kind in self._first.items() if series(path) not in self._own}
+            second = {
+                self._turnover(each, now) for each in changed if series(each) not in self._own
+            }
+            self._own_turnover = set(filter(None, first & second))
+        for path in [each for each in self._added if series(each) in self._own]:
+            self._start.pop(path, None)
+            self.left.discard(path)
+        return not all(self._is_own(each, now) for each in changed)
 
-    def _suspect(self, unknown: set[str]) -> None:
-        self._suspects = unknown - self._start.keys()
+    def _leave(self, unknown: set[str]) -> None:
+        self._added = unknown - self._start.keys()
         self.left |= unknown
+        for path in unknown & self._kept.keys():
+            self._move(self._kept.pop(path), "before", path)
         self._in_a_row = Counter({each: self._in_a_row[each] + 1 for each in unknown})
         if lasting := [path for path, runs in self._in_a_row.items() if runs == _RUNS_IN_A_ROW]:
-            raise _no_copy(min(lasting))
-
-    def _keep(self, changed: Collection[str]) -> None:
-        """Copy what the first run changed."""
-        files = {p: s for p, s in self._start.items() if s != _FOLDER and p not in self._others}
-        most = min(MOST_BYTES, shutil.disk_usage(self._out).free / _USUAL_RUNS)
-        if (size := sum(files[each].size for each in changed if each in files)) > most:
             raise InputError(
-                f"the program wrote {format_bytes(size)}, too much to put back after each run, so "
-                f"it was run only once; {_WAY_ON}"
+                f"{shown(min(lasting))} changes in every run but the first, so the runs cannot "
+                f"start from the same files; if that is the program's doing, {_WAY_ON}"
             )
-        series, room = set(map(_series, changed)), _SERIES_BYTES
-        earlier = [each for each in files if each not in changed and _series(each) in series]
-        earlier.sort(key=lambda each: -files[each].changed_ns)
-        earlier = [each for each in earlier if (room := room - files[each].size) >= 0]
-        for number, path in enumerate([*files.keys() & changed, *earlier]):
+
+    def _keep(self) -> None:
+        """Copy what the first run changed, and the other files as far as they are few and small."""
+        files = {
+            p: s.size for p, s in self._start.items() if s != _FOLDER and p not in self._others
+        }
+        own, alike, room = files.keys() & self._first, set(map(series, self._first)), _SPARE_BYTES
+        size = sum(files[each] for each in own)
+        if size > min(MOST_BYTES, shutil.disk_usage(self._out).free / _USUAL_RUNS):
+            raise _only_once(f"the program wrote {format_bytes(size)}, too much to put back")
+        rest = sorted(files.keys() - own, key=lambda each: (series(each) not in alike, files[each]))
+        spare = [each for each in rest[:_SPARE_FILES] if (room := room - files[each]) >= 0]
+        for path in set(rest).difference(spare):
+            if (Path(path).parent, 0) in self._first.values():
+                raise _only_once(
+                    f"the program deletes files, and {shown(path)} is too much to copy"
+                )
+        for number, path in enumerate([*own, *spare] if self._first else ()):
             try:
-                self._kept[path] = copy = self._copies / f"{number}-{Path(path).name[:64]}"
-                shutil.copy2(path, copy, follow_symlinks=False)
+                copy = self._copies / f"{number}-{Path(path).name[:64]}"
+                self._kept[path] = Path(shutil.copy2(path, copy, follow_symlinks=False))
                 self._digests.add((path, _digest(copy)))
             except OSError as error:
-                raise InputError(
-                    f"cannot keep a copy of {shown(path)} ({error.strerror}), so the program was "
-                    f"run only once; choose another TMPDIR, or {_WAY_ON}"
-                ) from None
+                if path in own:
+                    raise _only_once(
+                        f"cannot copy {shown(path)} to TMPDIR ({error.strerror})"
+                    ) from None
 
     def put_back(self) -> None:
         """It may be interrupted, and called again. Raises InputError for a file that it lacks."""
         now = self._watched.listing()
-        own = set(filter(self._is_own, self._changed(now)))
+        own = {each for each in self._changed(now) if self._is_own(each, now)}
         lost = {each for each in own if self._start.get(each, _FOLDER) != _FOLDER} - set(self._kept)
         for path in sorted(now.keys() & (own - lost), reverse=True):  # a folder after its files
             self._set_aside(path, now.pop(path))
@@ -292,30 +319,38 @@ class KeptFiles:
                 Path(path).mkdir(parents=True, exist_ok=True)
             else:
                 shutil.copy2(self._kept[path], path, follow_symlinks=False)
-            now[path] = _stamp(path) or self._start[path]
-        self._start = now  # with other people's changes
+        restored = {path: stamp for path in own - lost if (stamp := _stamp(path))}
+        self._start = now | restored  # with other people's changes
         if lost:
-            raise _no_copy(min(lost))
+            self.left |= lost
+            raise InputError(f"a run changed {shown(min(lost))}, which has no copy; {_WAY_ON}")
 
     def _set_aside(self, path: str, stamp: _Stamp) -> None:
         if stamp == _FOLDER:
             with suppress(OSError):  # it holds somebody else's files
                 Path(path).rmdir()
-        elif (known := (path, _digest(path))) in self._digests:
-            Path(path).unlink()
-        else:
-            if not self.replaced.exists():
-                self.replaced.mkdir(0o700, parents=True)
-            target = self.replaced / f"run{self._runs}" / shown(path).lstrip("/")
-            while os.path.lexists(target):
-                target = target.with_name(f"{target.name}~")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
+            return
+        # A file with other hard links is written in place, so that they get its old bytes too.
+        in_place = (
+            stamp.inode == self._start.get(path, _FOLDER).inode and stamp.type == stat.S_IFREG
+        )
+        in_place = in_place and Path(path).stat().st_nlink > 1
+        if (known := (path, _digest(path))) not in self._digests:
+            source = shutil.copy2(path, self._copies / "linked") if in_place else path
+            self._move(Path(source), f"run{self._runs}", path)
             self._digests.add(known)
+        elif not in_place:
+            Path(path).unlink()
+
+    def _move(self, source: Path, when: str, path: str) -> None:
+        self.replaced.mkdir(0o700, parents=True, exist_ok=True)
+        target = self.replaced / when / shown(path).lstrip("/")
+        while os.path.lexists(target):
+            target = target.with_name(f"{target.name}~")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source, target)
+        self.moved.add(path)
 
 
-def _no_copy(path: str) -> InputError:
-    return InputError(
-        f"{shown(path)} changes when the program is run again, but did not in its first run, so "
-        f"there is no copy to put back; {_WAY_ON}"
-    )
+def _only_once(cause: str) -> InputError:
+    return InputError(f"{cause}, so it was run only once; {_WAY_ON}")

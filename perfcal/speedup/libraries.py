@@ -53,7 +53,7 @@ _PRODUCT_SIZE = 200
 
 
 @dataclass(frozen=True)
-class RecordedRoutine:
+class CheckedRoutine:
     """One variant of a kernel, with the shapes at which a library is checked."""
 
     kernel: str
@@ -78,7 +78,7 @@ class LibraryFacts:
     fault: str | None  # of a result
 
 
-def recorded_routines(run: RecordedRun) -> list[RecordedRoutine]:
+def recorded_routines(run: RecordedRun) -> list[CheckedRoutine]:
     """Each with the shape that took the most time, and with the largest in each dimension."""
     routines = []
     for each in run.recording.kernels:
@@ -89,7 +89,7 @@ def recorded_routines(run: RecordedRun) -> list[RecordedRoutine]:
         largest = [sizes.loc[row].to_dict() for row in set(sizes.idxmax())] if len(sizes) else []
         seconds = max(calls["time_s"], default=0.0)
         routines.append(
-            RecordedRoutine(each.kernel, each.variant, [each.heaviest, *largest], seconds)
+            CheckedRoutine(each.kernel, each.variant, [each.heaviest, *largest], seconds)
         )
     return routines
 
@@ -97,7 +97,7 @@ def recorded_routines(run: RecordedRun) -> list[RecordedRoutine]:
 def _examine(
     path: str,
     environment: Environment,
-    routines: Sequence[RecordedRoutine],
+    routines: Sequence[CheckedRoutine],
     scratch: str,
     limit: float,
 ) -> LibraryFacts:
@@ -130,7 +130,7 @@ def _examine(
     for each in routines:
         if each not in present and library.address(name := f"{each.kernel[0]}gemm"):
             size = max(_PRODUCT_SIZE, *each.shapes[0].values(), 0)
-            products.append(RecordedRoutine(name, {}, [dict.fromkeys("mnk", size)], each.seconds))
+            products.append(CheckedRoutine(name, {}, [dict.fromkeys("mnk", size)], each.seconds))
     return LibraryFacts(
         path=path,
         environment=environment,
@@ -146,7 +146,7 @@ def _examine(
 
 
 def _wrong_result(
-    path: str, threads: int, routines: Sequence[RecordedRoutine], limit: float
+    path: str, threads: int, routines: Sequence[CheckedRoutine], limit: float
 ) -> str | None:
     """Check each at ever larger shapes up to the recorded ones, as far as time and memory allow."""
     room = psutil.virtual_memory().available / (2 * _CHECK_COST)
@@ -191,7 +191,7 @@ def _shapes_to_check(target: Target, points: Sequence[Sequence[int]], room: floa
 
 
 def examine(
-    path: str, environment: Environment, routines: Sequence[RecordedRoutine], seconds: float
+    path: str, environment: Environment, routines: Sequence[CheckedRoutine], seconds: float
 ) -> LibraryFacts | str:
     """The facts of a library, or why it gave none within these seconds."""
     limit = min(seconds, _HANG_SECONDS + 16 * _CHECK_COST * sum(e.seconds for e in routines))
@@ -280,7 +280,7 @@ class LibraryOptions:
         return examine(path, environment, self._routines, self.seconds_left() / 4)
 
     @cached_property
-    def _routines(self) -> list[RecordedRoutine]:
+    def _routines(self) -> list[CheckedRoutine]:
         return recorded_routines(self.as_is)
 
     def _spin(self) -> Environment | None:

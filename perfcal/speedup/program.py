@@ -8,7 +8,7 @@ import re
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,6 +52,7 @@ class UsersProgram:
     check: str | None = None
     reset: str | None = None
     shared: bool = False
+    variables: Mapping[str, Sequence[str]] = field(default_factory=dict)  # with the values to try
 
 
 @dataclass
@@ -118,6 +119,7 @@ class ProgramRunner:
         self.files = None if program.reset is not None else KeptFiles(self._watched, scratch, out)
         self._answers: Answers | None = None
         self.last_was_ordinary = False
+        self.first: RecordedRun | None = None
         self.usage = ProcessUsage()
         self.runs: Counter[Setting | None] = Counter()  # with None for those before the search
         self.disturbed_runs = 0
@@ -136,14 +138,14 @@ class ProgramRunner:
                 run = self._run(None, math.inf, record=True, stdin=stdin)
         except BudgetSpentError:
             raise InputError(
-                "the budget ended before the program's first run did, so its files may be "
-                "incomplete; give a larger --budget, or the program a smaller input"
+                "the budget ended before the program's first run did; give a larger --budget, or "
+                "the program a smaller input"
             ) from None
         if run.fault or not run.recorded:
             raise InputError(f"{self._program.command[0]} fails as it is: {run.fault}")
         if self.files is None:  # the last run must be an ordinary one
             self._deadline -= run.end.seconds
-        self.as_is = run.recorded
+        self.first = self.as_is = run.recorded
         return run.recorded
 
     def second_run(self) -> float:
@@ -159,7 +161,7 @@ class ProgramRunner:
                 f"{first.count:,} calls, so it seems to find its work done; give --reset a command "
                 "that removes its results, or `--reset true` if later runs are what you care for"
             )
-        self.as_is, self._answers = run.recorded, Answers(run.answer)
+        self.as_is, self._answers = run.recorded, Answers(run.answer, self._program.variables)
         return self._timing(None, math.inf, run)
 
     def time(self, setting: Setting, limit: float) -> float:
@@ -170,7 +172,8 @@ class ProgramRunner:
             is_new = library.is_called_directly and all(o.library is not library for o in others)
         else:
             counts = self.as_is.seconds_by("threads")
-            is_new = bool(counts and setting.variables) and threads not in counts
+            is_new = bool(counts) and threads not in counts
+            is_new &= any(pool.variable in dict(setting.variables) for pool in library.pools)
             is_new &= all(each.library.is_swap for each in others)
         overhead = _RECORDED_CALL_SECONDS * self.as_is.recording.count if is_new else 0
         run = self._checked(setting, limit + overhead, record=is_new)
@@ -230,12 +233,13 @@ class ProgramRunner:
         if setting is None or not setting.variables:
             self._answers.add_as_it_is(run.answer)
             return run
-        if self._answers.wrong(run.answer):
+        found = self._answers.discrepancies(run.answer)
+        if self._answers.fault(found):
             # A later run as it is shows what has changed anyway, such as the date.
             self._checked(None, math.inf)
-            if fault := self._answers.wrong(run.answer):
+            if fault := self._answers.fault(found):
                 raise RejectedError(f"{fault}. If that is no fault, give --check")
-        self.not_compared[setting] = self._answers.not_compared(run.answer)
+        self.not_compared[setting] = self._answers.not_compared(found)
         return run
 
     def _undisturbed(self, setting: Setting | None, limit: float, *, record: bool) -> _Run:

@@ -196,8 +196,12 @@ class SettingSearch:
         while (best := self.best) not in winners:
             winners.append(best)
             self._try(simpler := self._space.simpler(best.setting))
-            close = [each for each in self._usable() if each.seconds < _SLOW_SPELL * best.seconds]
-            for each in [each for each in close if each.setting in simpler] * _LAST_CHANCES:
+            close = [
+                each
+                for each in self._usable()[1:]  # confirming does this for the baseline
+                if each.setting in simpler and each.seconds < _SLOW_SPELL * best.seconds
+            ]
+            for each in [*close, best] * _LAST_CHANCES if close else ():
                 if self.best is best:
                     self._run(each)
 

@@ -52,6 +52,7 @@ def in_run(number, action):
         "n=$(ls | wc -l); mkdir out$n; echo $n > out$n/data",
         "[ ! -e result ] || mv result result.bak; echo 1 > result",
         "rm $(ls job* | head -1)",
+        "rm $(ls inbox/* | head -1)",
         "echo $(($(cat turn 2>/dev/null || echo 0) + 1)) > turn; echo new > job$(cat turn)",
         "rm -rf work; mkdir -p work/deep; echo 1 > work/deep/a; ln -s deep/a work/link",
         '[ -z "$OPENBLAS_NUM_THREADS" ] || { echo 1 > core; exit 1; }',
@@ -60,8 +61,9 @@ def in_run(number, action):
 )
 def test_the_folder_ends_as_after_one_run(script, outside):
     for place in (Path(), outside):
-        for number in (1, 2, 3):
-            (place / f"job{number}").write_text("old")
+        (place / "inbox").mkdir()
+        for name in ("job1", "job2", "job3", "inbox/red", "inbox/green", "inbox/blue"):
+            (place / name).write_text("old")
     (outside / "speedup").mkdir()
     subprocess.run(["sh", "-c", script], cwd=outside, check=True)
     (outside / "speedup").rmdir()
@@ -98,7 +100,7 @@ def test_what_the_user_saves_meanwhile_stays_in_place(outside, run, name):
     Path("input").write_text("old\n")
     found = search(f"{ADVANCE}; {in_run(run, f'echo mine > {name}')}")
     assert contents() == {"step": "1\n", "log": "0\n", "input": "old\n", name: "mine\n"}
-    assert (f"left alone: {name}." in found.summary[-1]) == (run > 1)
+    assert (f"were left so: {name}." in found.summary[-1]) == (run > 1)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,8 @@ def test_a_user_s_change_to_the_program_s_file_is_kept(outside):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("run", [2, 4])
 def test_an_interrupted_search_leaves_the_files_of_one_run(outside, number, run):
-    waiting = in_run(run, '{ touch partial "$OUTSIDE/now"; sleep 600; }')
+    Path("draft").write_text("mine")
+    waiting = in_run(run, '{ mv draft thesis; touch partial "$OUTSIDE/now"; sleep 600; }')
 
     def interrupted():
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -140,7 +143,7 @@ def test_an_interrupted_search_leaves_the_files_of_one_run(outside, number, run)
         time.sleep(0.01)
     os.kill(pid, number)
     assert os.waitpid(pid, 0)[1] != 0
-    assert contents() == {"step": "1\n", "log": "0\nEND\n"}
+    assert contents() == {"step": "1\n", "log": "0\nEND\n", "thesis": "mine"}
 
 
 def test_a_run_that_the_budget_ends_leaves_no_trace(outside):
@@ -158,8 +161,42 @@ def test_too_much_to_put_back_stops_the_search_after_one_run():
 
 def test_a_file_that_only_later_runs_change_stops_the_search():
     Path("state").write_text("0\n")
-    with pytest.raises(InputError, match=r"state changes when .* run again.*--reset"):
+    with pytest.raises(InputError, match=r"state changes in every run but the first.*--reset"):
         search("[ ! -e started ] || echo 1 >> state; touch started")
+    assert replaced() == ["0\n"]
+
+
+def test_a_program_that_deletes_what_cannot_be_copied_runs_only_once(monkeypatch):
+    monkeypatch.setattr(files, "_SPARE_BYTES", 5)
+    for name in ("red", "green", "blue"):
+        Path(f"{name}.dat").write_text("data")
+    with pytest.raises(InputError, match=r"deletes files.* only once"):
+        search("rm $(ls *.dat | head -1)")
+    assert set(contents()) == {"red.dat", "green.dat"}
+
+
+def test_the_user_s_new_files_stay_also_if_they_come_in_every_run(outside):
+    names = "set -- - notes plot paper; shift $(wc -l < $OUTSIDE/runs) && touch ${1:-paper}"
+    search(f'{ADVANCE}; echo >> "$OUTSIDE/runs"; [ $(wc -l < "$OUTSIDE/runs") -gt 3 ] || ({names})')
+    assert set(contents()) == {"step", "log", "notes", "plot", "paper"}
+
+
+def test_another_job_s_open_file_stays_even_if_it_has_a_name_like_the_program_s(outside):
+    job = 'until [ -e "$OUTSIDE/go" ]; do sleep 0.01; done; exec sleep 600 > out_2'
+    start = '{ touch "$OUTSIDE/go"; until [ -e out_2 ]; do sleep 0.01; done; }'
+    with subprocess.Popen(["sh", "-c", job]) as other:
+        try:
+            search(f"echo 1 > out_1; {in_run(3, start)}")
+        finally:
+            other.kill()
+    assert set(contents()) == {"out_1", "out_2"}
+
+
+def test_a_hard_link_keeps_following_the_program_s_file():
+    Path("log").touch()
+    Path("copy").hardlink_to("log")
+    search(ADVANCE)
+    assert Path("copy").samefile("log") and Path("copy").read_text() == "0\n"
 
 
 def test_too_many_files_are_refused_before_any_run_unless_the_user_resets(monkeypatch):

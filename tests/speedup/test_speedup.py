@@ -184,7 +184,7 @@ def test_what_could_not_be_compared_is_named():
     found = speed_up(["sh", "-c", script], keep=[NO_SPIN], quiet=True)
     assert found.environment == {"OPENBLAS_NUM_THREADS": "1"}
     assert any(
-        "what varies from run to run in the output; data.bin, as binary" in line
+        "what varies from run to run (line 1 of the output); binary" in line and "data.bin" in line
         for line in found.summary
     )
 
