@@ -216,7 +216,7 @@ class SpeedupSession:
 
     def _cautions(self, advice: Setting) -> Iterator[str]:
         if parts := self._runner.not_compared.get(advice):
-            yield f"Not all of the answer could be compared{DETAILS}{'; '.join(parts)}."
+            yield f"Some differences in the answer could not be judged{DETAILS}{'; '.join(parts)}."
         for facts in self._options.own:
             if facts.fault:
                 yield f"The program's own {facts.description} failed a check, in {facts.fault}."

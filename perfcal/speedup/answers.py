@@ -149,12 +149,12 @@ class Answers:
         return None
 
     def not_compared(self, found: Iterable[Discrepancy]) -> list[str]:
-        """Where those that are no fault are, and why they say nothing."""
-        places: dict[str | None, dict[str, None]] = defaultdict(dict)
+        """Why those that are no fault say nothing, each cause with its first place in a file."""
+        places: dict[str, dict[str, str]] = defaultdict(dict)
         for each in found:
-            line = min(each.lines, default=0)
-            places[self._excuse(each)][f"line {line} of {each.name}" if line else each.name] = None
-        return [f"{excuse} ({some_names(list(some))})" for excuse, some in places.items() if excuse]
+            line = f"line {min(each.lines)} of " if any(each.lines) else ""
+            places[self._excuse(each) or ""].setdefault(each.name, line + each.name)
+        return [f"{why} ({some_names([*own.values()])})" for why, own in places.items() if why]
 
     def _excuse(self, found: Discrepancy) -> str | None:
         name, form, column, _, excuse = found
