@@ -27,7 +27,7 @@ from perfcal.measure.processes import fork, kill
 from perfcal.measure.readings import Readings, device_warnings, impossible, too_noisy, unusable
 from perfcal.measure.records import Fault, Plan, SampleBatch, Target, WorkerFacts
 from perfcal.measure.sampler import FEWEST_SHAPES
-from perfcal.samples.table import COMPARED_BY, FLAGS, FURTHER_FLAGS
+from perfcal.samples.table import COMPARED_BY, FAR_OUT, FLAGS, FURTHER_FLAGS
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Codelet, Shape
 from perfcal_runtime.devices.base import HOST, kind_name
@@ -117,10 +117,13 @@ def read(plan: Plan, batches: Sequence[SampleBatch], found: Measurement) -> Read
 
 
 def _table(readings: Readings, target: Target) -> pd.DataFrame:
-    """The samples, with the columns by which a later fit knows its choices."""
+    """The samples, with the columns by which a later fit knows its choices and far shapes."""
     table, flags = readings.table(target.key), [f for f in target.flags if f not in FLAGS]
     if target.choices:
         table[COMPARED_BY] = " ".join(target.choices)
+    shapes = table[list(target.kernel.dims)].itertuples(index=False, name=None)
+    if target.far_bytes and any(far := list(map(target.is_far_out, shapes))):
+        table[FAR_OUT] = np.where(far, "yes", None)
     if flags and not target.is_built_in:
         table[FURTHER_FLAGS] = " ".join(flags)
     return table

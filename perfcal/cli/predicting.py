@@ -127,10 +127,11 @@ def _verdict(tied: "Sequence[Predicted]", results: "Sequence[Predicted]") -> str
 def _extrapolation(result: "Predicted") -> str:
     if not result.extrapolated:
         return ""
-    causes = [
-        f"{dim} was measured " + (f"at {low} only" if low == high else f"from {low} to {high}")
-        for dim, (low, high) in result.outside.items()
-    ]
+    causes = []
+    for name, ends in result.outside.items():
+        low, high = (end if isinstance(end, int) else f"{end:.3g}" for end in ends)
+        span = f"at {low} only" if low == high else f"from {low} to {high}"
+        causes.append(f"{name} was measured {span}")
     if result.stand_in is not None:
         flags = " ".join(f"{flag}={value}" for flag, value in result.stand_in.items())
         causes.append(f"{flags or 'the main variant'} stands in")

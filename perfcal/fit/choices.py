@@ -31,6 +31,7 @@ from scipy.spatial.distance import cdist
 from perfcal.fit import linear
 from perfcal.fit.points import HeldOut, Indices, KernelColumns, Points
 from perfcal.fit.selection import candidates, select_terms
+from perfcal.fit.work import leading_terms
 from perfcal.samples.table import COMPARED_BY, growing_dims
 from perfcal_runtime.models.formula import Floats, Formula, monomial_values, similarity, term_values
 from perfcal_runtime.models.schema import Correction, Entry, Exact, Factor, Term
@@ -429,7 +430,6 @@ def _polynomial(
     points = Points(
         tuple(sizes), shapes, seconds, np.ones(len(shapes)), np.zeros(len(shapes), np.intp)
     )
-    leading = [tuple(f for f in each if {*f.dims} <= {*sizes}) for each in layout.leading(flags)]
-    offer = candidates(leading, points.range, refined=False)
+    offer = candidates(leading_terms(layout, flags).within(sizes), points.range, refined=False)
     values = monomial_values(offer.monomials, points.shapes)
     return select_terms(points, values, offer, builtin=layout.builtin, quick=False)

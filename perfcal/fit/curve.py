@@ -17,14 +17,15 @@ import numpy as np
 from perfcal.fit import linear
 from perfcal.fit.corrections import Booster, fit_corrections
 from perfcal.fit.points import HeldOut, Indices, Points, joined
-from perfcal.fit.selection import ENOUGH_SHAPES, candidates, select_terms
-from perfcal_runtime.models.formula import Floats, Formula, Monomial, monomial_values
+from perfcal.fit.selection import ENOUGH_SHAPES, Leading, candidates, select_terms
+from perfcal_runtime.models.formula import Floats, Formula, monomial_values
 from perfcal_runtime.models.schema import Entry
 
 _FOLDS, _QUICK_FOLDS = 5, 3
 _ENOUGH_HELD_OUT = 90  # shapes; further folds would cost time and hardly change the figures
 _LEAST_VALIDATED = 3  # shapes; with one left out, two remain to set a slope
 _BORROWED_WEIGHT = 20.0  # in the polynomial, all borrowed points count as this many own ones
+_FAR_WEIGHT = 0.2  # and all points far out as this part of the others
 _LEAST_FOR_TREES = 120  # shapes; fewer cannot fill the leaves
 _MOST_FOR_PROCESS = 250  # shapes; it keeps fewer than this as centres, so trees overtake it
 _MOST_FOR_BLOCK_TERMS = 500  # shapes; with more, trees learn the blocks without that slow search
@@ -74,7 +75,8 @@ class Fitter:
 
     blank: Entry
     points: Points
-    leading: Sequence[Monomial]
+    far_out: Points  # a few shapes beyond the range, for the polynomial alone
+    leading: Leading
     builtin: bool
     quick: bool
     compact: bool
@@ -199,7 +201,12 @@ class Fitter:
         offer = candidates(self.leading, self.points.range, refined=block_terms)
         values = monomial_values(offer.monomials, points.shapes)
         points = _levelled(points, values[:, : offer.plain])
-        terms = select_terms(points, values, offer, builtin=self.builtin, quick=self.quick)
+        fitted = points
+        if len(far := self.far_out):
+            weights = np.full(len(far), max(_FAR_WEIGHT * points.weights.sum() / len(far), 1))
+            fitted = joined([points, replace(far, weights=weights)])
+            values = np.vstack([values, monomial_values(offer.monomials, far.shapes)])
+        terms = select_terms(fitted, values, offer, builtin=self.builtin, quick=self.quick)
         return _Polynomial(msgspec.structs.replace(self.blank, terms=terms), points)
 
 

@@ -27,9 +27,12 @@ from perfcal.fit.points import (
     timings_by_variant,
     with_batch,
 )
+from perfcal.fit.selection import Leading
+from perfcal.fit.work import leading_terms
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats, Formula, extents
+from perfcal_runtime.models.region import measured_region
 from perfcal_runtime.models.schema import BATCH, TYPE_FLAG, Band, Entry, Exact, with_warnings
 from perfcal_runtime.records import MAX_VALUE
 
@@ -132,18 +135,20 @@ def _entry(
         entry, held_out = choices.fit(blank, timings.points)
     else:
         # Where every sample is of an empty call, a leading term may divide by zero.
-        leading = layout.leading(timings.variant) if working.any() else []
-        fitter = Fitter(blank, joined([own, *lent]), leading, layout.builtin, quick, compact)
+        leading = leading_terms(layout, timings.variant) if working.any() else Leading()
+        far = timings.far_out.points if timings.far_out else own[:0]
+        fitter = Fitter(blank, joined([own, *lent]), far, leading, layout.builtin, quick, compact)
         entry, held_out = fitter.fit()
         if held_out:
             held_out = HeldOut(rows[held_out.rows], held_out.seconds)
         predicted = Formula(entry).array(list(timings.points.sizes.T))
         exact = often_timed(timings, predicted, _COMPACT_EXACT if compact else _MOST_EXACT)
-        entry = replace(entry, exact=exact)
+        entry = replace(entry, exact=exact + _recorded(timings.far_out))
     interval, bands = intervals(timings, held_out)
     entry = replace(
         entry,
         error=spread(held_out.seconds / medians[held_out.rows] - 1) if held_out else None,
+        region=measured_region(entry, own.shapes),
         interval=interval,
         bands=bands,
         mean_over_median=_mean_over_median(timings),
@@ -158,8 +163,20 @@ def _mean_over_median(timings: VariantSamples) -> float:
     return float(np.minimum(timings.singles, LONGEST_TAIL * medians).sum() / medians.sum())
 
 
+def _recorded(far_out: VariantSamples | None) -> tuple[Exact, ...]:
+    """The times of the shapes far out. They are too few to vouch for any shape between them."""
+    if far_out is None:
+        return ()
+    points, counts = far_out.points, np.bincount(far_out.shape_of).tolist()
+    return tuple(
+        Exact(shape=tuple(map(int, sizes)), seconds=float(seconds), count=count)
+        for sizes, seconds, count in zip(points.sizes, points.seconds, counts, strict=True)
+    )
+
+
 def _blank(layout: KernelColumns, device: str, timings: VariantSamples) -> Entry:
     bounds = timings.points.range
+    parts = [timings, timings.far_out] if timings.far_out else [timings]
     if layout.builtin:
         # A timed empty call must not make zero an ordinary size of a BLAS dimension.
         bounds = {
@@ -177,8 +194,8 @@ def _blank(layout: KernelColumns, device: str, timings: VariantSamples) -> Entry
         interval=(1, 1),
         noise=timings.noise,
         noise_floor=timings.noise_floor,
-        samples=len(timings.singles),
-        shapes=len(timings.points),
+        samples=sum(len(each.singles) for each in parts),
+        shapes=sum(len(each.points) for each in parts),
         conditions=timings.conditions,
         built_in=layout.builtin,
     )

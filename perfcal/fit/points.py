@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from perfcal.fit.linear import spread
-from perfcal.samples.table import FLAGS, METADATA, is_disturbed, shape_medians, undisturbed
+from perfcal.samples.table import FAR_OUT, FLAGS, METADATA, is_disturbed, shape_medians, undisturbed
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, flag_text
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.models.formula import Floats, Monomial, parse_monomial
+from perfcal_runtime.models.formula import Floats
 from perfcal_runtime.models.model import builtin_value, takes_batch
 from perfcal_runtime.models.schema import BATCH, TYPE_FLAG, Conditions, Range, Spread
 from perfcal_runtime.records import MAX_SIZE
@@ -36,7 +37,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.seconds)
 
-    def __getitem__(self, rows: NDArray[Any]) -> Points:
+    def __getitem__(self, rows: NDArray[Any] | slice) -> Points:
         columns = self.sizes, self.seconds, self.weights, self.lender
         return Points(self.dims, *(column[rows] for column in columns))
 
@@ -104,32 +105,6 @@ class KernelColumns:
         """A value for each of the codelet's flags: the variant's, or else the main one."""
         flags = self.codelet.flags if self.codelet else {}
         return {flag: variant.get(flag, allowed[0]) for flag, allowed in flags.items()}
-
-    def leading(self, variant: Mapping[str, str]) -> list[Monomial]:
-        """The codelet's leading terms. With no side stated, those of both sides."""
-        if self.codelet is None or self.codelet.terms is None:
-            return []
-        flags = self.all_flags(variant)
-        texts = list(self.codelet.terms(**flags))
-        if "side" in flags and "side" not in variant:
-            for side in self.codelet.flags["side"]:
-                texts.extend(self.codelet.terms(**flags | {"side": side}))
-        monomials = [parse_monomial(text) for text in texts]
-        for text, monomial in zip(texts, monomials, strict=True):
-            if not {dim for factor in monomial for dim in factor.dims} <= {
-                *self.codelet.dims,
-                *self.dims,
-            }:
-                raise InputError(
-                    f"codelet {self.kernel}: the term {text!r} may use only its dimensions, "
-                    f"which are {', '.join(self.codelet.dims)}"
-                )
-        if BATCH in self.dims and BATCH not in self.codelet.dims:
-            stated = any(BATCH in factor.dims for each in monomials for factor in each)
-            batch = () if stated else parse_monomial(BATCH)
-            monomials = [(*batch, *each) for each in monomials]
-        # A source that does not record a dimension, such as ib, held it constant.
-        return [tuple(f for f in each if {*f.dims} <= {*self.dims}) for each in monomials]
 
 
 def layout_of(
@@ -200,6 +175,7 @@ class VariantSamples:
     singles: Floats  # each sample as the clock gave it, drift included
     noise: Spread | None
     noise_floor: Spread | None
+    far_out: VariantSamples | None = None  # the few shapes beyond a calibration's range
 
 
 def timings_by_variant(
@@ -215,7 +191,14 @@ def timings_by_variant(
     groups = rows.groupby(list(spelled.values()), sort=True) if spelled else [((), rows)]
     for values, group in groups:
         variant = {flag: value for flag, value in zip(spelled, values, strict=True) if value}
-        yield _timings(group, layout, variant, f"{layout.kernel} on {device}")
+        timings = partial(
+            _timings, layout=layout, variant=variant, name=f"{layout.kernel} on {device}"
+        )
+        is_far = group[FAR_OUT].eq("yes") if FAR_OUT in group else np.zeros(len(group), bool)
+        if is_far.any() and not is_far.all():
+            yield replace(timings(group[~is_far]), far_out=timings(group[is_far]))
+        else:
+            yield timings(group)
 
 
 def _timings(

@@ -7,11 +7,15 @@ A set of terms is judged by how well it predicts each shape when that shape is l
 With n shapes and a mean squared error of e, its score is n log(e) plus a penalty for each term. So
 a term is kept only if it lowers the error by more than chance would. The search adds, drops and
 swaps one term at a time, until no such change lowers the score.
+
+Two things are not left to that search. Terms that the shapes cannot tell apart, as squares cannot
+m*n, m*k and n*k, share one coefficient. And the kernel's first leading term always stays.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -34,6 +38,18 @@ _MOST_REFINED = 20
 _MOST_PLAIN = 160
 
 
+class Leading(NamedTuple):
+    """The terms that a kernel's time is known to have."""
+
+    monomials: tuple[Monomial, ...] = ()
+    is_stated: bool = False  # as the time's own. Flops leave open what else the time grows with
+
+    def within(self, dims: Sequence[str]) -> Leading:
+        """The terms where all other dimensions are held constant, as a table without ib does."""
+        kept = (tuple(f for f in each if {*f.dims} <= {*dims}) for each in self.monomials)
+        return self._replace(monomials=tuple(_distinct(kept)))
+
+
 @dataclass(frozen=True)
 class Candidates:
     """Monomials in order of preference: the leading ones, then the plain ones, then the rest."""
@@ -41,6 +57,7 @@ class Candidates:
     monomials: tuple[Monomial, ...]
     leading: int  # how many at the front are known to belong
     plain: int  # how many at the front use whole sizes only
+    is_stated: bool  # whether the plain ones are the divisors of the leading ones
 
 
 def degree(monomial: Monomial) -> float:
@@ -50,12 +67,13 @@ def degree(monomial: Monomial) -> float:
 @lru_cache(maxsize=32)
 def _candidates(
     dims: tuple[str, ...],
-    leading: tuple[Monomial, ...],
+    known: Leading,
     octaves: tuple[tuple[int, int], ...],
     refined: bool,
 ) -> Candidates:
-    lower = list(_divisors(leading) if leading else _generic(dims))
-    if not leading:
+    leading = known.monomials
+    lower = list(_divisors(leading) if known.is_stated else _generic(dims))
+    if not known.is_stated:
         nonzero = [dim for dim, (low, _) in zip(dims, octaves, strict=True) if low > 1]
         lower += _quotients(dims, nonzero)
     if any(f.dims == ("ib",) for each in leading for f in each):
@@ -63,15 +81,16 @@ def _candidates(
         lower.append(product((*leading[0], Factor(dims=("ib",), power=-1))))
     plain = _distinct([*leading, *sorted(lower, key=_preference)])[:_MOST_PLAIN]
     if not refined:
-        return Candidates(tuple(plain), len(leading), len(plain))
+        return Candidates(tuple(plain), len(leading), len(plain), known.is_stated)
     bounds = dict(zip(dims, octaves, strict=True))
     parents = _distinct([*leading, *_multilinear(dims), *plain])[:_MOST_REFINED]
     blocked = [each for parent in parents if parent in plain for each in _refined(parent, bounds)]
     padded = [each for parent in leading for each in _padded_twice(parent, bounds)]
-    return Candidates(tuple(_distinct([*plain, *blocked, *padded])), len(leading), len(plain))
+    monomials = tuple(_distinct([*plain, *blocked, *padded]))
+    return Candidates(monomials, len(leading), len(plain), known.is_stated)
 
 
-def candidates(leading: Sequence[Monomial], bounds: Range, *, refined: bool) -> Candidates:
+def candidates(leading: Leading, bounds: Range, *, refined: bool) -> Candidates:
     """Candidates for a kernel with these leading terms, if they are known, over this range.
 
     refined: also offer terms for blocks and caches.
@@ -79,13 +98,13 @@ def candidates(leading: Sequence[Monomial], bounds: Range, *, refined: bool) -> 
     octaves = tuple(
         (1 << low.bit_length(), 1 << high.bit_length()) for low, high in bounds.values()
     )
-    offer = _candidates(tuple(bounds), tuple(_distinct(leading)), octaves, refined)
+    offer = _candidates(tuple(bounds), leading, octaves, refined)
     batch = Factor(dims=(BATCH,))
-    if leading and batch in leading[0] and bounds[BATCH][0] == bounds[BATCH][1]:
+    if offer.leading and batch in offer.monomials[0] and bounds[BATCH][0] == bounds[BATCH][1]:
         # With one batch size, all work but the call itself is taken to be done for each product.
         kept = [i for i, each in enumerate(offer.monomials) if batch in each or not each]
         leaders, plain = (sum(i < end for i in kept) for end in (offer.leading, offer.plain))
-        return Candidates(tuple(offer.monomials[i] for i in kept), leaders, plain)
+        return Candidates(tuple(offer.monomials[i] for i in kept), leaders, plain, offer.is_stated)
     return offer
 
 
@@ -191,6 +210,9 @@ _PLAIN_PENALTY, _REFINED_PENALTY = 7.0, 12.0
 _LONGEST_CALL = 1e-4  # seconds; no BLAS takes longer to do next to nothing
 _SHORTLIST = 4  # additions tried in full at each step
 _PRECISION = 1e-4  # no clock repeats better, so no term earns its place below this error
+_TIED_RATIO = 1.2  # two terms whose ratio varies by less than this cannot be told apart
+#: The least and the most of a shape's time that goes to a leading term which no shape shows.
+_HIDDEN_SHARES = (0.01, 0.1)
 
 
 class _Choice(NamedTuple):
@@ -268,9 +290,33 @@ def select_terms(
     points: Points, values: Floats, offer: Candidates, *, builtin: bool, quick: bool
 ) -> tuple[Term, ...]:
     """The formula for these points. `values` holds each candidate's value at each of them."""
-    usable = _distinguishable(values)
+    shared = _shared_terms(values, offer)
+    values = values.copy(order="F")
+    for first, group in shared.items():
+        values[:, first] = values[:, group].sum(axis=1)
+    followers = [member for group in shared.values() for member in group[1:]]
+    offered = np.setdiff1d(np.arange(values.shape[1]), followers)
     if len(points) < ENOUGH_SHAPES:
-        return _terms(offer.monomials, *_simplest(points, values, offer, builtin))
+        columns, coefficients = _simplest(points, values, offer, offered, builtin)
+    else:
+        columns, coefficients = _searched(points, values, offer, offered, quick)
+    columns, coefficients = columns[coefficients > 0], coefficients[coefficients > 0]
+    if offer.leading and 0 not in columns and values[:, 0].any():
+        columns, coefficients = _with_leading(points, values, columns, coefficients)
+    terms = [
+        Term(coefficient=coefficient, factors=offer.monomials[member])
+        for column, coefficient in zip(columns.tolist(), coefficients.tolist(), strict=True)
+        for member in shared.get(column, [column])
+        if coefficient > 0
+    ]
+    return tuple(sorted(terms, key=lambda term: -degree(term.factors)))
+
+
+def _searched(
+    points: Points, values: Floats, offer: Candidates, offered: Indices, quick: bool
+) -> tuple[Indices, Floats]:
+    """The columns that the stepwise search ends at, and their coefficients."""
+    usable = _distinguishable(values, offer, offered)
     penalties = np.where(usable < offer.plain, _PLAIN_PENALTY, _REFINED_PENALTY)
     penalties[usable < offer.leading] = 0
     most = _MOST_TERMS if offer.plain < len(offer.monomials) else _MOST_PLAIN_TERMS
@@ -286,24 +332,65 @@ def select_terms(
         columns = found
         start = linear.non_negative(linear.System(system.matrix[:, columns], system.target))
         coefficients = linear.solve(values[:, columns], seconds, weights, start)
-    return _terms(offer.monomials, usable[columns], coefficients)
+    return usable[columns], coefficients
 
 
-def _terms(monomials: Sequence[Monomial], columns: Indices, values: Floats) -> tuple[Term, ...]:
-    terms = [
-        Term(coefficient=coefficient, factors=monomials[column])
-        for column, coefficient in zip(columns.tolist(), values.tolist(), strict=True)
-        if coefficient > 0
-    ]
-    return tuple(sorted(terms, key=lambda term: -degree(term.factors)))
+def _with_leading(
+    points: Points, values: Floats, columns: Indices, coefficients: Floats
+) -> tuple[Indices, Floats]:
+    """The formula with the leading term that the times do not show, as large as noise can hide."""
+    fitted = linear.positive(values[:, columns] @ coefficients, points.seconds)
+    share = np.clip(linear.deviation(np.log(points.seconds / fitted)), *_HIDDEN_SHARES)
+    leading = share / np.max(values[:, 0] / np.minimum(fitted, points.seconds))
+    rest = points.seconds - leading * values[:, 0]
+    coefficients = linear.solve(values[:, columns], rest, points.weights, coefficients)
+    return np.append(0, columns), np.append(leading, coefficients)
 
 
-def _distinguishable(values: Floats) -> Indices:
-    """The first of each set of columns that these shapes cannot tell apart, such as m and m*ib."""
+def _shared_terms(values: Floats, offer: Candidates) -> dict[int, list[int]]:
+    """Groups of like plain terms whose ratio hardly varies among the shapes, by their first.
+
+    With one coefficient, the areas of the operands follow the bytes that a call moves.
+    """
+    kinds: dict[object, list[int]] = defaultdict(list)
+    for column, monomial in enumerate(offer.monomials[: offer.plain]):
+        if values[:, column].all():
+            kinds[_kind(monomial, offer, column)].append(column)
+    groups = {}
+    for columns in kinds.values():
+        while len(columns) > 1:
+            ratios = values[:, columns] / values[:, columns[:1]]
+            is_tied = ratios.max(axis=0) < _TIED_RATIO * ratios.min(axis=0)
+            if is_tied[1:].any():
+                groups[columns[0]] = list(itertools.compress(columns, is_tied))
+            columns = list(itertools.compress(columns, ~is_tied))
+    return groups
+
+
+def _kind(monomial: Monomial, offer: Candidates, column: int) -> object:
+    """What like terms have in common. Only the divisors of stated terms are known to be areas."""
+    powers = sorted((factor.op, factor.power) for factor in monomial)
+    return column < offer.leading, degree(monomial) if offer.is_stated else tuple(powers)
+
+
+def _distinguishable(values: Floats, offer: Candidates, columns: Indices) -> Indices:
+    """One of each set of these columns that differ by a constant factor, such as m and m*k.
+
+    It is the one that stands for flops, for the call itself or for bytes, and else the simplest.
+    """
+
+    def rank(column: int) -> int:
+        monomial = offer.monomials[column]
+        if column < offer.leading or not monomial:
+            return 0
+        is_area = degree(monomial) == degree(offer.monomials[0]) - 1
+        return 1 if offer.is_stated and column < offer.plain and is_area else 2
+
+    ranked = np.array(sorted(columns.tolist(), key=rank), dtype=np.intp)
     totals = values.sum(axis=0)
     probe = np.random.default_rng(0).random(len(values))
     signature = np.round(probe @ values / np.where(totals > 0, totals, np.inf), 12)
-    first = np.sort(np.unique(signature, return_index=True)[1])
+    first = np.sort(ranked[np.unique(signature[ranked], return_index=True)[1]])
     return np.compress(totals[first] > 0, first)
 
 
@@ -312,7 +399,7 @@ def _effective_count(points: Points) -> float:
 
 
 def _simplest(
-    points: Points, values: Floats, offer: Candidates, builtin: bool
+    points: Points, values: Floats, offer: Candidates, offered: Indices, builtin: bool
 ) -> tuple[Indices, Floats]:
     """One term that grows, and a second if there is a second shape to set it.
 
@@ -320,7 +407,8 @@ def _simplest(
     shapes alone would be the prediction for every small one.
     """
     constant = offer.monomials.index(())
-    whole = [i for i in range(offer.plain) if all(f.power > 0 for f in offer.monomials[i])]
+    plain = offered[offered < offer.plain].tolist()
+    whole = [i for i in plain if all(f.power > 0 for f in offer.monomials[i])]
     growing = [0] if offer.leading else [i for i in whole if i != constant]
     if len(points) <= 2 and not offer.leading:
         # Any term would pass through two points, so take the volume: each dimension once.

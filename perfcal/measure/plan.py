@@ -12,7 +12,7 @@ from functools import partial
 
 from perfcal.measure.design import small_shape
 from perfcal.measure.kernel_spec import LARGEST_SIZE, Choice, Ranges, parse_range, range_text
-from perfcal.measure.operands import make_inputs, operand_specs
+from perfcal.measure.operands import make_inputs, operand_specs, uses_pools
 from perfcal.measure.processes import call_on_devices
 from perfcal.measure.records import Axis, Cache, Plan, Target
 from perfcal.samples.table import STRIDED
@@ -293,13 +293,21 @@ def _bounded(
         warnings.warn(message, ModelWarning, stacklevel=2)
     least = 1 if target.is_built_in else min(_USERS_SMALLEST, max(limit // _USERS_SMALLEST, 1))
     free = Axis(least, limit)
-    return dataclasses.replace(target, axes=tuple(named.get(dim, free) for dim in kernel.dims))
+    axes = tuple(named.get(dim, free) for dim in kernel.dims)
+    # Only a default range is passed, and only by kernels whose operands cost little to make.
+    goes_further = not (size or named) and uses_pools(target) and _has_matrix(target)
+    far_bytes = min(need(2 * limit), room / sharing / _COPIES) if goes_further else 0
+    return dataclasses.replace(target, axes=axes, far_bytes=far_bytes)
+
+
+def _has_matrix(target: Target) -> bool:
+    specs = operand_specs(target, (1,) * len(target.axes)) if target.is_built_in else ()
+    return any(len(spec.shape) == 2 for spec in specs)
 
 
 def _default_size(target: Target, worker: WorkerSpec) -> int:
     kind, need = KINDS[worker.kind], _footprint(target)
-    specs = operand_specs(target, (1,) * len(target.axes)) if target.is_built_in else ()
-    if any(len(spec.shape) == 2 for spec in specs):
+    if _has_matrix(target):
         # More threads pay only on larger matrices.
         return kind.max_size * min(math.ceil(worker.threads**0.5), 4)
     if need(2**20) == need(2**10):  # its dimensions are counts of something else

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from operator import gt
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -71,6 +72,7 @@ class Target:
     #: Unless this is None, each sample is timed cold and then warm. Empty until they are solved.
     cold_shares: ColdShares | None = None
     choices: tuple[str, ...] = ()  # the dimensions and flags whose listed values are compared
+    far_bytes: float = 0  # that the operands of a few shapes beyond the axes may take
 
     @cached_property
     def flags(self) -> dict[str, str]:
@@ -95,6 +97,10 @@ class Target:
     def accepts(self, shape: Shape) -> bool:
         valid = self.kernel.valid
         return valid is None or bool(valid(**self.named(shape), **self.flags))
+
+    def is_far_out(self, shape: Shape) -> bool:
+        """Whether it is one of the few shapes beyond the axes."""
+        return bool(self.far_bytes) and any(map(gt, shape, (axis.high for axis in self.axes)))
 
     def describe(self, shape: Shape) -> str:
         return " ".join(f"{dim}={size}" for dim, size in self.named(shape).items())

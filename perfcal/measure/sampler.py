@@ -8,6 +8,8 @@ so that cheap ones are many. The rest of the time repeats the shapes in shuffled
 puts the repeats of a shape at different moments and on different workers. Every shape gets three
 samples. Further ones go to the shapes with the fewest undisturbed samples, and to those in which
 an application spends most of its time.
+
+Where the range is the default one, a few shapes far beyond it are timed too, three times each.
 """
 
 from __future__ import annotations
@@ -26,6 +28,8 @@ from perfcal.measure.design import (
     Design,
     Point,
     affordable_shape,
+    far_points,
+    far_shape,
     from_size_one,
     shapes_up_to,
     small_shape,
@@ -55,6 +59,8 @@ _FOCUS_REPEATS = 10
 _TILE_PART, _FOCUS_PART = 0.3, 0.85
 #: The part of the share that one timing may take: of any shape, and of an application's.
 _SHAPE_PART, _FOCUS_SHAPE_PART = 1 / 30, 1 / 3
+#: The part of the share that timing each shape far out once may take, and that one of them may.
+_FAR_PART, _FAR_SHAPE_PART = 1 / 30, 1 / 60
 #: A scattered shape that costs more is kept with a chance that falls as the root of its cost.
 _CHEAP_SECONDS = 60e-6
 #: On a GPU, the chance for a shape that takes little more than a launch.
@@ -140,6 +146,7 @@ class Sampler:
         self._streams = [_Stream(design.scattered, 1 - part, is_thinned=True)]
         if plan.tiles or target.focus:
             self._streams.append(_Stream(design.important, part, is_thinned=False))
+        self._far_points = list(far_points(target)) if target.far_bytes else []
         self._shapes: dict[Shape, _ShapeRecord] = {}
         self._probes: dict[Shape, _ShapeRecord] = {}
         self._probe_size: int | None = 16  # None once probing has ended
@@ -172,7 +179,9 @@ class Sampler:
         return not few or all(stream.misses >= _MOST_MISSES for stream in self._streams)
 
     def timings(self) -> dict[Shape, list[float]]:
-        return {shape: record.times for shape, record in self._shapes.items() if record.times}
+        """Those of the shapes within the range."""
+        timed = {shape: record.times for shape, record in self._shapes.items() if record.times}
+        return {shape: times for shape, times in timed.items() if not self.target.is_far_out(shape)}
 
     def first_check(self) -> CheckRequest:
         target = self.target
@@ -233,6 +242,8 @@ class Sampler:
         is_owed = not self.has_minimum
         # The shapes that it is owed come alone, since no deadline stops them.
         shapes = self._new_shapes(0.0 if is_owed else allowance)
+        if not shapes and not is_owed:
+            shapes = self._far_shapes(seconds_left)
         if not shapes and seconds_left > 0:
             shapes = self._repeats(allowance, seconds_left)
         if not shapes:
@@ -352,6 +363,27 @@ class Sampler:
         self._rng.shuffle(shapes)
         return shapes
 
+    def _far_shapes(self, seconds_left: float) -> list[Shape]:
+        """The next shape far out. There is none unless the time sufficed for the whole range."""
+        target = self.target
+        while self._far_points:
+            self._fit_curves()
+            if self._cost(target.work(tuple(axis.high for axis in target.axes))) > self._limit():
+                self._far_points.clear()
+                break
+            spent = sum(each.cost for s, each in self._shapes.items() if target.is_far_out(s))
+            limit = min(self.share * _FAR_PART - spent, seconds_left / _LEAST_SAMPLES)
+            if len(self._far_points) > 1:
+                limit = min(limit, self.share * _FAR_SHAPE_PART)
+            shape = far_shape(
+                target, self._far_points.pop(0), lambda s: self._cost(target.work(s)) <= limit
+            )
+            if shape and shape not in self._shapes and shape not in self._barred:
+                work = target.work(shape)
+                self._expect(shape, self._seconds(work), self._cost(work))
+                return [shape]
+        return []
+
     def _draw(self, stream: _Stream) -> Shape | None:
         """Take the stream's next point into the design, if it is new, affordable and kept."""
         is_focus = self.target.focus and not stream.is_thinned
@@ -398,6 +430,7 @@ class Sampler:
         fewest = min((record.requested for record in fitting.values()), default=0)
         if fewest < _LEAST_SAMPLES:
             return [shape for shape, each in fitting.items() if each.requested == fewest]
+        fitting = {s: each for s, each in fitting.items() if not self.target.is_far_out(s)}
         is_known = self._references and not self._on_gpu  # a GPU's clock falls as it warms up
         limit = DISTURBED * undisturbed_seconds(self._references) if is_known else math.inf
         shares = dict(self.target.focus)
@@ -408,7 +441,7 @@ class Sampler:
             return samples / (1 + (_FOCUS_REPEATS - 1) * math.sqrt(shares.get(shape, 0)))
 
         worths = {shape: worth(shape) for shape in fitting}
-        least = min(worths.values())
+        least = min(worths.values(), default=0)
         return [shape for shape, each in worths.items() if each < least + 0.5]
 
 

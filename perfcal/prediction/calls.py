@@ -40,8 +40,9 @@ class Predicted(Record, frozen=True, kw_only=True):
     low: float
     high: float
     extrapolated: bool
-    #: Each dimension that lies outside its measured range, with that range.
-    outside: dict[str, tuple[int, int]] = {}  # noqa: RUF012
+    #: Each dimension that lies outside its measured range, with that range. If none does, the work
+    #: or the pair of sizes that does, such as `m*n*k` or `m/k`.
+    outside: dict[str, tuple[float, float]] = {}  # noqa: RUF012
     stand_in: dict[str, str] | None = None  # the variant that served one that was not measured
     #: With lists of values: whether it is the quickest, or cannot be told from that.
     tied: bool | msgspec.UnsetType = msgspec.UNSET
@@ -300,14 +301,11 @@ def _estimate(
     estimate = model.estimate(kernel, device=device, **sizes, **flags)
     variants = Variants([e for e in model.file.entries if (e.kernel, e.device) == (kernel, device)])
     cost = variants.cost(variants.checked(flags))
-    own_name = {"m": "n", "n": "m"} if cost.swapped else {}
-    bounds = {"batch": (1, 1), **cost.entry.range}
-    suspects = {dim: bounds[own_name.get(dim, dim)] for dim in cost.outside(sizes)}
     fields = [field.tolist() if sizes else [field] for field in estimate]
     results = []
-    for seconds, low, high, extrapolated, *shape in zip(*fields, *sizes.values(), strict=True):
+    rows = zip(*fields, cost.outside(sizes), *sizes.values(), strict=True)
+    for seconds, low, high, extrapolated, outside, *shape in rows:
         call = dict(zip(sizes, shape, strict=True))
-        outside = {d: r for d, r in suspects.items() if not r[0] <= call.get(d, 1) <= r[1]}
         results.append(
             Predicted(
                 kernel=kernel,
@@ -317,7 +315,7 @@ def _estimate(
                 low=low,
                 high=high,
                 extrapolated=extrapolated,
-                outside=outside if extrapolated else {},
+                outside=outside,
                 stand_in=cost.entry.variant if cost.stands_in else None,
             )
         )

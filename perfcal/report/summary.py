@@ -5,6 +5,7 @@ The command line prints these too, so nothing here may import matplotlib.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from statistics import median
 from perfcal.fit import diagnostics
 from perfcal.fit.diagnostics import Tone, Verdict
 from perfcal.samples.series import Series, kernel_title
+from perfcal.units import counted
+from perfcal_runtime.models.region import SLACK, paired_dims, region_of
 from perfcal_runtime.models.schema import Entry, FailedKernel
 
 _MOST_NAMED = 8
@@ -87,11 +90,49 @@ def verdict_sentence(entries: Sequence[Entry], failures: Sequence[FailedKernel] 
     typical, tail = median(e.median for e in errors), median(e.p95 for e in errors)
     accuracy = f"Typical error on unseen shapes is {typical:.1%}"
     is_usable = typical <= diagnostics.FAIR_ERROR.median and tail <= diagnostics.FAIR_ERROR.p95
+    scope = _scope(entries)
     for applies, limit in _LIMITS:
         if limited := list(filter(applies, entries)):
             use = ", close enough to place tasks, but" if is_usable else ", and"
-            return f"{accuracy}{use} {limit.format(_some_of(limited, entries))}."
+            return f"{accuracy}{use} {limit.format(_some_of(limited, entries))}.{scope}"
+    if scope:
+        return f"{accuracy}.{scope}"
     return f"{accuracy}, and every model is good: use them as they are."
+
+
+def _scope(entries: Sequence[Entry]) -> str:
+    """A further sentence on tables whose sizes do not vary apart. A calibration's were chosen."""
+    by_kind: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.source != "measured" and (kind := _kind_of_shapes(entry)):
+            by_kind.setdefault(kind, []).append(entry)
+    if not by_kind:
+        return ""
+    (kind, alike), *others = by_kind.items()
+    more = sum(len(each) for _, each in others)
+    likewise = f", and likewise for {counted(more, 'more model')}" if more else ""
+    return (
+        f" For {_some_of(alike, entries)} that holds only where {kind}{likewise}: "
+        "time other shapes before you rely on them."
+    )
+
+
+def _kind_of_shapes(entry: Entry) -> str:
+    """Such as `m = n = k` or `m = n, k = 256`. It is empty if all sizes vary on their own."""
+    dims = paired_dims(entry)
+    fixed = {dim: low for dim in dims if (low := entry.range[dim][0]) == entry.range[dim][1]}
+    tied: dict[str, list[str]] = {}
+    placed = set(fixed)
+    for span in region_of(entry).pairs:
+        first, second = (factor.dims[0] for factor in span.factors)
+        is_tied = span.factors[1].power < 0 and span.high < SLACK * span.low
+        if is_tied and not placed & {first, second}:
+            ratio = math.sqrt(span.low * span.high)
+            sign = "=" if span.low == span.high else "~"
+            tied.setdefault(first, []).append(f" {sign} {ratio:.2g}*{second}".replace(" 1*", " "))
+            placed.add(second)
+    chains = [first + "".join(rest) for first, rest in tied.items()]
+    return ", ".join([*chains, *(f"{dim} = {size}" for dim, size in fixed.items())])
 
 
 def _some_of(some: Sequence[Entry], everything: Sequence[Entry]) -> str:

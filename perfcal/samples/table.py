@@ -32,6 +32,8 @@ FLAGS = ("transa", "transb", "trans", "side", "uplo", "diag", "beta", IMPLEMENTA
 FURTHER_FLAGS = "variant_by"
 #: The column that names the dimensions and flags whose values were timed in pairs, likewise.
 COMPARED_BY = "compared_by"
+#: The column that is `yes` for the few shapes that a calibration timed far beyond its range.
+FAR_OUT = "far_out"
 #: The implementation of a level 1 or 2 kernel that serves increments other than 1. Libraries have
 #: separate code for those, which may take many times as long.
 STRIDED = "strided"
@@ -48,6 +50,7 @@ RESERVED = frozenset(
         IMPLEMENTATION_FLAG,
         FURTHER_FLAGS,
         COMPARED_BY,
+        FAR_OUT,
         *NUMBERS,
     }
 )

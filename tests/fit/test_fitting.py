@@ -203,7 +203,7 @@ def test_few_shapes_get_a_simpler_model_that_says_so(tiles):
     shapes = dict.fromkeys("mnk", np.array(tiles))
     model = fitted(timed(gemm_law, shapes, noise=0))
     (entry,) = model.file.entries
-    assert len(entry.terms) <= min(2, len(tiles))
+    assert len({term.coefficient for term in entry.terms}) <= min(2, len(tiles))
     assert "simpler" in entry.warnings[0]
     assert errors(model, gemm_law, dict.fromkeys("mnk", 1920)) < 0.05
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from importlib.resources import files
 from typing import NamedTuple, get_args, get_type_hints
 
 import jinja2
+import numpy as np
 
 from perfcal.units import format_fraction
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
@@ -17,11 +19,13 @@ from perfcal_runtime.models import Model
 from perfcal_runtime.models.batch import is_batched
 from perfcal_runtime.models.formula import SWITCHES, call_seconds, extents
 from perfcal_runtime.models.model import builtin_flags
+from perfcal_runtime.models.region import Limit, follows_from_range, limits_of, widening
 from perfcal_runtime.models.schema import (
     BATCH,
     Boosting,
     Correction,
     Entry,
+    Exact,
     Factor,
     Feature,
     Key,
@@ -280,7 +284,9 @@ def _entry_functions(
         yield function("", whole, *_remarks(entry))
     yield function("poly", _Body(entry, sizes, syntax).polynomial(), "The polynomial alone.")
     test = _Body(entry, sizes, syntax).range_test()
-    yield function("in_range", test, "Whether every size lies in the measured range.")
+    yield function(
+        "in_range", test, "Whether the sizes, their work and their proportions were measured."
+    )
 
 
 def _remarks(entry: Entry) -> Iterator[str]:
@@ -315,7 +321,7 @@ class _Body:
         if entry.exact and not entry.dims:
             return self.result(_real(entry.exact[-1].seconds))
         if entry.exact:
-            self._look_up()
+            self._look_up(entry.exact, _SECONDS)
         self._add_terms()
         for index, correction in enumerate(entry.corrections):
             self._correct(correction, str(index or ""))
@@ -328,12 +334,34 @@ class _Body:
         return self.result(f"perfcal_max({_SECONDS}, {_real(self._entry.floor)})")
 
     def range_test(self) -> _Body:
+        """The rule of `perfcal_runtime.models.region`."""
+        entry = self._entry
+        if outlying := _outlying(entry):
+            self._look_up(outlying, self._syntax.truth)
         tests = [
-            f"{self.sizes[dim]} {relation} {_real(end)}"
-            for dim, ends in self._entry.range.items()
-            for relation, end in zip((">=", "<="), ends, strict=True)
+            self._between(self.sizes[dim], _real(low), _real(high))
+            for dim, (low, high) in entry.range.items()
         ]
-        return self.result(self._syntax.conjunction.join(tests) or self._syntax.truth)
+        for limit in limits_of(entry):
+            if not follows_from_range(limit, entry):
+                tests.append(self._within(limit))
+        joined = f"{self._syntax.conjunction.rstrip()}\n    ".join(tests)
+        return self.result(f"(\n    {joined}\n)" if tests else self._syntax.truth)
+
+    def _within(self, limit: Limit) -> str:
+        """The test of one limit. Its divisors change sides, since a size may be zero."""
+        factors = limit.span.factors
+        above = tuple(f for f in factors if f.power > 0)
+        below = tuple(Factor(dims=f.dims, power=-f.power) for f in factors if f.power < 0)
+        value = _term(Term(coefficient=1, factors=above), self.sizes).removeprefix("1.0 * ")
+        low, high = (
+            _term(Term(coefficient=end, factors=below), self.sizes)
+            for end in (limit.low, limit.high)
+        )
+        return self._between(value, low, high)
+
+    def _between(self, value: str, low: str, high: str) -> str:
+        return f"{value} >= {low}{self._syntax.conjunction}{value} <= {high}"
 
     def _store(self, value: str) -> None:
         form = self._syntax.assign if _SECONDS in self.variables else self._syntax.declare
@@ -347,8 +375,8 @@ class _Body:
     def _return_if(self, condition: str, value: str) -> None:
         self.statements.append(self._syntax.return_if.format(condition=condition, value=value))
 
-    def _look_up(self) -> None:
-        rows = {each.shape: (*each.shape, each.seconds) for each in self._entry.exact}
+    def _look_up(self, exact: Sequence[Exact], result: str) -> None:
+        rows = {each.shape: (*each.shape, each.seconds) for each in exact}
         self.tables.append(
             ConstantArray("perfcal_recorded", [float(x) for r in rows.values() for x in r])
         )
@@ -356,7 +384,7 @@ class _Body:
         self._store(
             f"perfcal_lookup(perfcal_shape, {len(self.sizes)}, perfcal_recorded, {len(rows)})"
         )
-        self._return_if(f"{_SECONDS} > 0", _SECONDS)
+        self._return_if(f"{_SECONDS} > 0", result)
 
     def _add_terms(self) -> None:
         entry = self._entry
@@ -395,6 +423,15 @@ class _Body:
         unit = f"{_real(boosting.unit)} * {self._fade(self._entry.range)}"
         layout = f"{len(trees)}, {len(trees[0].features)}"
         self._store(f"{_SECONDS} * perfcal_trees({arrays},\n    {layout}, {unit})")
+
+
+def _outlying(entry: Entry) -> list[Exact]:
+    """The recorded shapes that count as measured although they lie outside the region."""
+    if not entry.exact or not entry.dims:
+        return []
+    columns = np.array([each.shape for each in entry.exact], dtype=float).T
+    wider = widening(entry, limits_of(entry), dict(zip(entry.dims, columns, strict=True)))
+    return list(itertools.compress(entry.exact, wider > 1))
 
 
 def _real(number: float) -> str:

@@ -24,11 +24,11 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.model import (
     STAND_IN_WIDENING,
-    WIDENING_POWER,
     Cost,
     builtin_flags,
     takes_batch,
 )
+from perfcal_runtime.models.region import DIMENSION_POWER, limits_of
 from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Entry
 
 # `generated_model.f90`: the full models as a Fortran 2008 module.
@@ -143,7 +143,7 @@ def format_module(model: Model, prefix: str = PREFIX) -> str:
         spreads={each.name: _spread(each.entry) for each in functions if each.entry},
         kernels=[_kernel(model, key, functions) for key in keys],
         batched=sorted({kernel for kernel, _ in keys if takes_batch(kernel)}),
-        widening_power=WIDENING_POWER,
+        dimension_power=DIMENSION_POWER,
         stand_in_widening=STAND_IN_WIDENING,
     )
 
@@ -154,7 +154,11 @@ def _spread(entry: Entry) -> object:
         seconds, low, high, _ = cost.estimate(dict(zip(entry.dims, exact.shape, strict=True)))
         recorded[exact.shape] = (low / seconds, high / seconds)
     bands = [(band.start, band.interval) for band in entry.bands] or [(0, entry.interval)]
-    return tuple(entry.range[dim] for dim in entry.dims), bands, recorded
+    limits = [
+        ([(tuple(map(entry.dims.index, f.dims)), f.power) for f in span.factors], *rest)
+        for span, *rest in limits_of(entry)
+    ]
+    return tuple(entry.range[dim] for dim in entry.dims), limits, bands, recorded
 
 
 def _kernel(model: Model, key: tuple[str, str], functions: Sequence[Function]) -> _VariantTable:

@@ -9,7 +9,7 @@ import numpy as np
 
 from perfcal_runtime.models.formula import closeness, monomial_values
 from perfcal_runtime.models.model import Model, takes_batch
-from perfcal_runtime.models.schema import BATCH, Entry, Factor, Feature, Term
+from perfcal_runtime.models.schema import BATCH, Entry, Factor, Feature, Region, Span, Term
 
 _Product = TypeVar("_Product", Term, Feature)
 _replace = msgspec.structs.replace
@@ -39,6 +39,7 @@ def _single(entry: Entry) -> Entry:
         entry,
         dims=tuple(dim for dim in entry.dims if dim != BATCH),
         range=bounds,
+        region=entry.region and _single_region(entry.region),
         terms=tuple(map(_at_one, entry.terms)),
         boosting=boosting,
         corrections=tuple(
@@ -56,6 +57,14 @@ def _single(entry: Entry) -> Entry:
             if each.shape[axis] == 1
         ),
     )
+
+
+def _single_region(region: Region) -> Region:
+    """The region with a batch of 1 in its work. No pair has the batch."""
+    work: Span | None = None
+    if region.work and (sizes := tuple(f for f in region.work.factors if BATCH not in f.dims)):
+        work = _replace(region.work, factors=sizes)
+    return _replace(region, work=work)
 
 
 def _at_one(term: _Product) -> _Product:

@@ -334,6 +334,11 @@ def _describe_factor(factor: Factor) -> str:
     return f"{'/' if factor.power < 0 else '*'}{text}{power}"
 
 
+def describe_monomial(factors: Monomial) -> str:
+    """Such as `m*n^2` or `m/k`."""
+    return ("1" + "".join(map(_describe_factor, factors))).removeprefix("1*")
+
+
 def describe(entry: Entry) -> str:
     """The formula in seconds, such as `4.1e-11*m*n*k + 9e-10*pad(m,8)*k + 3e-07`."""
     terms = [

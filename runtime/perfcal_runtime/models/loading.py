@@ -21,6 +21,7 @@ from perfcal_runtime.models.schema import (
     Key,
     ModelFile,
     Range,
+    Region,
     Term,
 )
 
@@ -138,6 +139,8 @@ def _entry_faults(entry: Entry) -> Iterator[tuple[str, str]]:
     if any(band.interval[0] > band.interval[1] for band in entry.bands):
         yield "bands", "has an interval with its bounds in the wrong order"
     yield from _term_faults("terms", entry.terms, entry)
+    if entry.region:
+        yield from _region_faults(entry.region, entry)
     if entry.boosting:
         yield from _boosting_faults(entry.boosting, entry)
     for index, exact in enumerate(entry.exact):
@@ -154,6 +157,18 @@ def _entry_faults(entry: Entry) -> Iterator[tuple[str, str]]:
             yield f"{place}.centres", "must each have one value for each feature"
         if not _is_range_of(correction.range, entry.dims):
             yield f"{place}.range", f"must bound each of {list(entry.dims)}"
+
+
+def _region_faults(region: Region, entry: Entry) -> Iterator[tuple[str, str]]:
+    spans = {f"region.pairs[{index}]": span for index, span in enumerate(region.pairs)}
+    never_zero = set(extents(entry))
+    for place, span in (spans | ({"region.work": region.work} if region.work else {})).items():
+        if span.low > span.high:
+            yield place, "has its bounds in the wrong order"
+        if sum(abs(factor.power) for factor in span.factors) > _MAX_DEGREE:
+            yield f"{place}.factors", f"has a degree above {_MAX_DEGREE}"
+        if not all(f.op == "size" and never_zero.issuperset(f.dims) for f in span.factors):
+            yield f"{place}.factors", f"must be sizes among {sorted(never_zero)}"
 
 
 def _boosting_faults(boosting: Boosting, entry: Entry) -> Iterator[tuple[str, str]]:

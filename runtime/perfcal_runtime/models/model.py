@@ -13,22 +13,23 @@ import numpy as np
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, flag_text, is_switch
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.models.formula import Floats, Formula, closeness, rows_of
+from perfcal_runtime.models.formula import Floats, Formula, describe_monomial, rows_of
 from perfcal_runtime.models.privacy import shareable_file
+from perfcal_runtime.models.region import DIMENSION_POWER, Limit, excesses, limits_of, widening
 from perfcal_runtime.models.schema import (
     BATCH,
     NUMBER_TYPES,
     TYPE_FLAG,
     Entry,
     Exact,
+    Factor,
     Link,
     ModelFile,
 )
 from perfcal_runtime.records import MAX_SIZE
 
 _Z90 = 1.645  # standard deviations that hold 90% of a normal distribution
-# Nothing was measured out there, so these two only keep the interval from looking sure of itself.
-WIDENING_POWER = 0.25  # of the ratio by which a shape lies outside the range
+# The variant was never measured, so this only keeps the interval from looking sure of itself.
 STAND_IN_WIDENING = 1.25
 _REMEMBERED_CALLS = 16384
 
@@ -41,7 +42,7 @@ class Prediction(NamedTuple):
     seconds: Any
     low: Any
     high: Any
-    extrapolated: Any  # the shape is outside the measured range, or the variant was not measured
+    extrapolated: Any  # the shape is outside the measured region, or the variant was not measured
 
 
 def takes_batch(kernel: str) -> bool:
@@ -78,6 +79,10 @@ class Cost:
     def _exact(self) -> dict[tuple[float, ...], Exact]:
         return {each.shape: each for each in self.entry.exact}
 
+    @cached_property
+    def _limits(self) -> list[Limit]:
+        return limits_of(self.entry)
+
     def seconds(self, **dims: float) -> float:
         """The time of one shape. Sizes are not checked, and further dimensions are ignored."""
         if self._batched:
@@ -105,32 +110,51 @@ class Cost:
         """As `predict`, with the interval and the mark."""
         columns, calls, layout = self._columns(dims)
         seconds = self._formula.array(columns)
-        near = closeness(self.entry.range, dict(zip(self.entry.dims, columns, strict=True)))
+        wider = widening(self.entry, self._limits, dict(zip(self.entry.dims, columns, strict=True)))
         low, high = self._intervals(seconds)
         for row, shape in enumerate(rows_of(columns) if self._exact else ()):
             if exact := self._exact.get(shape):
-                near[row] = 1
+                wider[row] = 1
                 if exact.interval:
                     low[row], high[row] = exact.interval
                 elif exact.deviation:
                     high[row] = 1 + _Z90 * exact.deviation / exact.seconds
                     low[row] = 1 / high[row]
-        near, seconds = near / calls, seconds * calls
-        widening = near**-WIDENING_POWER * (STAND_IN_WIDENING if self.stands_in else 1)
-        marked = (near < 1) | self.stands_in
-        fields = seconds, seconds * low / widening, seconds * high * widening, marked
+        wider *= calls**DIMENSION_POWER * (STAND_IN_WIDENING if self.stands_in else 1)
+        seconds *= calls
+        fields = seconds, seconds * low / wider, seconds * high * wider, wider > 1
         return Prediction(*(_arranged(field, layout) for field in fields))
 
-    def outside(self, dims: Mapping[str, Any]) -> list[str]:
-        """The dimensions of the call that have a size outside the measured range."""
+    def outside(self, dims: Mapping[str, Any]) -> list[dict[str, tuple[float, float]]]:
+        """For each shape, what lies outside the measurements, with its least and greatest there.
+
+        Those are its dimensions that are out of range. If none is, it is the work or the pair of
+        sizes that lies furthest out, named as in `m*n*k` or `m/k`.
+        """
         columns, calls, _ = self._columns(dims)
-        bounds = [self.entry.range[dim] for dim in self.entry.dims]
-        found = [
-            dim
-            for dim, sizes, (low, high) in zip(self.dims, columns, bounds, strict=True)
-            if ((sizes < low) | (sizes > high)).any()
-        ]
-        return [*found, BATCH] if np.any(calls > 1) else found
+        shapes = dict(zip(self.entry.dims, columns, strict=True))
+        beyond = excesses(self._limits, shapes)
+        ranges = [self.entry.range[dim] for dim in self.entry.dims]
+        found = []
+        for shape, count, excess in zip(
+            rows_of(columns), np.broadcast_to(calls, len(beyond)), beyond, strict=True
+        ):
+            causes: dict[str, tuple[float, float]] = {}
+            if shape not in self._exact:
+                sizes = zip(self.dims, shape, ranges, strict=True)
+                causes = {dim: ends for dim, x, ends in sizes if not ends[0] <= x <= ends[1]}
+                if not causes and excess.max(initial=1) > 1:
+                    span = self._limits[excess.argmax()].span
+                    causes = {self._name(span.factors): (span.low, span.high)}
+            found.append(causes | ({BATCH: (1, 1)} if count > 1 else {}))
+        return found
+
+    def _name(self, factors: Sequence[Factor]) -> str:
+        """A product of the entry's sizes, in the dimensions of the call."""
+        of_call = dict(zip(self.entry.dims, self.dims, strict=True))
+        return describe_monomial(
+            tuple(Factor(dims=tuple(of_call[d] for d in f.dims), power=f.power) for f in factors)
+        )
 
     def _intervals(self, seconds: Floats) -> tuple[Floats, Floats]:
         """The low and the high factor on each of these predictions."""

@@ -7,6 +7,7 @@ Format history, kept beside the number because every version must stay readable:
    A file of format 1 is one of format 2 without them.
 3. Adds an entry's `speed`, `mean_over_median`, `noise_floor`, `choices` and `tie_margin`, an
    exact time's `interval`, and the conditions `cold_shares`, `leading_dimension` and `increment`.
+4. Adds an entry's `region`.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.records import MAX_SIZE, Count, NonNegative, Positive, Real, Record
 
-VERSION = 3
+VERSION = 4
 Range = dict[str, tuple[Count, Count]]
 #: For some amounts of work, how far the time lies from the warm (0) to the cold one (1).
 ColdShares = tuple[tuple[Positive, NonNegative], ...]
@@ -121,6 +122,21 @@ class Exact(Record, frozen=True, kw_only=True):
     interval: tuple[Positive, Positive] | None = None  # as an entry's; else from `deviation`
 
 
+class Span(Record, frozen=True, kw_only=True):
+    """The least and greatest value that a product of sizes, such as m*n or m/n, was measured at."""
+
+    factors: Annotated[tuple[Factor, ...], msgspec.Meta(min_length=1)]
+    low: Positive
+    high: Positive
+
+
+class Region(Record, frozen=True, kw_only=True):
+    """Where in its range an entry was measured. `region.py` has the rule that reads it."""
+
+    work: Span | None = None  # of the leading term
+    pairs: tuple[Span, ...] = ()  # of the ratio and of the product of each two sizes
+
+
 class Spread(Record, frozen=True, kw_only=True):
     """The median and 95th percentile of relative differences."""
 
@@ -165,6 +181,7 @@ class Entry(Record, frozen=True, kw_only=True):
     floor: Positive  # no prediction is smaller
     range: Range  # the least and greatest measured value of each dimension
     interval: tuple[Positive, Positive]  # a prediction times these bounds 90% of fresh timings
+    region: Region | None = None
     corrections: tuple[Correction, ...] = ()
     boosting: Boosting | None = None
     bands: tuple[Band, ...] = ()  # `interval` by the length of the call; the first starts at 0
