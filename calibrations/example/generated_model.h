@@ -4,7 +4,7 @@
  * cpu: AMD EPYC (family 25, model 1); openblas 0.3.30 (Haswell); 1 thread; cold cache. */
 /* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H 0xa272f37du
+#define PERFCAL_GENERATED_MODEL_H 0x793255abu
 
 #include <math.h>
 
@@ -897,10 +897,14 @@ static inline double perfcal_sgemm_cpu_poly(double m, double n, double k)
     return perfcal_sgemm_nt_cpu_poly(m, n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_sgemm_nt_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 static inline int perfcal_sgemm_cpu_in_range(double m, double n, double k)
@@ -1533,10 +1537,14 @@ static inline double perfcal_dgemm_cpu_poly(double m, double n, double k)
     return perfcal_dgemm_nt_cpu_poly(m, n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 static inline int perfcal_dgemm_cpu_in_range(double m, double n, double k)
@@ -2142,10 +2150,13 @@ static inline double perfcal_strsm_cpu_poly(double m, double n)
     return perfcal_strsm_rltn_cpu_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_strsm_rltn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 static inline int perfcal_strsm_cpu_in_range(double m, double n)
@@ -2601,10 +2612,13 @@ static inline double perfcal_dtrsm_cpu_poly(double m, double n)
     return perfcal_dtrsm_rltn_cpu_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_rltn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 static inline int perfcal_dtrsm_cpu_in_range(double m, double n)
@@ -3221,10 +3235,13 @@ static inline double perfcal_ssyrk_cpu_poly(double n, double k)
     return perfcal_ssyrk_ln_cpu_poly(n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_ssyrk_ln_cpu_in_range(double n, double k)
 {
-    return n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 static inline int perfcal_ssyrk_cpu_in_range(double n, double k)
@@ -3841,10 +3858,13 @@ static inline double perfcal_dsyrk_cpu_poly(double n, double k)
     return perfcal_dsyrk_ln_cpu_poly(n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dsyrk_ln_cpu_in_range(double n, double k)
 {
-    return n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 static inline int perfcal_dsyrk_cpu_in_range(double n, double k)
@@ -4289,10 +4309,12 @@ static inline double perfcal_spotrf_cpu_poly(double n)
     return perfcal_spotrf_l_cpu_poly(n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_spotrf_l_cpu_in_range(double n)
 {
-    return n >= 1.0 && n <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 static inline int perfcal_spotrf_cpu_in_range(double n)
@@ -4633,10 +4655,12 @@ static inline double perfcal_dpotrf_cpu_poly(double n)
     return perfcal_dpotrf_l_cpu_poly(n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dpotrf_l_cpu_in_range(double n)
 {
-    return n >= 1.0 && n <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 static inline int perfcal_dpotrf_cpu_in_range(double n)
@@ -4778,10 +4802,12 @@ static inline double perfcal_spotrf_u_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_spotrf_u_cpu_in_range(double n)
 {
-    return n >= 1.0 && n <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 /* dpotrf uplo=U on cpu (measured), for n 1..1024.
@@ -4887,10 +4913,12 @@ static inline double perfcal_dpotrf_u_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dpotrf_u_cpu_in_range(double n)
 {
-    return n >= 1.0 && n <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 /* strsm side=L uplo=U transa=T diag=N on cpu (measured), for m 1..1024, n 1..1024.
@@ -5040,10 +5068,13 @@ static inline double perfcal_strsm_lutn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_strsm_lutn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 /* dtrsm side=L uplo=U transa=T diag=N on cpu (measured), for m 1..958, n 1..1023.
@@ -5161,10 +5192,13 @@ static inline double perfcal_dtrsm_lutn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_lutn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 958.0 && n >= 1.0 && n <= 1023.0;
+    return (
+        m >= 1.0 && m <= 958.0 &&
+        n >= 1.0 && n <= 1023.0
+    );
 }
 
 /* ssyrk uplo=U trans=T beta=1 on cpu (measured), for n 1..1024, k 1..1024.
@@ -5347,10 +5381,13 @@ static inline double perfcal_ssyrk_ut_cpu_poly(double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_ssyrk_ut_cpu_in_range(double n, double k)
 {
-    return n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 /* dsyrk uplo=U trans=T beta=1 on cpu (measured), for n 1..1024, k 1..1024.
@@ -5502,10 +5539,13 @@ static inline double perfcal_dsyrk_ut_cpu_poly(double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dsyrk_ut_cpu_in_range(double n, double k)
 {
-    return n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 /* sgemm transa=T transb=N beta=1 on cpu (measured), for m 1..1024, n 1..1024, k 1..1024.
@@ -5688,10 +5728,14 @@ static inline double perfcal_sgemm_tn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_sgemm_tn_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 /* dgemm transa=T transb=N beta=1 on cpu (measured), for m 1..975, n 1..939, k 1..966.
@@ -5857,10 +5901,14 @@ static inline double perfcal_dgemm_tn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_tn_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 975.0 && n >= 1.0 && n <= 939.0 && k >= 1.0 && k <= 966.0;
+    return (
+        m >= 1.0 && m <= 975.0 &&
+        n >= 1.0 && n <= 939.0 &&
+        k >= 1.0 && k <= 966.0
+    );
 }
 
 /* sgemm transa=N transb=N beta=1 on cpu (measured), for m 1..1024, n 1..1024, k 1..1024.
@@ -6056,10 +6104,14 @@ static inline double perfcal_sgemm_nn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_sgemm_nn_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 /* dgemm transa=N transb=N beta=1 on cpu (measured), for m 1..977, n 1..1016, k 1..1019.
@@ -6237,10 +6289,14 @@ static inline double perfcal_dgemm_nn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 977.0 && n >= 1.0 && n <= 1016.0 && k >= 1.0 && k <= 1019.0;
+    return (
+        m >= 1.0 && m <= 977.0 &&
+        n >= 1.0 && n <= 1016.0 &&
+        k >= 1.0 && k <= 1019.0
+    );
 }
 
 /* sgemm transa=N transb=N beta=0 on cpu (measured), for m 1..1024, n 1..1024, k 1..1024.
@@ -6427,10 +6483,14 @@ static inline double perfcal_sgemm_nn_beta0_cpu_poly(double m, double n, double 
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_sgemm_nn_beta0_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 1024.0
+    );
 }
 
 /* dgemm transa=N transb=N beta=0 on cpu (measured), for m 1..1023, n 1..992, k 1..968.
@@ -6614,10 +6674,14 @@ static inline double perfcal_dgemm_nn_beta0_cpu_poly(double m, double n, double 
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nn_beta0_cpu_in_range(double m, double n, double k)
 {
-    return m >= 1.0 && m <= 1023.0 && n >= 1.0 && n <= 992.0 && k >= 1.0 && k <= 968.0;
+    return (
+        m >= 1.0 && m <= 1023.0 &&
+        n >= 1.0 && n <= 992.0 &&
+        k >= 1.0 && k <= 968.0
+    );
 }
 
 /* strsm side=L uplo=L transa=N diag=N on cpu (measured), for m 1..1024, n 1..1024.
@@ -6769,10 +6833,13 @@ static inline double perfcal_strsm_llnn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_strsm_llnn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 /* dtrsm side=L uplo=L transa=N diag=N on cpu (measured), for m 1..920, n 1..982.
@@ -6898,10 +6965,13 @@ static inline double perfcal_dtrsm_llnn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_llnn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 920.0 && n >= 1.0 && n <= 982.0;
+    return (
+        m >= 1.0 && m <= 920.0 &&
+        n >= 1.0 && n <= 982.0
+    );
 }
 
 /* strsm side=R uplo=U transa=N diag=N on cpu (measured), for m 1..1024, n 1..1024.
@@ -7050,10 +7120,13 @@ static inline double perfcal_strsm_runn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_strsm_runn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0
+    );
 }
 
 /* dtrsm side=R uplo=U transa=N diag=N on cpu (measured), for m 1..992, n 1..992.
@@ -7178,10 +7251,13 @@ static inline double perfcal_dtrsm_runn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_runn_cpu_in_range(double m, double n)
 {
-    return m >= 1.0 && m <= 992.0 && n >= 1.0 && n <= 992.0;
+    return (
+        m >= 1.0 && m <= 992.0 &&
+        n >= 1.0 && n <= 992.0
+    );
 }
 
 /* sgeqrt on cpu (measured), for m 1..1022, n 1..969, ib 1..128.
@@ -7368,10 +7444,14 @@ static inline double perfcal_sgeqrt_cpu_poly(double m, double n, double ib)
     return perfcal_max(perfcal_seconds, 1.4809e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_sgeqrt_cpu_in_range(double m, double n, double ib)
 {
-    return m >= 1.0 && m <= 1022.0 && n >= 1.0 && n <= 969.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 1022.0 &&
+        n >= 1.0 && n <= 969.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 /* dgeqrt on cpu (measured), for m 1..1006, n 1..1019, ib 1..128.
@@ -7528,10 +7608,14 @@ static inline double perfcal_dgeqrt_cpu_poly(double m, double n, double ib)
     return perfcal_max(perfcal_seconds, 1.5095e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgeqrt_cpu_in_range(double m, double n, double ib)
 {
-    return m >= 1.0 && m <= 1006.0 && n >= 1.0 && n <= 1019.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 1006.0 &&
+        n >= 1.0 && n <= 1019.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 /* sgemqrt side=L trans=T on cpu (measured), for m 1..970, n 1..1022, k 1..960, ib 1..128.
@@ -7718,10 +7802,15 @@ static inline double perfcal_sgemqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_sgemqrt_lt_cpu_poly(m, n, k, ib);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_sgemqrt_lt_cpu_in_range(double m, double n, double k, double ib)
 {
-    return m >= 1.0 && m <= 970.0 && n >= 1.0 && n <= 1022.0 && k >= 1.0 && k <= 960.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 970.0 &&
+        n >= 1.0 && n <= 1022.0 &&
+        k >= 1.0 && k <= 960.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 static inline int perfcal_sgemqrt_cpu_in_range(double m, double n, double k, double ib)
@@ -7906,10 +7995,15 @@ static inline double perfcal_dgemqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_dgemqrt_lt_cpu_poly(m, n, k, ib);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemqrt_lt_cpu_in_range(double m, double n, double k, double ib)
 {
-    return m >= 1.0 && m <= 992.0 && n >= 1.0 && n <= 1024.0 && k >= 1.0 && k <= 784.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 992.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        k >= 1.0 && k <= 784.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 static inline int perfcal_dgemqrt_cpu_in_range(double m, double n, double k, double ib)
@@ -8044,10 +8138,15 @@ static inline double perfcal_stpqrt_cpu_poly(double m, double n, double l, doubl
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_stpqrt_cpu_in_range(double m, double n, double l, double ib)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1024.0 && l >= 0.0 && l <= 1024.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1024.0 &&
+        l >= 0.0 && l <= 1024.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 /* dtpqrt on cpu (measured), for m 1..944, n 1..990, l 0..928, ib 1..128.
@@ -8176,10 +8275,15 @@ static inline double perfcal_dtpqrt_cpu_poly(double m, double n, double l, doubl
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtpqrt_cpu_in_range(double m, double n, double l, double ib)
 {
-    return m >= 1.0 && m <= 944.0 && n >= 1.0 && n <= 990.0 && l >= 0.0 && l <= 928.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 944.0 &&
+        n >= 1.0 && n <= 990.0 &&
+        l >= 0.0 && l <= 928.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 /* stpmqrt side=L trans=T on cpu (measured), for m 1..984, n 1..1015, k 1..1012, l 0..896, ib
@@ -8365,10 +8469,16 @@ static inline double perfcal_stpmqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_stpmqrt_lt_cpu_poly(m, n, k, l, ib);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_stpmqrt_lt_cpu_in_range(double m, double n, double k, double l, double ib)
 {
-    return m >= 1.0 && m <= 984.0 && n >= 1.0 && n <= 1015.0 && k >= 1.0 && k <= 1012.0 && l >= 0.0 && l <= 896.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 984.0 &&
+        n >= 1.0 && n <= 1015.0 &&
+        k >= 1.0 && k <= 1012.0 &&
+        l >= 0.0 && l <= 896.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 static inline int perfcal_stpmqrt_cpu_in_range(double m, double n, double k, double l, double ib)
@@ -8521,10 +8631,16 @@ static inline double perfcal_dtpmqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_dtpmqrt_lt_cpu_poly(m, n, k, l, ib);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtpmqrt_lt_cpu_in_range(double m, double n, double k, double l, double ib)
 {
-    return m >= 1.0 && m <= 1024.0 && n >= 1.0 && n <= 1007.0 && k >= 1.0 && k <= 966.0 && l >= 0.0 && l <= 863.0 && ib >= 1.0 && ib <= 128.0;
+    return (
+        m >= 1.0 && m <= 1024.0 &&
+        n >= 1.0 && n <= 1007.0 &&
+        k >= 1.0 && k <= 966.0 &&
+        l >= 0.0 && l <= 863.0 &&
+        ib >= 1.0 && ib <= 128.0
+    );
 }
 
 static inline int perfcal_dtpmqrt_cpu_in_range(double m, double n, double k, double l, double ib)
@@ -8532,6 +8648,6 @@ static inline int perfcal_dtpmqrt_cpu_in_range(double m, double n, double k, dou
     return perfcal_dtpmqrt_lt_cpu_in_range(m, n, k, l, ib);
 }
 
-#elif PERFCAL_GENERATED_MODEL_H + 0 != 0xa272f37du
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x793255abu
 #error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif

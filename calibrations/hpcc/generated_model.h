@@ -9,7 +9,7 @@
  * cold, as recorded. */
 /* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H 0x14827791u
+#define PERFCAL_GENERATED_MODEL_H 0x02d0273fu
 
 #include <math.h>
 
@@ -275,10 +275,14 @@ static inline double perfcal_dgemm_nn_cpu_openblas_poly(double m, double n, doub
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_openblas_in_range(double m, double n, double k)
 {
-    return m >= 92.0 && m <= 1372.0 && n >= 93.0 && n <= 1373.0 && k >= 128.0 && k <= 865.0;
+    return (
+        m >= 92.0 && m <= 1372.0 &&
+        n >= 93.0 && n <= 1373.0 &&
+        k >= 128.0 && k <= 865.0
+    );
 }
 
 /* dgemm transa=N transb=T beta=1 on cpu-openblas (measured), for m 4..1496, n 4..64, k 4..64.
@@ -497,10 +501,14 @@ static inline double perfcal_dgemm_cpu_openblas_poly(double m, double n, double 
     return perfcal_dgemm_nt_cpu_openblas_poly(m, n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_openblas_in_range(double m, double n, double k)
 {
-    return m >= 4.0 && m <= 1496.0 && n >= 4.0 && n <= 64.0 && k >= 4.0 && k <= 64.0;
+    return (
+        m >= 4.0 && m <= 1496.0 &&
+        n >= 4.0 && n <= 64.0 &&
+        k >= 4.0 && k <= 64.0
+    );
 }
 
 static inline int perfcal_dgemm_cpu_openblas_in_range(double m, double n, double k)
@@ -540,10 +548,12 @@ static inline double perfcal_idamax_cpu_openblas_poly(double n)
     return perfcal_max(perfcal_seconds, 1.99095e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_idamax_cpu_openblas_in_range(double n)
 {
-    return n >= 1.0 && n <= 1500.0;
+    return (
+        n >= 1.0 && n <= 1500.0
+    );
 }
 
 /* dtrsm side=L uplo=U transa=T diag=U on cpu-openblas (measured), for m 92..128, n 1..1373.
@@ -580,10 +590,13 @@ static inline double perfcal_dtrsm_lutu_cpu_openblas_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_lutu_cpu_openblas_in_range(double m, double n)
 {
-    return m >= 92.0 && m <= 128.0 && n >= 1.0 && n <= 1373.0;
+    return (
+        m >= 92.0 && m <= 128.0 &&
+        n >= 1.0 && n <= 1373.0
+    );
 }
 
 /* dtrsm side=R uplo=U transa=N diag=U on cpu-openblas (measured), for m 4..64, n 4..64.
@@ -707,10 +720,13 @@ static inline double perfcal_dtrsm_cpu_openblas_poly(double m, double n)
     return perfcal_dtrsm_runu_cpu_openblas_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_runu_cpu_openblas_in_range(double m, double n)
 {
-    return m >= 4.0 && m <= 64.0 && n >= 4.0 && n <= 64.0;
+    return (
+        m >= 4.0 && m <= 64.0 &&
+        n >= 4.0 && n <= 64.0
+    );
 }
 
 static inline int perfcal_dtrsm_cpu_openblas_in_range(double m, double n)
@@ -831,10 +847,13 @@ static inline double perfcal_dgemv_cpu_openblas_poly(double m, double n)
     return perfcal_dgemv_n_cpu_openblas_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemv_n_cpu_openblas_in_range(double m, double n)
 {
-    return m >= 128.0 && m <= 1500.0 && n >= 92.0 && n <= 1500.0;
+    return (
+        m >= 128.0 && m <= 1500.0 &&
+        n >= 92.0 && n <= 1500.0
+    );
 }
 
 static inline int perfcal_dgemv_cpu_openblas_in_range(double m, double n)
@@ -876,10 +895,13 @@ static inline double perfcal_dgemv_n_beta0_cpu_openblas_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemv_n_beta0_cpu_openblas_in_range(double m, double n)
 {
-    return m >= 865.0 && m <= 865.0 && n >= 865.0 && n <= 865.0;
+    return (
+        m >= 865.0 && m <= 865.0 &&
+        n >= 865.0 && n <= 865.0
+    );
 }
 
 /* daxpy on cpu-openblas (measured), for n 1..1499.
@@ -1050,10 +1072,12 @@ static inline double perfcal_daxpy_cpu_openblas_poly(double n)
     return perfcal_max(perfcal_seconds, 4.3366e-09);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_daxpy_cpu_openblas_in_range(double n)
 {
-    return n >= 1.0 && n <= 1499.0;
+    return (
+        n >= 1.0 && n <= 1499.0
+    );
 }
 
 /* dgemm transa=N transb=N beta=1 on cpu-blis (measured), for m 92..1372, n 93..1373, k 128..865.
@@ -1082,10 +1106,14 @@ static inline double perfcal_dgemm_nn_cpu_blis_poly(double m, double n, double k
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_blis_in_range(double m, double n, double k)
 {
-    return m >= 92.0 && m <= 1372.0 && n >= 93.0 && n <= 1373.0 && k >= 128.0 && k <= 865.0;
+    return (
+        m >= 92.0 && m <= 1372.0 &&
+        n >= 93.0 && n <= 1373.0 &&
+        k >= 128.0 && k <= 865.0
+    );
 }
 
 /* dgemm transa=N transb=T beta=1 on cpu-blis (measured), for m 4..1496, n 4..64, k 4..64.
@@ -1140,10 +1168,14 @@ static inline double perfcal_dgemm_cpu_blis_poly(double m, double n, double k)
     return perfcal_dgemm_nt_cpu_blis_poly(m, n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_blis_in_range(double m, double n, double k)
 {
-    return m >= 4.0 && m <= 1496.0 && n >= 4.0 && n <= 64.0 && k >= 4.0 && k <= 64.0;
+    return (
+        m >= 4.0 && m <= 1496.0 &&
+        n >= 4.0 && n <= 64.0 &&
+        k >= 4.0 && k <= 64.0
+    );
 }
 
 static inline int perfcal_dgemm_cpu_blis_in_range(double m, double n, double k)
@@ -1273,10 +1305,12 @@ static inline double perfcal_idamax_cpu_blis_poly(double n)
     return perfcal_max(perfcal_seconds, 3.92495e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_idamax_cpu_blis_in_range(double n)
 {
-    return n >= 1.0 && n <= 1500.0;
+    return (
+        n >= 1.0 && n <= 1500.0
+    );
 }
 
 /* dtrsm side=L uplo=U transa=T diag=U on cpu-blis (measured), for m 92..128, n 1..1373.
@@ -1309,10 +1343,13 @@ static inline double perfcal_dtrsm_lutu_cpu_blis_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_lutu_cpu_blis_in_range(double m, double n)
 {
-    return m >= 92.0 && m <= 128.0 && n >= 1.0 && n <= 1373.0;
+    return (
+        m >= 92.0 && m <= 128.0 &&
+        n >= 1.0 && n <= 1373.0
+    );
 }
 
 /* dtrsm side=R uplo=U transa=N diag=U on cpu-blis (measured), for m 4..64, n 4..64.
@@ -1432,10 +1469,13 @@ static inline double perfcal_dtrsm_cpu_blis_poly(double m, double n)
     return perfcal_dtrsm_runu_cpu_blis_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_runu_cpu_blis_in_range(double m, double n)
 {
-    return m >= 4.0 && m <= 64.0 && n >= 4.0 && n <= 64.0;
+    return (
+        m >= 4.0 && m <= 64.0 &&
+        n >= 4.0 && n <= 64.0
+    );
 }
 
 static inline int perfcal_dtrsm_cpu_blis_in_range(double m, double n)
@@ -1486,10 +1526,13 @@ static inline double perfcal_dgemv_cpu_blis_poly(double m, double n)
     return perfcal_dgemv_n_cpu_blis_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemv_n_cpu_blis_in_range(double m, double n)
 {
-    return m >= 128.0 && m <= 1500.0 && n >= 92.0 && n <= 1500.0;
+    return (
+        m >= 128.0 && m <= 1500.0 &&
+        n >= 92.0 && n <= 1500.0
+    );
 }
 
 static inline int perfcal_dgemv_cpu_blis_in_range(double m, double n)
@@ -1529,10 +1572,13 @@ static inline double perfcal_dgemv_n_beta0_cpu_blis_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemv_n_beta0_cpu_blis_in_range(double m, double n)
 {
-    return m >= 865.0 && m <= 865.0 && n >= 865.0 && n <= 865.0;
+    return (
+        m >= 865.0 && m <= 865.0 &&
+        n >= 865.0 && n <= 865.0
+    );
 }
 
 /* daxpy on cpu-blis (measured), for n 1..1498.
@@ -1700,10 +1746,12 @@ static inline double perfcal_daxpy_cpu_blis_poly(double n)
     return perfcal_max(perfcal_seconds, 1.732875e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_daxpy_cpu_blis_in_range(double n)
 {
-    return n >= 1.0 && n <= 1498.0;
+    return (
+        n >= 1.0 && n <= 1498.0
+    );
 }
 
 /* dgemm transa=N transb=N beta=1 on cpu (measured), for m 92..1372, n 93..1373, k 128..865.
@@ -1738,10 +1786,14 @@ static inline double perfcal_dgemm_nn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_in_range(double m, double n, double k)
 {
-    return m >= 92.0 && m <= 1372.0 && n >= 93.0 && n <= 1373.0 && k >= 128.0 && k <= 865.0;
+    return (
+        m >= 92.0 && m <= 1372.0 &&
+        n >= 93.0 && n <= 1373.0 &&
+        k >= 128.0 && k <= 865.0
+    );
 }
 
 /* dgemm transa=N transb=T beta=1 on cpu (measured), for m 4..1496, n 4..64, k 4..64.
@@ -1960,10 +2012,14 @@ static inline double perfcal_dgemm_cpu_poly(double m, double n, double k)
     return perfcal_dgemm_nt_cpu_poly(m, n, k);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_in_range(double m, double n, double k)
 {
-    return m >= 4.0 && m <= 1496.0 && n >= 4.0 && n <= 64.0 && k >= 4.0 && k <= 64.0;
+    return (
+        m >= 4.0 && m <= 1496.0 &&
+        n >= 4.0 && n <= 64.0 &&
+        k >= 4.0 && k <= 64.0
+    );
 }
 
 static inline int perfcal_dgemm_cpu_in_range(double m, double n, double k)
@@ -2003,10 +2059,12 @@ static inline double perfcal_idamax_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 1.99095e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_idamax_cpu_in_range(double n)
 {
-    return n >= 1.0 && n <= 1500.0;
+    return (
+        n >= 1.0 && n <= 1500.0
+    );
 }
 
 /* dtrsm side=L uplo=U transa=T diag=U on cpu (measured), for m 92..128, n 1..1373.
@@ -2043,10 +2101,13 @@ static inline double perfcal_dtrsm_lutu_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_lutu_cpu_in_range(double m, double n)
 {
-    return m >= 92.0 && m <= 128.0 && n >= 1.0 && n <= 1373.0;
+    return (
+        m >= 92.0 && m <= 128.0 &&
+        n >= 1.0 && n <= 1373.0
+    );
 }
 
 /* dtrsm side=R uplo=U transa=N diag=U on cpu (measured), for m 4..64, n 4..64.
@@ -2170,10 +2231,13 @@ static inline double perfcal_dtrsm_cpu_poly(double m, double n)
     return perfcal_dtrsm_runu_cpu_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dtrsm_runu_cpu_in_range(double m, double n)
 {
-    return m >= 4.0 && m <= 64.0 && n >= 4.0 && n <= 64.0;
+    return (
+        m >= 4.0 && m <= 64.0 &&
+        n >= 4.0 && n <= 64.0
+    );
 }
 
 static inline int perfcal_dtrsm_cpu_in_range(double m, double n)
@@ -2294,10 +2358,13 @@ static inline double perfcal_dgemv_cpu_poly(double m, double n)
     return perfcal_dgemv_n_cpu_poly(m, n);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemv_n_cpu_in_range(double m, double n)
 {
-    return m >= 128.0 && m <= 1500.0 && n >= 92.0 && n <= 1500.0;
+    return (
+        m >= 128.0 && m <= 1500.0 &&
+        n >= 92.0 && n <= 1500.0
+    );
 }
 
 static inline int perfcal_dgemv_cpu_in_range(double m, double n)
@@ -2339,10 +2406,13 @@ static inline double perfcal_dgemv_n_beta0_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_dgemv_n_beta0_cpu_in_range(double m, double n)
 {
-    return m >= 865.0 && m <= 865.0 && n >= 865.0 && n <= 865.0;
+    return (
+        m >= 865.0 && m <= 865.0 &&
+        n >= 865.0 && n <= 865.0
+    );
 }
 
 /* daxpy on cpu (measured), for n 1..1499.
@@ -2513,12 +2583,14 @@ static inline double perfcal_daxpy_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 4.3366e-09);
 }
 
-/* Whether every size lies in the measured range. */
+/* Whether the sizes, their work and their proportions were measured. */
 static inline int perfcal_daxpy_cpu_in_range(double n)
 {
-    return n >= 1.0 && n <= 1499.0;
+    return (
+        n >= 1.0 && n <= 1499.0
+    );
 }
 
-#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x14827791u
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x02d0273fu
 #error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif

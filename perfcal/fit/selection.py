@@ -395,7 +395,9 @@ def _distinguishable(values: Floats, offer: Candidates, columns: Indices) -> Ind
 
 
 def _effective_count(points: Points) -> float:
-    return float(points.weights.sum() ** 2 / (points.weights @ points.weights))
+    """The number of shapes that the points are worth. One that stands for many is still one."""
+    weights = np.minimum(points.weights, 1)
+    return float(weights.sum() ** 2 / (weights @ weights))
 
 
 def _simplest(

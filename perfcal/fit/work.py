@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import compress
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from perfcal.fit.points import KernelColumns, Points
 from perfcal.fit.selection import Leading, candidates, degree, select_terms
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.models.formula import Monomial, monomial_values, parse_monomial
+from perfcal_runtime.models.formula import Monomial, monomial_values, parse_monomial, term_values
 from perfcal_runtime.models.schema import BATCH
 from perfcal_runtime.records import MAX_VALUE
 
 #: Flops are counted at this many shapes, whose sizes are powers of two with exponents in this span.
-_COUNTED_SHAPES, _OCTAVES = 120, (3, 14)
+_COUNTED_SHAPES, _OCTAVES = 120, (4, 13)
+#: A term that makes less of the flops at every shape only bends the others to fit.
+_LEAST_SHARE = 1 / 3
 
 
 def leading_terms(layout: KernelColumns, variant: Mapping[str, str]) -> Leading:
@@ -26,8 +29,10 @@ def leading_terms(layout: KernelColumns, variant: Mapping[str, str]) -> Leading:
         return Leading()
     if codelet.terms:
         monomials = _stated(layout, codelet, variant)
-    else:
+    elif codelet.flops and codelet.dims:
         monomials = list(_of_flops(codelet, tuple(layout.all_flags(variant).items())))
+    else:
+        return Leading()
     if BATCH in layout.dims and BATCH not in codelet.dims:
         stated = any(BATCH in factor.dims for each in monomials for factor in each)
         batch = () if stated else parse_monomial(BATCH)
@@ -64,8 +69,10 @@ def _of_flops(codelet: Codelet, flags: tuple[tuple[str, str], ...]) -> tuple[Mon
     offer = candidates(Leading(), points.range, refined=False)
     values = monomial_values(offer.monomials, points.shapes)
     terms = select_terms(points, values, offer, builtin=False, quick=False)
-    top = max((degree(term.factors) for term in terms), default=0)
-    return tuple(term.factors for term in terms if degree(term.factors) == top > 0)
+    shares = term_values(terms, points.shapes) / points.seconds[:, None]
+    main = [term.factors for term in compress(terms, shares.max(axis=0) > _LEAST_SHARE)]
+    top = max(map(degree, main), default=0)
+    return tuple(each for each in main if degree(each) == top > 0)
 
 
 def _flop_counts(codelet: Codelet, flags: Mapping[str, str]) -> Points:
@@ -80,9 +87,8 @@ def _flop_counts(codelet: Codelet, flags: Mapping[str, str]) -> Points:
 
 def _flops(codelet: Codelet, shape: list[int], flags: Mapping[str, str]) -> float:
     """The count at one shape, or 0 where the codelet has none."""
-    call = dict(zip(codelet.dims, shape, strict=True)) | dict(flags)
+    assert codelet.flops is not None
     try:
-        is_valid = codelet.valid is None or codelet.valid(**call)
-        return float(codelet.flops(**call)) if codelet.flops and is_valid else 0.0
-    except Exception:  # a user's functions may raise anything at a shape that they never meet
+        return float(codelet.flops(**dict(zip(codelet.dims, shape, strict=True)), **flags))
+    except Exception:  # a user's function may raise anything at a shape that it never meets
         return 0.0

@@ -26,10 +26,10 @@ _TILE_KINDS = ("tile", "edge", "square", "tile", "edge")
 #: These do not follow the tile size. Any value serves, since `adjust` makes it a typical one.
 _INNER_DIMS = ("l", "ib")
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval evenly at every length
-#: The long and the short sides of the tall panels far out, as multiples of the largest size.
-_FAR_PANELS = ((16, 1 / 8), (4, 1 / 4))
-#: Likewise for an update of low rank, which has one short side, and the side of the large square.
-_FAR_UPDATE, _FAR_SQUARE = (2, 1 / 8), 2
+#: The long and the short sides of the shapes far out, as multiples of the largest size.
+_FAR_SQUARE, _FAR_PANEL, _FAR_UPDATE = (2, 1), (16, 1 / 8), (2, 1 / 16)
+#: One that must be scaled down to less than this multiple tells nothing new.
+_LEAST_FAR = 1.25
 _DRAWN_AT_ONCE = 256
 _SMALL_SIZE = 48
 #: The most elements in the operands of a thin shape that is checked.
@@ -137,22 +137,22 @@ def affordable_shape(
 
 
 def far_points(target: Target) -> Iterator[Point]:
-    """Tall panels, updates of low rank and a large square, all beyond the axes."""
+    """A large square, a panel along each dimension and an update of low rank, beyond the axes."""
     dims, largest = target.kernel.dims, target.largest
     outer = [dim for dim in dims if dim not in _INNER_DIMS]
 
     def point(longer: Sequence[str], long: float, short: float) -> Point:
         return [largest * (long if dim in longer else short) for dim in dims]
 
-    for sides, dim in itertools.product(_FAR_PANELS, outer if len(outer) > 1 else ()):
-        yield point([dim], *sides)
-    for pair in itertools.combinations(outer if len(outer) > 2 else (), 2):
-        yield point(pair, *_FAR_UPDATE)
-    yield point(outer, _FAR_SQUARE, 1)
+    yield point(outer, *_FAR_SQUARE)
+    if len(outer) > 1:
+        yield from (point([dim], *_FAR_PANEL) for dim in outer)
+    if len(outer) > 2:
+        yield point(outer[:2], *_FAR_UPDATE)
 
 
 def far_shape(target: Target, point: Point, is_affordable: Callable[[Shape], bool]) -> Shape | None:
-    """The point scaled down to what time and memory allow, if it still lies beyond the axes."""
+    """The point scaled down to what time and memory allow, if it still lies far out."""
 
     def fits(shape: Shape) -> bool:
         sizes = (math.prod(s.shape) * s.dtype.itemsize for s in operand_specs(target, shape))
@@ -160,7 +160,7 @@ def far_shape(target: Target, point: Point, is_affordable: Callable[[Shape], boo
 
     axes = tuple(Axis(axis.low, math.ceil(max(point))) for axis in target.axes)
     shape = affordable_shape(dataclasses.replace(target, axes=axes), point, fits)
-    return shape if shape and target.is_far_out(shape) else None
+    return shape if shape and max(shape) >= _LEAST_FAR * target.largest else None
 
 
 def powers_of_two(target: Target) -> list[Point]:

@@ -59,8 +59,8 @@ _FOCUS_REPEATS = 10
 _TILE_PART, _FOCUS_PART = 0.3, 0.85
 #: The part of the share that one timing may take: of any shape, and of an application's.
 _SHAPE_PART, _FOCUS_SHAPE_PART = 1 / 30, 1 / 3
-#: The part of the share that timing each shape far out once may take, and that one of them may.
-_FAR_PART, _FAR_SHAPE_PART = 1 / 30, 1 / 60
+#: The part of the share that timing each shape far out once may take.
+_FAR_PART = 1 / 18
 #: A scattered shape that costs more is kept with a chance that falls as the root of its cost.
 _CHEAP_SECONDS = 60e-6
 #: On a GPU, the chance for a shape that takes little more than a launch.
@@ -364,20 +364,22 @@ class Sampler:
         return shapes
 
     def _far_shapes(self, seconds_left: float) -> list[Shape]:
-        """The next shape far out. There is none unless the time sufficed for the whole range."""
+        """The next shape far out. There is none unless the time suffices for the whole range."""
         target = self.target
+        if not self._far_points:
+            return []
+        self._fit_curves()
+        if self._cost(target.work(tuple(axis.high for axis in target.axes))) > self._limit():
+            self._far_points.clear()
+        spent = sum(each.cost for shape, each in self._shapes.items() if target.is_far_out(shape))
+        left = min(self.share * _FAR_PART - spent, seconds_left / _LEAST_SAMPLES)
+
+        def is_affordable(shape: Shape) -> bool:
+            """Those that are still to come keep a third of what is left."""
+            return self._cost(target.work(shape)) <= left * (2 / 3 if self._far_points else 1)
+
         while self._far_points:
-            self._fit_curves()
-            if self._cost(target.work(tuple(axis.high for axis in target.axes))) > self._limit():
-                self._far_points.clear()
-                break
-            spent = sum(each.cost for s, each in self._shapes.items() if target.is_far_out(s))
-            limit = min(self.share * _FAR_PART - spent, seconds_left / _LEAST_SAMPLES)
-            if len(self._far_points) > 1:
-                limit = min(limit, self.share * _FAR_SHAPE_PART)
-            shape = far_shape(
-                target, self._far_points.pop(0), lambda s: self._cost(target.work(s)) <= limit
-            )
+            shape = far_shape(target, self._far_points.pop(0), is_affordable)
             if shape and shape not in self._shapes and shape not in self._barred:
                 work = target.work(shape)
                 self._expect(shape, self._seconds(work), self._cost(work))

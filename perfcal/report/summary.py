@@ -16,7 +16,7 @@ from perfcal.fit.diagnostics import Tone, Verdict
 from perfcal.samples.series import Series, kernel_title
 from perfcal.units import counted
 from perfcal_runtime.models.region import SLACK, paired_dims, region_of
-from perfcal_runtime.models.schema import Entry, FailedKernel
+from perfcal_runtime.models.schema import Entry, FailedKernel, Span
 
 _MOST_NAMED = 8
 #: A sentence has room for this many names of models.
@@ -127,12 +127,18 @@ def _kind_of_shapes(entry: Entry) -> str:
         first, second = (factor.dims[0] for factor in span.factors)
         is_tied = span.factors[1].power < 0 and span.high < SLACK * span.low
         if is_tied and not placed & {first, second}:
-            ratio = math.sqrt(span.low * span.high)
-            sign = "=" if span.low == span.high else "~"
-            tied.setdefault(first, []).append(f" {sign} {ratio:.2g}*{second}".replace(" 1*", " "))
+            tied.setdefault(first, []).append(_equals(span, second))
             placed.add(second)
     chains = [first + "".join(rest) for first, rest in tied.items()]
     return ", ".join([*chains, *(f"{dim} = {size}" for dim, size in fixed.items())])
+
+
+def _equals(ratio: Span, dim: str) -> str:
+    """The right side of `m = 4*n`, or of `m ~ n` where the ratio varies a little."""
+    middle = math.sqrt(ratio.low * ratio.high)
+    is_exact = ratio.low == ratio.high
+    is_one = middle == 1 if is_exact else math.isclose(middle, 1, rel_tol=0.1)
+    return f" {'=' if is_exact else '~'} {'' if is_one else f'{middle:.3g}*'}{dim}"
 
 
 def _some_of(some: Sequence[Entry], everything: Sequence[Entry]) -> str:

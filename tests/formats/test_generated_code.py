@@ -310,3 +310,31 @@ def test_export_overwrites_nothing_unasked(machine, tmp_path, cli):
     assert "--force" in refused.err
     assert cli(*command, "--force").status == 0
     assert header.read_text() == (machine.folder / "generated_model.h").read_text()
+
+
+def test_every_language_marks_the_same_shapes(tmp_path):
+    drawn = random_shapes(300)
+    kept = (drawn["m"] * drawn["n"] * drawn["k"] < 10**7) & (drawn["m"] < 4 * drawn["k"])
+    near = timed(gemm_law, {dim: sizes[kept] for dim, sizes in drawn.items()})
+    far = timed(gemm_law, {"m": np.array([4096]), "n": 64, "k": 64}).assign(far_out="yes")
+    squares = dict.fromkeys("mn", np.arange(1, 21) * 48)
+    factorised = timed(lambda m, n: 1e-10 * m * n * n, squares, kernel="dgetrf")
+    model = fitted(pd.concat([near, far, factorised]))
+    for format in ("c", "fortran", "python"):
+        export_model(model, format=format, out=tmp_path)
+    module = runpy.run_path(str(tmp_path / "generated_model.py"))
+    shapes = np.column_stack(list(random_shapes(200, low=4, high=2048, seed=1).values())).tolist()
+    shapes += [[4096, 64, 64], [0, 5, 5], [5, 0, 0], [198, 99, 99], [199, 99, 99]]
+    for kernel, dims in (("dgemm", "mnk"), ("dgetrf", "mn")):
+        calls = [dict(zip(dims, map(int, shape), strict=False)) for shape in shapes]
+        expected = [model.estimate(kernel, **call) for call in calls]
+        inside = [not each.extrapolated for each in expected]
+        assert 10 < sum(inside) < len(inside) - 10
+        name = f"perfcal_{kernel}_cpu_in_range"
+        in_c = [f"{name}({', '.join(map(str, call.values()))})" for call in calls]
+        assert list(evaluate(tmp_path, INCLUDE, in_c)) == inside
+        doubles = [re.sub(r"(\d)([,)])", r"\1d0\2", each) for each in in_c]
+        assert in_fortran(tmp_path, [f"merge(1d0, 0d0, {each})" for each in doubles]) == inside
+        assert [module[name](*call.values()) for call in calls] == inside
+        for call, each in zip(calls, expected, strict=True):
+            assert module["estimate"](kernel, **call) == pytest.approx(tuple(each))

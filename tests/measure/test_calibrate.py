@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from perfcal import calibrate, validate
+from perfcal import calibrate, fit_tables, validate
 from perfcal.calibration.budget import Budget
 from perfcal.calibration.campaign import report_folder
 from perfcal.calibration.checkpoint import Journal
@@ -132,6 +132,40 @@ def test_bad_input_is_refused_before_measuring(fake, cli, flags, words):
     assert words in result.err
     assert not fake.calls
     assert not OUT.exists()
+
+
+def far_shapes():
+    samples = pd.read_csv(OUT / "samples.csv")
+    return samples[samples[["m", "n", "k"]].max(axis=1) > 1024]
+
+
+def test_a_default_calibration_times_a_few_shapes_far_out(fake):
+    start = fake.now
+    model = calibrate(**QUICK | {"kernels": "dgemm", "budget": 15})
+    assert fake.now - start == pytest.approx(15, rel=0.15)
+    far = far_shapes()
+    counts = far.groupby(["m", "n", "k"]).size()
+    assert set(far.far_out) == {"yes"}
+    assert set(counts) == {3}
+    assert {(16384, 128, 128), (128, 16384, 128), (128, 128, 16384)} < set(counts.index)
+    assert any(m == n == k for m, n, k in counts.index)
+    assert not model.estimate("dgemm", m=far.m, n=far.n, k=far.k).extrapolated.any()
+    assert model.estimate("dgemm", m=8000, n=128, k=128).extrapolated
+    for each in (model, fit_tables(OUT / "samples.csv").model):
+        assert each.file.entries[0].range == dict.fromkeys("mnk", (1, 1024))
+
+
+@pytest.mark.parametrize("limit", [{"max_size": 1024}, {"range": {"k": "1:512"}}, {"budget": 0.5}])
+def test_a_given_size_or_a_short_budget_is_not_passed(fake, limit):
+    calibrate(**QUICK | {"kernels": "dgemm", "budget": 15} | limit)
+    assert far_shapes().empty
+
+
+def test_shapes_far_out_keep_to_the_memory(fake, monkeypatch):
+    monkeypatch.setattr(plan, "host_bytes", lambda: 2**27 + 2**23)
+    calibrate(**QUICK | {"kernels": "dgemm", "budget": 15})
+    far = far_shapes()
+    assert 0 < (8 * (far.m * far.n + far.m * far.k + far.n * far.k)).max() < 2**25
 
 
 def test_the_default_size_shrinks_to_the_memory(fake, monkeypatch):

@@ -22,6 +22,7 @@ ENTRY = {
     "floor": 1e-8,
     "range": {"n": [8, 64]},
     "interval": [0.9, 1.1],
+    "region": {"work": {"factors": [{"dims": ["n"], "power": 2}], "low": 64, "high": 4096}},
     "exact": [{"shape": [8], "seconds": 1.0}],
     "corrections": [
         {"features": [SQUARE], "centres": [[0.0]], "weights": [0.0], "range": {"n": [8, 64]}}
@@ -79,6 +80,9 @@ def test_a_file_saved_by_an_editor_loads(tmp_path, encoding):
         (("entries", 0, "terms", 0, "factors", 0, "dims"), ["q"], "terms[0].factors"),
         (("entries", 0, "floor"), -1, "entries[0].floor"),
         (("entries", 0, "range"), {"n": [64, 8]}, "entries[0].range"),
+        (("entries", 0, "region", "work", "low"), 5000, "region.work` has its bounds"),
+        (("entries", 0, "region", "work", "low"), 0, "region.work.low"),
+        (("entries", 0, "region", "work", "factors", 0, "dims"), ["q"], "region.work.factors"),
         (("entries", 0, "interval"), [2, 1], "entries[0].interval"),
         (("entries", 0, "exact", 0, "shape"), [1, 2], "exact[0].shape"),
         (("entries", 0, "corrections", 0, "weights"), [], "corrections[0].weights"),

@@ -6,7 +6,7 @@ from perfcal.prediction.mix import recorded_class
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.formula import parse_monomial
-from perfcal_runtime.models.schema import Conditions, FailedKernel, Term
+from perfcal_runtime.models.schema import Conditions, Exact, FailedKernel, Term
 from support.made_up import GEMM, calibration, entry, model_file
 
 # dgemm is 60% of the recorded 0.5 s, dpotrf 30% and dlaswp 10%. The run took 1 s.
@@ -148,6 +148,13 @@ def test_an_extrapolated_prediction_names_the_dimension(tmp_path, cli):
     *_, inside, outside = cli("predict", folder, "dgemm", "m=8", "n=8", "k=8,5000").out.splitlines()
     assert "extrapolated" not in inside
     assert outside.strip().endswith("extrapolated: k was measured from 8 to 1024")
+
+
+def test_a_prediction_of_other_proportions_names_them(tmp_path, cli):
+    tiles = tuple(Exact(shape=(size,) * 3, seconds=1.0) for size in (8, 1024))
+    folder = calibration(tmp_path / "c", [entry(exact=tiles, shapes=2)])
+    out = cli("predict", folder, "dgemm", "m=512", "n=256", "k=8").out
+    assert out.strip().endswith("extrapolated: m/k was measured at 1 only")
 
 
 def test_a_batch_is_that_many_products_for_a_model_of_single_ones():

@@ -431,7 +431,7 @@ def _outlying(entry: Entry) -> list[Exact]:
         return []
     columns = np.array([each.shape for each in entry.exact], dtype=float).T
     wider = widening(entry, limits_of(entry), dict(zip(entry.dims, columns, strict=True)))
-    return list(itertools.compress(entry.exact, wider > 1))
+    return list(itertools.compress(entry.exact, wider[:, 1] > 1))
 
 
 def _real(number: float) -> str:

@@ -120,9 +120,11 @@ class Cost:
                 elif exact.deviation:
                     high[row] = 1 + _Z90 * exact.deviation / exact.seconds
                     low[row] = 1 / high[row]
-        wider *= calls**DIMENSION_POWER * (STAND_IN_WIDENING if self.stands_in else 1)
+        lower, higher = (
+            wider.T * calls**DIMENSION_POWER * (STAND_IN_WIDENING if self.stands_in else 1)
+        )
         seconds *= calls
-        fields = seconds, seconds * low / wider, seconds * high * wider, wider > 1
+        fields = seconds, seconds * low / lower, seconds * high * higher, higher > 1
         return Prediction(*(_arranged(field, layout) for field in fields))
 
     def outside(self, dims: Mapping[str, Any]) -> list[dict[str, tuple[float, float]]]:

@@ -6,8 +6,9 @@ A shape is inside if each of these lies between the least and the greatest that 
     the work             m*n*k, the leading term of the polynomial
     each pair of sizes   m*n, the area of an operand, and m/n, its proportions
 
-Scattered shapes never reach all the corners, so the work's lower end and both ends of a pair have
-some slack. Beyond a limit, the interval widens by a power of the factor by which it is exceeded.
+A recorded shape is inside too. Scattered shapes never reach all the corners, so the work's lower
+end and both ends of a pair have some slack. Beyond a limit, the interval widens by a power of the
+factor by which it is exceeded.
 """
 
 from __future__ import annotations
@@ -24,8 +25,9 @@ from perfcal_runtime.records import MAX_VALUE
 
 #: The factor by which a shape may pass a measured end that has slack.
 SLACK = 2.0
-# `benchmarks/extrapolation.py` holds these to the coverage and the width of the interval.
-DIMENSION_POWER, _WORK_POWER, _PAIR_POWER = 0.25, 0.15, 0.15
+# The powers for the low and the high end, which `benchmarks/extrapolation.py` checks. More work
+# can meet a slower level of memory, but can run no faster than the hardware's peak.
+DIMENSION_POWER, _WORK_POWERS, _PAIR_POWERS = 0.25, (0.075, 0.18), (0.15, 0.15)
 # A shape that is exactly at a limit is inside, however a language rounds its products.
 _ROUNDING = 1 + 1e-9
 #: The dimensions of built-in kernels that are no side of an operand.
@@ -33,12 +35,12 @@ _SETTINGS = (BATCH, "ib", "l")
 
 
 class Limit(NamedTuple):
-    """The values of a span's product that count as inside, and the power that widens beyond."""
+    """The values of a span's product that count as inside, and the powers that widen beyond."""
 
     span: Span
     low: float
     high: float
-    power: float
+    powers: tuple[float, float]
 
 
 def paired_dims(entry: Entry) -> list[str]:
@@ -76,11 +78,11 @@ def limits_of(entry: Entry) -> list[Limit]:
     """The limits on the work and on the pairs, in that order."""
     region = region_of(entry)
 
-    def limit(span: Span, above: float, power: float) -> Limit:
-        return Limit(span, span.low / SLACK / _ROUNDING, span.high * above * _ROUNDING, power)
+    def limit(span: Span, above: float, powers: tuple[float, float]) -> Limit:
+        return Limit(span, span.low / SLACK / _ROUNDING, span.high * above * _ROUNDING, powers)
 
-    work = [limit(region.work, 1, _WORK_POWER)] if region.work else []
-    return work + [limit(span, SLACK, _PAIR_POWER) for span in region.pairs]
+    work = [limit(region.work, 1, _WORK_POWERS)] if region.work else []
+    return work + [limit(span, SLACK, _PAIR_POWERS) for span in region.pairs]
 
 
 def follows_from_range(limit: Limit, entry: Entry) -> bool:
@@ -97,10 +99,11 @@ def excesses(limits: Sequence[Limit], shapes: Mapping[str, Floats]) -> Floats:
 
 
 def widening(entry: Entry, limits: Sequence[Limit], shapes: Mapping[str, Floats]) -> Floats:
-    """The factor on each end of each shape's interval. It is 1 inside, and more outside."""
-    beyond = excesses(limits, shapes) ** np.array([each.power for each in limits])
+    """For each shape a row: the factors that widen its low and its high end. Both are 1 inside."""
+    powers = np.reshape([each.powers for each in limits], (-1, 2))
+    by_limit = (excesses(limits, shapes)[:, :, None] ** powers).max(axis=1, initial=1)
     by_dimension = closeness(entry.range, shapes) ** -DIMENSION_POWER
-    return np.asarray(np.maximum(by_dimension, beyond.max(axis=1, initial=1)))
+    return np.asarray(np.maximum(by_limit, by_dimension[:, None]))
 
 
 def _work(entry: Entry) -> Monomial:
