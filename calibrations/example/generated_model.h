@@ -4,7 +4,7 @@
  * cpu: AMD EPYC (family 25, model 1); openblas 0.3.30 (Haswell); 1 thread; cold cache. */
 /* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H 0x793255abu
+#define PERFCAL_GENERATED_MODEL_H 0x82f801e2u
 
 #include <math.h>
 
@@ -897,7 +897,7 @@ static inline double perfcal_sgemm_cpu_poly(double m, double n, double k)
     return perfcal_sgemm_nt_cpu_poly(m, n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_sgemm_nt_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -1537,7 +1537,7 @@ static inline double perfcal_dgemm_cpu_poly(double m, double n, double k)
     return perfcal_dgemm_nt_cpu_poly(m, n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -2150,7 +2150,7 @@ static inline double perfcal_strsm_cpu_poly(double m, double n)
     return perfcal_strsm_rltn_cpu_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_strsm_rltn_cpu_in_range(double m, double n)
 {
     return (
@@ -2612,7 +2612,7 @@ static inline double perfcal_dtrsm_cpu_poly(double m, double n)
     return perfcal_dtrsm_rltn_cpu_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_rltn_cpu_in_range(double m, double n)
 {
     return (
@@ -3235,7 +3235,7 @@ static inline double perfcal_ssyrk_cpu_poly(double n, double k)
     return perfcal_ssyrk_ln_cpu_poly(n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_ssyrk_ln_cpu_in_range(double n, double k)
 {
     return (
@@ -3858,7 +3858,7 @@ static inline double perfcal_dsyrk_cpu_poly(double n, double k)
     return perfcal_dsyrk_ln_cpu_poly(n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dsyrk_ln_cpu_in_range(double n, double k)
 {
     return (
@@ -4309,7 +4309,7 @@ static inline double perfcal_spotrf_cpu_poly(double n)
     return perfcal_spotrf_l_cpu_poly(n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_spotrf_l_cpu_in_range(double n)
 {
     return (
@@ -4655,7 +4655,7 @@ static inline double perfcal_dpotrf_cpu_poly(double n)
     return perfcal_dpotrf_l_cpu_poly(n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dpotrf_l_cpu_in_range(double n)
 {
     return (
@@ -4802,7 +4802,7 @@ static inline double perfcal_spotrf_u_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_spotrf_u_cpu_in_range(double n)
 {
     return (
@@ -4913,7 +4913,7 @@ static inline double perfcal_dpotrf_u_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dpotrf_u_cpu_in_range(double n)
 {
     return (
@@ -5068,7 +5068,7 @@ static inline double perfcal_strsm_lutn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_strsm_lutn_cpu_in_range(double m, double n)
 {
     return (
@@ -5192,7 +5192,7 @@ static inline double perfcal_dtrsm_lutn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_lutn_cpu_in_range(double m, double n)
 {
     return (
@@ -5381,7 +5381,7 @@ static inline double perfcal_ssyrk_ut_cpu_poly(double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_ssyrk_ut_cpu_in_range(double n, double k)
 {
     return (
@@ -5539,7 +5539,7 @@ static inline double perfcal_dsyrk_ut_cpu_poly(double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dsyrk_ut_cpu_in_range(double n, double k)
 {
     return (
@@ -5728,7 +5728,7 @@ static inline double perfcal_sgemm_tn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_sgemm_tn_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -5901,7 +5901,7 @@ static inline double perfcal_dgemm_tn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_tn_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -6104,7 +6104,7 @@ static inline double perfcal_sgemm_nn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_sgemm_nn_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -6289,7 +6289,7 @@ static inline double perfcal_dgemm_nn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -6483,7 +6483,7 @@ static inline double perfcal_sgemm_nn_beta0_cpu_poly(double m, double n, double 
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_sgemm_nn_beta0_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -6674,7 +6674,7 @@ static inline double perfcal_dgemm_nn_beta0_cpu_poly(double m, double n, double 
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nn_beta0_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -6833,7 +6833,7 @@ static inline double perfcal_strsm_llnn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_strsm_llnn_cpu_in_range(double m, double n)
 {
     return (
@@ -6965,7 +6965,7 @@ static inline double perfcal_dtrsm_llnn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_llnn_cpu_in_range(double m, double n)
 {
     return (
@@ -7120,7 +7120,7 @@ static inline double perfcal_strsm_runn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_strsm_runn_cpu_in_range(double m, double n)
 {
     return (
@@ -7251,7 +7251,7 @@ static inline double perfcal_dtrsm_runn_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_runn_cpu_in_range(double m, double n)
 {
     return (
@@ -7444,7 +7444,7 @@ static inline double perfcal_sgeqrt_cpu_poly(double m, double n, double ib)
     return perfcal_max(perfcal_seconds, 1.4809e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_sgeqrt_cpu_in_range(double m, double n, double ib)
 {
     return (
@@ -7608,7 +7608,7 @@ static inline double perfcal_dgeqrt_cpu_poly(double m, double n, double ib)
     return perfcal_max(perfcal_seconds, 1.5095e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgeqrt_cpu_in_range(double m, double n, double ib)
 {
     return (
@@ -7802,7 +7802,7 @@ static inline double perfcal_sgemqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_sgemqrt_lt_cpu_poly(m, n, k, ib);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_sgemqrt_lt_cpu_in_range(double m, double n, double k, double ib)
 {
     return (
@@ -7995,7 +7995,7 @@ static inline double perfcal_dgemqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_dgemqrt_lt_cpu_poly(m, n, k, ib);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemqrt_lt_cpu_in_range(double m, double n, double k, double ib)
 {
     return (
@@ -8138,7 +8138,7 @@ static inline double perfcal_stpqrt_cpu_poly(double m, double n, double l, doubl
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_stpqrt_cpu_in_range(double m, double n, double l, double ib)
 {
     return (
@@ -8275,7 +8275,7 @@ static inline double perfcal_dtpqrt_cpu_poly(double m, double n, double l, doubl
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtpqrt_cpu_in_range(double m, double n, double l, double ib)
 {
     return (
@@ -8469,7 +8469,7 @@ static inline double perfcal_stpmqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_stpmqrt_lt_cpu_poly(m, n, k, l, ib);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_stpmqrt_lt_cpu_in_range(double m, double n, double k, double l, double ib)
 {
     return (
@@ -8631,7 +8631,7 @@ static inline double perfcal_dtpmqrt_cpu_poly(double m, double n, double k, doub
     return perfcal_dtpmqrt_lt_cpu_poly(m, n, k, l, ib);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtpmqrt_lt_cpu_in_range(double m, double n, double k, double l, double ib)
 {
     return (
@@ -8648,6 +8648,6 @@ static inline int perfcal_dtpmqrt_cpu_in_range(double m, double n, double k, dou
     return perfcal_dtpmqrt_lt_cpu_in_range(m, n, k, l, ib);
 }
 
-#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x793255abu
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x82f801e2u
 #error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif

@@ -9,7 +9,7 @@
  * cold, as recorded. */
 /* Export options: {} */
 #ifndef PERFCAL_GENERATED_MODEL_H
-#define PERFCAL_GENERATED_MODEL_H 0x02d0273fu
+#define PERFCAL_GENERATED_MODEL_H 0xa721bbb7u
 
 #include <math.h>
 
@@ -275,7 +275,7 @@ static inline double perfcal_dgemm_nn_cpu_openblas_poly(double m, double n, doub
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_openblas_in_range(double m, double n, double k)
 {
     return (
@@ -501,7 +501,7 @@ static inline double perfcal_dgemm_cpu_openblas_poly(double m, double n, double 
     return perfcal_dgemm_nt_cpu_openblas_poly(m, n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_openblas_in_range(double m, double n, double k)
 {
     return (
@@ -548,7 +548,7 @@ static inline double perfcal_idamax_cpu_openblas_poly(double n)
     return perfcal_max(perfcal_seconds, 1.99095e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_idamax_cpu_openblas_in_range(double n)
 {
     return (
@@ -590,7 +590,7 @@ static inline double perfcal_dtrsm_lutu_cpu_openblas_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_lutu_cpu_openblas_in_range(double m, double n)
 {
     return (
@@ -720,7 +720,7 @@ static inline double perfcal_dtrsm_cpu_openblas_poly(double m, double n)
     return perfcal_dtrsm_runu_cpu_openblas_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_runu_cpu_openblas_in_range(double m, double n)
 {
     return (
@@ -847,7 +847,7 @@ static inline double perfcal_dgemv_cpu_openblas_poly(double m, double n)
     return perfcal_dgemv_n_cpu_openblas_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemv_n_cpu_openblas_in_range(double m, double n)
 {
     return (
@@ -895,7 +895,7 @@ static inline double perfcal_dgemv_n_beta0_cpu_openblas_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemv_n_beta0_cpu_openblas_in_range(double m, double n)
 {
     return (
@@ -1072,7 +1072,7 @@ static inline double perfcal_daxpy_cpu_openblas_poly(double n)
     return perfcal_max(perfcal_seconds, 4.3366e-09);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_daxpy_cpu_openblas_in_range(double n)
 {
     return (
@@ -1106,7 +1106,7 @@ static inline double perfcal_dgemm_nn_cpu_blis_poly(double m, double n, double k
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_blis_in_range(double m, double n, double k)
 {
     return (
@@ -1168,7 +1168,7 @@ static inline double perfcal_dgemm_cpu_blis_poly(double m, double n, double k)
     return perfcal_dgemm_nt_cpu_blis_poly(m, n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_blis_in_range(double m, double n, double k)
 {
     return (
@@ -1305,7 +1305,7 @@ static inline double perfcal_idamax_cpu_blis_poly(double n)
     return perfcal_max(perfcal_seconds, 3.92495e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_idamax_cpu_blis_in_range(double n)
 {
     return (
@@ -1343,7 +1343,7 @@ static inline double perfcal_dtrsm_lutu_cpu_blis_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_lutu_cpu_blis_in_range(double m, double n)
 {
     return (
@@ -1469,7 +1469,7 @@ static inline double perfcal_dtrsm_cpu_blis_poly(double m, double n)
     return perfcal_dtrsm_runu_cpu_blis_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_runu_cpu_blis_in_range(double m, double n)
 {
     return (
@@ -1526,7 +1526,7 @@ static inline double perfcal_dgemv_cpu_blis_poly(double m, double n)
     return perfcal_dgemv_n_cpu_blis_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemv_n_cpu_blis_in_range(double m, double n)
 {
     return (
@@ -1572,7 +1572,7 @@ static inline double perfcal_dgemv_n_beta0_cpu_blis_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemv_n_beta0_cpu_blis_in_range(double m, double n)
 {
     return (
@@ -1746,7 +1746,7 @@ static inline double perfcal_daxpy_cpu_blis_poly(double n)
     return perfcal_max(perfcal_seconds, 1.732875e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_daxpy_cpu_blis_in_range(double n)
 {
     return (
@@ -1786,7 +1786,7 @@ static inline double perfcal_dgemm_nn_cpu_poly(double m, double n, double k)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nn_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -2012,7 +2012,7 @@ static inline double perfcal_dgemm_cpu_poly(double m, double n, double k)
     return perfcal_dgemm_nt_cpu_poly(m, n, k);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemm_nt_cpu_in_range(double m, double n, double k)
 {
     return (
@@ -2059,7 +2059,7 @@ static inline double perfcal_idamax_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 1.99095e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_idamax_cpu_in_range(double n)
 {
     return (
@@ -2101,7 +2101,7 @@ static inline double perfcal_dtrsm_lutu_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_lutu_cpu_in_range(double m, double n)
 {
     return (
@@ -2231,7 +2231,7 @@ static inline double perfcal_dtrsm_cpu_poly(double m, double n)
     return perfcal_dtrsm_runu_cpu_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dtrsm_runu_cpu_in_range(double m, double n)
 {
     return (
@@ -2358,7 +2358,7 @@ static inline double perfcal_dgemv_cpu_poly(double m, double n)
     return perfcal_dgemv_n_cpu_poly(m, n);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemv_n_cpu_in_range(double m, double n)
 {
     return (
@@ -2406,7 +2406,7 @@ static inline double perfcal_dgemv_n_beta0_cpu_poly(double m, double n)
     return perfcal_max(perfcal_seconds, 5e-08);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_dgemv_n_beta0_cpu_in_range(double m, double n)
 {
     return (
@@ -2583,7 +2583,7 @@ static inline double perfcal_daxpy_cpu_poly(double n)
     return perfcal_max(perfcal_seconds, 4.3366e-09);
 }
 
-/* Whether the sizes, their work and their proportions were measured. */
+/* Whether such sizes, work and proportions were measured. */
 static inline int perfcal_daxpy_cpu_in_range(double n)
 {
     return (
@@ -2591,6 +2591,6 @@ static inline int perfcal_daxpy_cpu_in_range(double n)
     );
 }
 
-#elif PERFCAL_GENERATED_MODEL_H + 0 != 0x02d0273fu
+#elif PERFCAL_GENERATED_MODEL_H + 0 != 0xa721bbb7u
 #error "another generated_model.h is included already; write each with: perfcal export --prefix NAME"
 #endif

@@ -121,9 +121,9 @@ def _table(readings: Readings, target: Target) -> pd.DataFrame:
     table, flags = readings.table(target.key), [f for f in target.flags if f not in FLAGS]
     if target.choices:
         table[COMPARED_BY] = " ".join(target.choices)
-    shapes = table[list(target.kernel.dims)].itertuples(index=False, name=None)
-    if target.far_bytes and any(far := list(map(target.is_far_out, shapes))):
-        table[FAR_OUT] = np.where(far, "yes", None)
+    if target.far_bytes:
+        shapes = table[list(target.kernel.dims)].itertuples(index=False, name=None)
+        table[FAR_OUT] = ["yes" if target.is_far_out(shape) else None for shape in shapes]
     if flags and not target.is_built_in:
         table[FURTHER_FLAGS] = " ".join(flags)
     return table

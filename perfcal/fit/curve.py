@@ -75,7 +75,7 @@ class Fitter:
 
     blank: Entry
     points: Points
-    far_out: Points  # a few shapes beyond the range, for the polynomial alone
+    far_out: Points | None  # a few shapes beyond the range, for the polynomial alone
     leading: Leading
     builtin: bool
     quick: bool
@@ -202,7 +202,7 @@ class Fitter:
         values = monomial_values(offer.monomials, points.shapes)
         points = _levelled(points, values[:, : offer.plain])
         fitted = points
-        if len(far := self.far_out):
+        if far := self.far_out:
             weights = np.full(len(far), max(_FAR_WEIGHT * points.weights.sum() / len(far), 1))
             fitted = joined([points, replace(far, weights=weights)])
             values = np.vstack([values, monomial_values(offer.monomials, far.shapes)])

@@ -136,7 +136,7 @@ def _entry(
     else:
         # Where every sample is of an empty call, a leading term may divide by zero.
         leading = leading_terms(layout, timings.variant) if working.any() else Leading()
-        far = timings.far_out.points if timings.far_out else own[:0]
+        far = timings.far_out.points if timings.far_out else None
         fitter = Fitter(blank, joined([own, *lent]), far, leading, layout.builtin, quick, compact)
         entry, held_out = fitter.fit()
         if held_out:

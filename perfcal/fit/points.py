@@ -37,7 +37,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.seconds)
 
-    def __getitem__(self, rows: NDArray[Any] | slice) -> Points:
+    def __getitem__(self, rows: NDArray[Any]) -> Points:
         columns = self.sizes, self.seconds, self.weights, self.lender
         return Points(self.dims, *(column[rows] for column in columns))
 
@@ -182,7 +182,7 @@ def timings_by_variant(
     rows: pd.DataFrame, layout: KernelColumns, device: str
 ) -> Iterator[VariantSamples]:
     """Split the samples of one kernel and device by their flags."""
-    spelled = {}
+    name, spelled = f"{layout.kernel} on {device}", {}
     for flag in layout.flags:
         codes, values = pd.factorize(rows[flag], use_na_sentinel=False)
         texts = np.array([layout.flag_text(flag, value) for value in values.tolist()], dtype=object)
@@ -191,9 +191,7 @@ def timings_by_variant(
     groups = rows.groupby(list(spelled.values()), sort=True) if spelled else [((), rows)]
     for values, group in groups:
         variant = {flag: value for flag, value in zip(spelled, values, strict=True) if value}
-        timings = partial(
-            _timings, layout=layout, variant=variant, name=f"{layout.kernel} on {device}"
-        )
+        timings = partial(_timings, layout=layout, variant=variant, name=name)
         is_far = group[FAR_OUT].eq("yes") if FAR_OUT in group else np.zeros(len(group), bool)
         if is_far.any() and not is_far.all():
             yield replace(timings(group[~is_far]), far_out=timings(group[is_far]))

@@ -301,7 +301,7 @@ def select_terms(
     else:
         columns, coefficients = _searched(points, values, offer, offered, quick)
     columns, coefficients = columns[coefficients > 0], coefficients[coefficients > 0]
-    if offer.leading and 0 not in columns and values[:, 0].any():
+    if offer.leading and values[:, 0].any():
         columns, coefficients = _with_leading(points, values, columns, coefficients)
     terms = [
         Term(coefficient=coefficient, factors=offer.monomials[member])
@@ -338,7 +338,11 @@ def _searched(
 def _with_leading(
     points: Points, values: Floats, columns: Indices, coefficients: Floats
 ) -> tuple[Indices, Floats]:
-    """The formula with the leading term that the times do not show, as large as noise can hide."""
+    """The formula with the leading term as large as noise can hide, if no time shows it."""
+    shown = coefficients[columns == 0].sum() * values[:, 0] / points.seconds
+    if shown.max() >= _HIDDEN_SHARES[0]:
+        return columns, coefficients
+    columns, coefficients = columns[columns > 0], coefficients[columns > 0]
     fitted = linear.positive(values[:, columns] @ coefficients, points.seconds)
     share = np.clip(linear.deviation(np.log(points.seconds / fitted)), *_HIDDEN_SHARES)
     leading = share / np.max(values[:, 0] / np.minimum(fitted, points.seconds))

@@ -37,9 +37,8 @@ def leading_terms(layout: KernelColumns, variant: Mapping[str, str]) -> Leading:
         stated = any(BATCH in factor.dims for each in monomials for factor in each)
         batch = () if stated else parse_monomial(BATCH)
         monomials = [(*batch, *each) for each in monomials]
-    return Leading(tuple(monomials), is_stated=bool(codelet.terms and monomials)).within(
-        layout.dims
-    )
+    leading = Leading(tuple(monomials), is_stated=bool(codelet.terms and monomials))
+    return leading.within(layout.dims)
 
 
 def _stated(layout: KernelColumns, codelet: Codelet, variant: Mapping[str, str]) -> list[Monomial]:

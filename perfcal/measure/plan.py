@@ -293,11 +293,11 @@ def _bounded(
         warnings.warn(message, ModelWarning, stacklevel=2)
     least = 1 if target.is_built_in else min(_USERS_SMALLEST, max(limit // _USERS_SMALLEST, 1))
     free = Axis(least, limit)
-    axes = tuple(named.get(dim, free) for dim in kernel.dims)
+    target = dataclasses.replace(target, axes=tuple(named.get(dim, free) for dim in kernel.dims))
     # Only a default range is passed, and only by kernels whose operands cost little to make.
     goes_further = not (size or named) and uses_pools(target) and _has_matrix(target)
     far_bytes = min(need(2 * limit), room / sharing / _COPIES) if goes_further else 0
-    return dataclasses.replace(target, axes=axes, far_bytes=far_bytes)
+    return dataclasses.replace(target, far_bytes=far_bytes)
 
 
 def _has_matrix(target: Target) -> bool:

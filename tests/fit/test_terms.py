@@ -84,6 +84,7 @@ def test_a_starved_calibration_keeps_the_declared_leading_term(declared, count, 
     samples = timed(lambda n: 1e-3 + 1e-11 * n**3, sizes, kernel="mine", noise=0.05, seed=seed)
     (entry,) = fit_entries(samples, codelets={"mine": mine(**declared)})
     assert entry.terms[0].factors == parse_monomial("n^3")
+    assert entry.terms[0].coefficient * 23**3 > 0.005 * 1e-3
     assert model_of(entry).predict("mine", n=[8, 23]) == pytest.approx(1e-3, rel=0.15)
 
 

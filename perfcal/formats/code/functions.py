@@ -284,9 +284,7 @@ def _entry_functions(
         yield function("", whole, *_remarks(entry))
     yield function("poly", _Body(entry, sizes, syntax).polynomial(), "The polynomial alone.")
     test = _Body(entry, sizes, syntax).range_test()
-    yield function(
-        "in_range", test, "Whether the sizes, their work and their proportions were measured."
-    )
+    yield function("in_range", test, "Whether such sizes, work and proportions were measured.")
 
 
 def _remarks(entry: Entry) -> Iterator[str]:

@@ -161,6 +161,9 @@ def _entry_faults(entry: Entry) -> Iterator[tuple[str, str]]:
 
 def _region_faults(region: Region, entry: Entry) -> Iterator[tuple[str, str]]:
     spans = {f"region.pairs[{index}]": span for index, span in enumerate(region.pairs)}
+    for place, span in spans.items():
+        if len(span.factors) != 2:
+            yield f"{place}.factors", "must be two sizes"
     never_zero = set(extents(entry))
     for place, span in (spans | ({"region.work": region.work} if region.work else {})).items():
         if span.low > span.high:
