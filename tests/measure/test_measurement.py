@@ -73,7 +73,7 @@ def test_with_no_time_left_every_kernel_still_gets_enough_shapes(run):
 def test_shapes_are_skinny_round_and_large(run):
     plan = make_plan()
     timed = shapes_of(run(plan, FakeWorkers(), 10)[0])
-    shapes = [shape for shape in timed if not plan.targets[0].is_far_out(shape)]
+    shapes = {s: count for s, count in timed.items() if not plan.targets[0].is_far_out(s)}
     tiles = sorted(m for m, n, k in shapes if m == n == k and m % 32 == 0)
     assert tiles[-1] == 1024
     assert max(np.diff(tiles)) <= 256

@@ -9,7 +9,7 @@ import numpy as np
 
 from perfcal_runtime.models.formula import closeness, monomial_values
 from perfcal_runtime.models.model import Model, takes_batch
-from perfcal_runtime.models.schema import BATCH, Entry, Factor, Feature, Region, Span, Term
+from perfcal_runtime.models.schema import BATCH, Entry, Factor, Feature, MeasuredRegion, Span, Term
 
 _Product = TypeVar("_Product", Term, Feature)
 _replace = msgspec.structs.replace
@@ -59,7 +59,7 @@ def _single(entry: Entry) -> Entry:
     )
 
 
-def _single_region(region: Region) -> Region:
+def _single_region(region: MeasuredRegion) -> MeasuredRegion:
     """The region with a batch of 1 in its work. No pair has the batch."""
     work: Span | None = None
     if region.work and (sizes := tuple(f for f in region.work.factors if BATCH not in f.dims)):

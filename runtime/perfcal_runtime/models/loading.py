@@ -19,9 +19,9 @@ from perfcal_runtime.models.schema import (
     Entry,
     Feature,
     Key,
+    MeasuredRegion,
     ModelFile,
     Range,
-    Region,
     Term,
 )
 
@@ -159,7 +159,7 @@ def _entry_faults(entry: Entry) -> Iterator[tuple[str, str]]:
             yield f"{place}.range", f"must bound each of {list(entry.dims)}"
 
 
-def _region_faults(region: Region, entry: Entry) -> Iterator[tuple[str, str]]:
+def _region_faults(region: MeasuredRegion, entry: Entry) -> Iterator[tuple[str, str]]:
     spans = {f"region.pairs[{index}]": span for index, span in enumerate(region.pairs)}
     for place, span in spans.items():
         if len(span.factors) != 2:

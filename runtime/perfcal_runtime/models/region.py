@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perfcal_runtime.models.formula import Floats, Monomial, closeness, extents, monomial_values
-from perfcal_runtime.models.schema import BATCH, Entry, Factor, Region, Span
+from perfcal_runtime.models.schema import BATCH, Entry, Factor, MeasuredRegion, Span
 from perfcal_runtime.records import MAX_VALUE
 
 #: The factor by which a shape may pass a measured end that has slack.
@@ -49,7 +49,7 @@ def paired_dims(entry: Entry) -> list[str]:
     return [dim for dim in extents(entry) if dim not in (*settings, *entry.choices)]
 
 
-def measured_region(entry: Entry, shapes: Mapping[str, Floats]) -> Region:
+def measured_region(entry: Entry, shapes: Mapping[str, Floats]) -> MeasuredRegion:
     """The region that these shapes cover, for an entry that has its polynomial."""
     pairs = [
         (Factor(dims=(first,)), Factor(dims=(second,), power=power))
@@ -57,13 +57,13 @@ def measured_region(entry: Entry, shapes: Mapping[str, Floats]) -> Region:
         for first, second in itertools.combinations(paired_dims(entry), 2)
     ]
     work = _work(entry)
-    return Region(
+    return MeasuredRegion(
         work=next(_spans([work] if work else [], shapes), None),
         pairs=tuple(_spans(pairs, shapes)),
     )
 
 
-def region_of(entry: Entry) -> Region:
+def region_of(entry: Entry) -> MeasuredRegion:
     """The stored region. Without one, that of the recorded shapes or else of the whole range."""
     if entry.region:
         return entry.region
@@ -71,7 +71,7 @@ def region_of(entry: Entry) -> Region:
         shapes = np.array([each.shape for each in entry.exact], dtype=float)
         return measured_region(entry, dict(zip(entry.dims, shapes.T, strict=True)))
     work = _work(entry)
-    return Region(work=next(_spans([work] if work else [], _corners(entry, work)), None))
+    return MeasuredRegion(work=next(_spans([work] if work else [], _corners(entry, work)), None))
 
 
 def limits_of(entry: Entry) -> list[Limit]:

@@ -130,7 +130,7 @@ class Span(Record, frozen=True, kw_only=True):
     high: Positive
 
 
-class Region(Record, frozen=True, kw_only=True):
+class MeasuredRegion(Record, frozen=True, kw_only=True):
     """Where in its range an entry was measured. `region.py` has the rule that reads it."""
 
     work: Span | None = None  # of the leading term
@@ -181,7 +181,7 @@ class Entry(Record, frozen=True, kw_only=True):
     floor: Positive  # no prediction is smaller
     range: Range  # the least and greatest measured value of each dimension
     interval: tuple[Positive, Positive]  # a prediction times these bounds 90% of fresh timings
-    region: Region | None = None
+    region: MeasuredRegion | None = None
     corrections: tuple[Correction, ...] = ()
     boosting: Boosting | None = None
     bands: tuple[Band, ...] = ()  # `interval` by the length of the call; the first starts at 0
