@@ -211,8 +211,8 @@ _LONGEST_CALL = 1e-4  # seconds; no BLAS takes longer to do next to nothing
 _SHORTLIST = 4  # additions tried in full at each step
 _PRECISION = 1e-4  # no clock repeats better, so no term earns its place below this error
 _TIED_RATIO = 1.2  # two terms whose ratio varies by less than this cannot be told apart
-#: The least and the most of a shape's time that goes to a leading term which no shape shows.
-_HIDDEN_SHARES = (0.01, 0.1)
+#: The part of a shape's time that goes to a leading term which no shape shows.
+_HIDDEN_SHARE = 0.01
 
 
 class _Choice(NamedTuple):
@@ -338,14 +338,11 @@ def _searched(
 def _with_leading(
     points: Points, values: Floats, columns: Indices, coefficients: Floats
 ) -> tuple[Indices, Floats]:
-    """The formula with the leading term as large as noise can hide, if no time shows it."""
-    shown = coefficients[columns == 0].sum() * values[:, 0] / points.seconds
-    if shown.max() >= _HIDDEN_SHARES[0]:
+    """The formula with the leading term raised to its least share, if no time shows more of it."""
+    leading = _HIDDEN_SHARE / np.max(values[:, 0] / points.seconds)
+    if coefficients[columns == 0].sum() >= leading or not columns.any():
         return columns, coefficients
     columns, coefficients = columns[columns > 0], coefficients[columns > 0]
-    fitted = linear.positive(values[:, columns] @ coefficients, points.seconds)
-    share = np.clip(linear.deviation(np.log(points.seconds / fitted)), *_HIDDEN_SHARES)
-    leading = share / np.max(values[:, 0] / np.minimum(fitted, points.seconds))
     rest = points.seconds - leading * values[:, 0]
     coefficients = linear.solve(values[:, columns], rest, points.weights, coefficients)
     return np.append(0, columns), np.append(leading, coefficients)
