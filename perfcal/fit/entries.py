@@ -338,7 +338,7 @@ def _band_starts(seconds: Floats) -> list[float]:
 
 def _bounds(ratios: Floats, weights: Floats) -> tuple[float, float]:
     low, high = np.quantile(ratios, [_TAIL, 1 - _TAIL], weights=weights, method="inverted_cdf")
-    if (shapes := round(weights.sum())) < _ENOUGH_FOR_QUANTILES:
+    if 1 < (shapes := round(weights.sum())) < _ENOUGH_FOR_QUANTILES:
         # Few shapes understate the tails, by about as much as the normal understates Student's t.
         stretch = stdtrit(shapes - 1, 1 - _TAIL) / stdtrit(np.inf, 1 - _TAIL)
         low, high = low * stretch, high * stretch

@@ -118,7 +118,13 @@ def test_libraries_get_the_same_cores(workers):
 
 @pytest.mark.parametrize(
     ("values", "sizes"),
-    [(("old", "new"), "100:1000"), ((2, 1), "100:1000"), ((2, 1), "500"), ((2, 1), None)],
+    [
+        (("old", "new"), "100:1000"),
+        (("old", "new"), "500"),
+        ((2, 1), "100:1000"),
+        ((2, 1), "500"),
+        ((2, 1), None),
+    ],
 )
 def test_the_values_of_a_choice_are_gated_in_the_order_given(builds, cli, values, sizes):
     folder, (old, new) = builds(1.15, values, sizes), values

@@ -19,7 +19,7 @@ from perfcal_runtime.models import Model
 from perfcal_runtime.models.batch import is_batched
 from perfcal_runtime.models.formula import SWITCHES, call_seconds, extents
 from perfcal_runtime.models.model import builtin_flags
-from perfcal_runtime.models.region import Limit, follows_from_range, limits_of, widening
+from perfcal_runtime.models.region import SpanLimit, follows_from_range, limits_of, widening
 from perfcal_runtime.models.schema import (
     BATCH,
     Boosting,
@@ -346,7 +346,7 @@ class _Body:
         joined = f"{self._syntax.conjunction.rstrip()}\n    ".join(tests)
         return self.result(f"(\n    {joined}\n)" if tests else self._syntax.truth)
 
-    def _within(self, limit: Limit) -> str:
+    def _within(self, limit: SpanLimit) -> str:
         """The test of one limit. Its divisors change sides, since a size may be zero."""
         factors = limit.span.factors
         above = tuple(f for f in factors if f.power > 0)

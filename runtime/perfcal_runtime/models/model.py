@@ -15,7 +15,7 @@ from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, flag_text, is_switch
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Floats, Formula, describe_monomial, rows_of
 from perfcal_runtime.models.privacy import shareable_file
-from perfcal_runtime.models.region import DIMENSION_POWER, Limit, excesses, limits_of, widening
+from perfcal_runtime.models.region import DIMENSION_POWER, SpanLimit, excesses, limits_of, widening
 from perfcal_runtime.models.schema import (
     BATCH,
     NUMBER_TYPES,
@@ -80,7 +80,7 @@ class Cost:
         return {each.shape: each for each in self.entry.exact}
 
     @cached_property
-    def _limits(self) -> list[Limit]:
+    def _limits(self) -> list[SpanLimit]:
         return limits_of(self.entry)
 
     def seconds(self, **dims: float) -> float:

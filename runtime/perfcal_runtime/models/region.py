@@ -34,7 +34,7 @@ _ROUNDING = 1 + 1e-9
 _SETTINGS = (BATCH, "ib", "l")
 
 
-class Limit(NamedTuple):
+class SpanLimit(NamedTuple):
     """The values of a span's product that count as inside, and the powers that widen beyond."""
 
     span: Span
@@ -74,31 +74,31 @@ def region_of(entry: Entry) -> MeasuredRegion:
     return MeasuredRegion(work=next(_spans([work] if work else [], _corners(entry, work)), None))
 
 
-def limits_of(entry: Entry) -> list[Limit]:
+def limits_of(entry: Entry) -> list[SpanLimit]:
     """The limits on the work and on the pairs, in that order."""
     region = region_of(entry)
 
-    def limit(span: Span, above: float, powers: tuple[float, float]) -> Limit:
-        return Limit(span, span.low / SLACK / _ROUNDING, span.high * above * _ROUNDING, powers)
+    def limit(span: Span, above: float, powers: tuple[float, float]) -> SpanLimit:
+        return SpanLimit(span, span.low / SLACK / _ROUNDING, span.high * above * _ROUNDING, powers)
 
     work = [limit(region.work, 1, _WORK_POWERS)] if region.work else []
     return work + [limit(span, SLACK, _PAIR_POWERS) for span in region.pairs]
 
 
-def follows_from_range(limit: Limit, entry: Entry) -> bool:
+def follows_from_range(limit: SpanLimit, entry: Entry) -> bool:
     """Whether no shape with every dimension in range can pass the limit."""
     values = _values([limit.span.factors], _corners(entry, limit.span.factors))
     return bool(limit.low <= values.min() and values.max() <= limit.high)
 
 
-def excesses(limits: Sequence[Limit], shapes: Mapping[str, Floats]) -> Floats:
+def excesses(limits: Sequence[SpanLimit], shapes: Mapping[str, Floats]) -> Floats:
     """The factor by which each shape, a row, passes each limit, a column. It is 1 inside."""
     values = _values([each.span.factors for each in limits], shapes)
     lows, highs = np.array([each.low for each in limits]), np.array([each.high for each in limits])
     return np.asarray(np.maximum(np.maximum(lows / values, values / highs), 1))
 
 
-def widening(entry: Entry, limits: Sequence[Limit], shapes: Mapping[str, Floats]) -> Floats:
+def widening(entry: Entry, limits: Sequence[SpanLimit], shapes: Mapping[str, Floats]) -> Floats:
     """For each shape a row: the factors that widen its low and its high end. Both are 1 inside."""
     powers = np.reshape([each.powers for each in limits], (-1, 2))
     by_limit = (excesses(limits, shapes)[:, :, None] ** powers).max(axis=1, initial=1)
