@@ -67,7 +67,7 @@ def trial(script: str, slowdown: float) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
         build(Path(folder, "base"), 0)
         build(Path(folder, "head"), slowdown)
-        env = os.environ | {"PATH": path, "LIMIT": ""}
+        env = os.environ | {"PATH": path}
         done = subprocess.run(["sh", "-c", script], cwd=folder, env=env, capture_output=True)
         if done.returncode and b"failed: slower by more than" not in done.stderr:
             sys.exit(f"the script failed for another reason:\n{done.stderr.decode()}")

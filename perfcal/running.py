@@ -4,7 +4,7 @@
 
 A process that is killed cannot clean up, and a program's children may leave its process group, as
 those of `mpirun` and daemons do. So a supervisor stands between the two. It adopts all orphans
-below it, and ends them when the caller asks or is gone. It sends three messages: the program's id,
+below it, and ends them when the caller asks or is gone. It answers a request with the program's id,
 then its status and seconds, and at last the CPU time of all its processes.
 """
 
@@ -14,23 +14,23 @@ import ctypes
 import gc
 import math
 import os
-import pickle
 import resource
 import selectors
 import signal
-import socket
 import subprocess
 import sys
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeGuard
 
 import psutil
 
@@ -104,6 +104,39 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
+class Supervisor:
+    """The caller's end. Programs get the cores and the folder that its maker had.
+
+    Forking takes milliseconds, so a caller that runs many short programs keeps one.
+    """
+
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.pid = fork(lambda: _supervise(theirs))
+        #: Has it end the program's processes, and waits for that.
+        self.close = weakref.finalize(self, _close, self.connection, self.pid)
+
+    def receive(self) -> Any:
+        try:
+            return self.connection.recv()
+        except EOFError:
+            raise ChildProcessError("the process that supervises the program was killed") from None
+
+
+def _close(connection: Connection, pid: int) -> None:
+    connection.close()
+    with suppress(ChildProcessError):  # the caller ignores SIGCHLD, or reaps its children itself
+        os.waitpid(pid, 0)
+
+
+class _Request(NamedTuple):
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    streams: list[int | None]  # a descriptor stands for one that is sent next
+    group: int | None  # the process group to join, in the foreground
+
+
 def run_program(
     command: Sequence[str],
     *,
@@ -115,6 +148,7 @@ def run_program(
     foreground: bool = False,
     watch: Callable[[RunningProgram], None] | None = None,
     has_enough: Callable[[], bool] = lambda: False,
+    supervisor: Supervisor | None = None,
 ) -> ProgramEnd:
     """Run a program for at most `limit` seconds. Raises InputError if it cannot be started.
 
@@ -124,40 +158,49 @@ def run_program(
     has_enough: whether the output so far will do, so that its children need not be waited for.
     """
     with ExitStack() as stack:
+        if supervisor is None:
+            stack.callback((supervisor := Supervisor()).close)
         selector = stack.enter_context(selectors.DefaultSelector())
-        supervisor, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        stack.enter_context(supervisor)
-        with theirs, ExitStack() as writing_ends:
-            outputs = [_piped(each, selector, stack, writing_ends) for each in (stdout, stderr)]
-            start = partial(_start, command, environment, stdin, *outputs, foreground=foreground)
-            pid = fork(lambda: _supervise(theirs, start, foreground))
-        stack.callback(_end_supervisor, supervisor, pid)
-        selector.register(supervisor, selectors.EVENT_READ)
-        if isinstance(started := _receive(supervisor), OSError):
+        selector.register(connection := supervisor.connection, selectors.EVENT_READ)
+        with ExitStack() as writing_ends:
+            streams = [
+                _descriptor(s, selector, stack, writing_ends) for s in (stdin, stdout, stderr)
+            ]
+            variables = users_environment() if environment is None else environment
+            connection.send(
+                _Request(command, variables, streams, os.getpgrp() if foreground else None)
+            )
+            for each in filter(_is_open, streams):
+                send_handle(connection, each, supervisor.pid)
+        if isinstance(started := supervisor.receive(), OSError):
             raise InputError(f"cannot run {command[0]}: {started.strerror}; check the path")
-        program = RunningProgram(started, pid, time.monotonic())
+        program = RunningProgram(started, supervisor.pid, time.monotonic())
         status, seconds = None, limit
         while (left := limit - program.seconds()) > 0:
             if _is_message_next(selector, min(left, _WATCH_SECONDS if watch else 60)):
-                status, seconds = _receive(supervisor)
+                status, seconds = supervisor.receive()
                 break
             if watch:
                 watch(program)
         while status is not None and not _is_message_next(selector, _POLL_SECONDS):
             if program.seconds() > seconds + (_SHORT_WAIT if has_enough() else _LONG_WAIT):
                 break
-        supervisor.shutdown(socket.SHUT_WR)
-        while not isinstance(cpu_seconds := _receive(supervisor), float):
+        connection.send(None)  # to end what is left
+        while not isinstance(cpu_seconds := supervisor.receive(), float):
             continue  # it ended just as the limit did
         _is_message_next(selector, 0)  # reads the last output
     return ProgramEnd(status, seconds, cpu_seconds)
 
 
-def _piped(
+def _is_open(stream: int | None) -> TypeGuard[int]:
+    return stream not in (None, subprocess.DEVNULL)
+
+
+def _descriptor(
     stream: File | Sink, selector: selectors.BaseSelector, ours: ExitStack, theirs: ExitStack
-) -> File:
+) -> int | None:
     if not callable(stream):
-        return stream
+        return stream if stream is None or isinstance(stream, int) else stream.fileno()
     reading, writing = os.pipe()
     ours.callback(os.close, reading)
     theirs.callback(os.close, writing)
@@ -175,19 +218,6 @@ def _is_message_next(selector: selectors.BaseSelector, timeout: float) -> bool:
         else:
             selector.unregister(pipe.fd)
     return len(pipes) < len(ready)
-
-
-def _receive(supervisor: socket.socket) -> Any:
-    if message := supervisor.recv(2**16):
-        return pickle.loads(message)  # from our own fork
-    raise ChildProcessError("the process that supervises the program was killed")
-
-
-def _end_supervisor(supervisor: socket.socket, pid: int) -> None:
-    """Have it end the program's processes, and wait for that."""
-    supervisor.shutdown(socket.SHUT_WR)
-    with suppress(ChildProcessError):  # the caller ignores SIGCHLD, or reaps its children itself
-        os.waitpid(pid, 0)
 
 
 def fork(run: Callable[[], None]) -> int:
@@ -221,86 +251,93 @@ def flush_output() -> None:
 # The rest runs in the supervisor.
 
 
-def _start(
-    command: Sequence[str],
-    environment: Mapping[str, str] | None,
-    stdin: File,
-    stdout: File,
-    stderr: File,
-    *,
-    foreground: bool,
-) -> subprocess.Popen[bytes]:
-    """The program inherits open descriptors, as mpirun and make need, and ignored signals."""
-    group = os.getpgrp()
+def _supervise(caller: Connection) -> None:
+    """Programs inherit open descriptors, as mpirun and make need, and ignored signals."""
     os.setpgid(0, 0)  # the caller may be killed together with its group
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    gc.disable()  # the caller's files must not be closed twice
+    for descriptor in [int(each.name) for each in Path("/proc/self/fd").iterdir()]:
+        with suppress(OSError):  # its pipes and locks must close when it closes them
+            if descriptor != caller.fileno() and not os.get_inheritable(descriptor):
+                os.close(descriptor)
     ignores_children = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
     # A batch system signals all processes of a job, and this one must be the last to end.
     for number in (signal.SIGCHLD, *JOB_SIGNALS):
         if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    ignore_children = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
-    return subprocess.Popen(
-        command,
-        env=users_environment() if environment is None else environment,
-        stdin=stdin,
-        stdout=stdout,
-        stderr=stderr,
-        close_fds=False,
-        process_group=group if foreground else None,
-        start_new_session=not foreground,
-        preexec_fn=ignore_children if ignores_children else None,
-    )
-
-
-def _supervise(
-    caller: socket.socket, start: Callable[[], subprocess.Popen[bytes]], foreground: bool
-) -> None:
-    def send(message: object) -> None:
-        with suppress(ConnectionError):
-            caller.send(pickle.dumps(message))
-
-    gc.disable()  # the caller's files must not be closed again below
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    began = time.monotonic()
-    try:
-        program = start()
-    except OSError as error:
-        return send(error)
-    # The caller's pipes and locks must close when the caller closes them.
-    os.closerange(3, caller.fileno())
-    os.closerange(
-        caller.fileno() + 1, max(int(e.name) for e in Path("/proc/self/fd").iterdir()) + 1
-    )
-    signals, wakeup = os.pipe2(os.O_NONBLOCK)
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    send(program.pid)
-    with suppress(ChildProcessError):  # no process is left
+    with suppress(EOFError, ConnectionError):  # the caller is gone
         while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
+            if request := caller.recv():
+                _serve(caller, request, signals, ignores_children)
+
+
+def _serve(caller: Connection, request: _Request, signals: int, ignores_children: bool) -> None:
+    streams = [recv_handle(caller) if _is_open(each) else each for each in request.streams]
+    ignore_children = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    with ExitStack() as received:
+        for each in filter(_is_open, streams):
+            os.set_inheritable(each, False)
+            received.callback(os.close, each)
+        cpu_seconds, began = _cpu_seconds(), time.monotonic()
+        try:
+            program = subprocess.Popen(
+                request.command,
+                env=request.environment,
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                close_fds=False,
+                process_group=request.group,
+                start_new_session=request.group is None,
+                preexec_fn=ignore_children if ignores_children else None,
+            )
+        except OSError as error:
+            return caller.send(error)
+    try:
+        caller.send(program.pid)
+        for pid, status in _ended_children(caller, signals):
             if pid == program.pid:
-                send((os.waitstatus_to_exitcode(status), time.monotonic() - began))
-                if foreground:
+                program.returncode = os.waitstatus_to_exitcode(status)
+                caller.send((program.returncode, time.monotonic() - began))
+                if request.group is not None:
                     break
-            elif not pid and caller in wait([caller, signals]):
-                _end_descendants()
-                break
-            elif not pid:
+    finally:
+        if request.group is None or program.returncode is None:
+            _end_descendants()
+    return caller.send(_cpu_seconds() - cpu_seconds)
+
+
+def _ended_children(caller: Connection, signals: int) -> Iterator[tuple[int, int]]:
+    """Each with its status, until none is left or the caller has something to say."""
+    with suppress(ChildProcessError):
+        while True:
+            if (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                yield ended
+            elif caller in wait([caller, signals]):
+                return
+            else:
                 os.read(signals, _PIPE_BYTES)
+
+
+def _cpu_seconds() -> float:
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return send(float(sum(each.ru_utime + each.ru_stime for each in usages)))
+    return float(sum(each.ru_utime + each.ru_stime for each in usages))
 
 
 def _end_descendants() -> None:
-    """Raises ChildProcessError once none is left. It returns if one cannot be killed."""
+    """Returns once none is left, or if one cannot be killed."""
     asked, deadline = set(), time.monotonic() + _GRACE_SECONDS
-    while time.monotonic() < deadline + _GRACE_SECONDS:
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):  # it has ended, or runs as another user
-                if time.monotonic() > deadline:
-                    process.kill()
-                elif process not in asked:
-                    asked.add(process)
-                    process.terminate()
-        time.sleep(_POLL_SECONDS)
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            continue
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline + _GRACE_SECONDS:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):  # it has ended, or runs as another user
+                    if time.monotonic() > deadline:
+                        process.kill()
+                    elif process not in asked:
+                        asked.add(process)
+                        process.terminate()
+            time.sleep(_POLL_SECONDS)

@@ -20,6 +20,7 @@ from perfcal.calibration.campaign import Calibration, CalibrationRun
 from perfcal.calibration.results import Results, conclude, fit_all
 from perfcal.calibration.settings import Settings
 from perfcal.calibration.validation import plan_validation
+from perfcal.measure.design import nearest_valid
 from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.measurement import Measurement
 from perfcal.measure.records import Plan, SampleBatch
@@ -168,6 +169,10 @@ def _plan(model: Model, gaps: Sequence[Gap], blas: Mapping[str, str] | None, see
         gap = by_key[target.key]
         order = [gap.entry.dims.index(dim) for dim in target.kernel.dims]
         shapes = [tuple(shape[at] for at in order) for shape in gap.shapes]
+        if target.key not in map(Key.of, model.file.entries):
+            # A new variant takes over from its stand-in, so it must reach as far.
+            corner = nearest_valid(target, [gap.entry.range[dim][1] for dim in target.kernel.dims])
+            shapes = list(dict.fromkeys([*shapes, *filter(None, [corner])]))
         focus = tuple((shape, 1 / len(shapes)) for shape in shapes)
         targets.append(dataclasses.replace(target, focus=focus, weight=gap.budget))
     return dataclasses.replace(plan, targets=tuple(targets), seed=seed)

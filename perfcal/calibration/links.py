@@ -44,6 +44,8 @@ def link_ends(link: str | Sequence[str], out: Folder | None) -> tuple[str, str]:
 
 def read_transfers(source: Source, options: TableOptions) -> TimingTable:
     """A table of timings whose one dimension is `bytes`. It needs no kernel and no device."""
+    if re.search(r"(?i)(?<![a-z])[kmg]i?b", sizes := options.columns.get("bytes", "")):
+        raise InputError(f"the column {sizes} does not seem to be in bytes; convert it to those")
     columns = {"kernel": "", "device": "", **options.columns}
     options = replace(options, kernel=_TRANSFER.name, device=HOST, columns=columns)
     return read_timings(source, options, {_TRANSFER.name: _TRANSFER})
@@ -61,6 +63,13 @@ def link_of(source: str, target: str, samples: pd.DataFrame) -> Link:
     # It takes the place of the link that the runtime uses, which for the host is the pageable one.
     link = fit_link(source, target, HOST not in (source, target), points)
     errors = (link.latency + samples["bytes"] / link.bandwidth) / samples["time_s"] - 1
+    words = samples.drop(columns=["kernel", "device"]).select_dtypes(exclude="number")
+    if mixed := [name for name in words if 1 < words[name].nunique() <= len(words) / len(medians)]:
+        kinds = ", ".join(map(str, words[mixed[0]].dropna().unique()[:4]))
+        raise InputError(
+            f"a link has one speed, and these transfers differ in {mixed[0]} ({kinds}); "
+            f"choose one with --where {mixed[0]}=VALUE"
+        )
     if (error := float(np.quantile(np.abs(errors), 0.75))) > _POOR:
         message = (
             f"the link misses a quarter of the rows by {format_fraction(error)} or more; if they "

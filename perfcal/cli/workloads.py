@@ -151,11 +151,12 @@ def _print_simulation(done: "SimulatedWorkload") -> None:
         ("device", "workers", "tasks", "idle"),
         [(*row, format_fraction(seconds / (done.seconds or 1))) for *row, seconds in rows],
     )
-    if done.limited_by == "overhead":
+    if done.limited_by == "overhead" and done.overhead_seconds > done.seconds / 2:
         each = format_seconds(done.overhead_seconds / max(sum(done.tasks.values()), 1))
+        advice = "; use larger tiles" if done.tile < max(done.shape) else ""
         print(
             f"\nThe runtime's own cost of {each} for each task is the limit. "
-            "More workers will not help; use larger tiles."
+            f"More workers will not help{advice}."
         )
     _print_guesses(done.guessed, done.extrapolated)
 

@@ -26,6 +26,7 @@ from perfcal.comparison.sides import (
     value_sides,
 )
 from perfcal.comparison.trend import follow, followed_pairs
+from perfcal.fit.diagnostics import FAILED_SHAPES
 from perfcal.prediction.calls import failure_text
 from perfcal.prediction.mix import CallMix, read_mix, recorded_class
 from perfcal.report.page import require_page
@@ -35,6 +36,7 @@ from perfcal.samples.series import Series, name_of
 from perfcal.significance import DEFAULT_TOLERANCE, Limit
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
+from perfcal_runtime.models.schema import diagnostics_of
 
 #: The fewest calibrations whose median outvotes one disturbed run.
 _HISTORY_BASELINE = 3
@@ -84,7 +86,7 @@ def compare(
     elif figures:
         raise InputError("--figures needs a folder to write to; add --out DIR")
     devices = [devices] if isinstance(devices, str) else devices
-    tolerance = Limit(DEFAULT_TOLERANCE if fail_above is None else fail_above)
+    tolerance = float(Limit(DEFAULT_TOLERANCE if fail_above is None else fail_above))
     if trend and baseline not in (None, 1):
         raise InputError("--trend has no old side to pool; give either it or --baseline")
     if (old is None) == (history is None):
@@ -206,7 +208,7 @@ def _against_first(
         changes=tuple(changes if mix is None else _weighed_first(weighed, changes)),
         left_out=tuple(dict.fromkeys(left_out)),
         warnings=(*dict.fromkeys(notes), *_speed_remarks(sides), *_warnings(sides, compared)),
-        failures=failures,
+        failures=(*failures, *_failed_shapes(pairs)),
     )
     return comparison, pairs
 
@@ -266,6 +268,14 @@ def _as_series(sides: Sequence[Side], mix: CallMix | None) -> Comparison:
 def _failures(side: Side) -> list[str]:
     place = name_of(side.model) if side.label in side.devices else side.label
     return [failure_text(each, side.model.file, place) for each in side.failures]
+
+
+def _failed_shapes(pairs: Iterable[Pair]) -> Iterator[str]:
+    """A kernel that has begun to fail at some shapes has no times there, and so no ratio."""
+    for pair in pairs:
+        for code, text in diagnostics_of(pair.new.entry):
+            if code == FAILED_SHAPES and code not in pair.old.entry.warning_codes:
+                yield f"{pair.new.title} failed at some shapes in {pair.side.label}: {text}"
 
 
 def _speed_remarks(sides: Sequence[Side]) -> Iterator[str]:

@@ -77,8 +77,7 @@ def write_comparison_page(
         sections.append((title, [rate, ratio]))
     overview = Drawing(
         "overview",
-        "Left: each kernel's time ratio, hollow where it is not significant. Right: rates on "
-        "square shapes.",
+        "Left: each kernel's time ratio, hollow where it is not significant. Right: the models.",
         partial(draw_overview, comparison=shown, groups=groups, colours=colours),
         (11.5, max(5.2, 1.6 + 0.2 * len(shown.changes))),
     )
@@ -89,7 +88,7 @@ def write_comparison_page(
         answer=_answer(comparison),
         overview=overview if shown.changes else None,
         weighed=comparison.weighed,
-        tolerance=comparison.tolerance.text,
+        tolerance=comparison.limit.text,
         undrawn=len(sections) < len({pair.old for pair in pairs if pair.old.entry.dims}),
         tables=text.tables(comparison),
         remarks=text.remarks(comparison),

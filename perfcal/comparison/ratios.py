@@ -43,9 +43,10 @@ FALSE_ALARMS = 0.05
 LEAST_DRIFT = 0.02
 #: Sides that took turns differ only by their processes' memory layout. Their ratio gets this much.
 _LEAST_PAIRED_DRIFT = 0.015
-#: Other load may hit one side of a pair, so this share of the pairs is left out at each end.
-#: The median of so many pairs of one shape does that by itself.
-_PAIR_TRIM, _OUTVOTING_PAIRS = 0.2, 3
+#: Other load may hit one side of a pair, so up to this share of the pairs is left out at each end.
+_PAIR_TRIM = 0.2
+#: A ratio is an outlier beyond this many robust standard deviations from the median.
+_OUTLYING = 3
 _QUIET_NOISE = 0.03
 #: The least significant change where the samples say nothing about drift.
 _BLIND_CHANGE = 0.10
@@ -71,7 +72,6 @@ class LogRatios:
     measured: bool = True  # False on a grid between two models
     pairs: int = 0  # of samples
     shift: Shift | None = None  # of those pairs
-    trim: float = 0.0  # the share of the shapes that is left out at each end
 
 
 def log_ratios(pair: Pair) -> LogRatios:
@@ -95,12 +95,11 @@ def _paired_ratios(pair: Pair) -> LogRatios | None:
         # An interval of 95% has about two standard errors on each side, and more for few pairs.
         own = ratio_interval(logs[medians.shape_of == row], 0, trim=_PAIR_TRIM)
         errors[row] = math.log(own.high / own.ratio) / 2
-    # What the ratio drifts by within the run averages out over its periods.
+    # The machine's drift cancels in a pair. What the ratio drifts by averages out over the periods.
     seen = _drift(pairs, dims, pairs["ratio"])
-    shift = Shift(max((seen or 0) / math.sqrt(_PERIODS), _LEAST_PAIRED_DRIFT), seen is not None)
-    trim = _PAIR_TRIM if np.median(medians.counts) < _OUTVOTING_PAIRS else 0.0
+    shift = Shift(max((seen or 0) / math.sqrt(_PERIODS), _LEAST_PAIRED_DRIFT), known=True)
     ratios = LogRatios(medians.sizes.astype(np.int64), medians.seconds, errors**2, 0.0, 0.0)
-    return replace(ratios, pairs=len(pairs), shift=shift, trim=trim)
+    return replace(ratios, pairs=len(pairs), shift=shift)
 
 
 def _timed_ratios(pair: Pair) -> LogRatios:
@@ -281,6 +280,9 @@ def _change(old_label: str, pair: Pair, chance: float, tolerance: float) -> Chan
     ]
     if all(region.low <= whole.ratio <= region.high for region in regions):
         regions = []
+    fields = judged(whole, tolerance)
+    if not whole.significant and any(region.low > 1 + tolerance for region in regions):
+        fields["verdict"] = "slower"
     return Change(
         kernel=entry.kernel,
         device=entry.device,
@@ -294,7 +296,7 @@ def _change(old_label: str, pair: Pair, chance: float, tolerance: float) -> Chan
         drift_known=shift.known,
         machine_slowdown=pair.machine_slowdown,
         regions=tuple(sorted(regions, key=lambda region: -abs(math.log(region.ratio)))),
-        **judged(whole, tolerance),
+        **fields,
     )
 
 
@@ -305,7 +307,17 @@ def _over(
     logs, variance = ratios.logs[rows].tolist(), shift.deviation**2 + bias
     if len(ratios.logs) < ENOUGH_SHAPES:
         logs, variance = [np.mean(logs)], variance + ratios.variances[rows].mean() / len(rows)
-    return estimate(logs, Shift(math.sqrt(variance), shift.known), chance, ratios.trim)
+    trim = _disturbed_share(np.array(logs)) if ratios.pairs else 0.0
+    return estimate(logs, Shift(math.sqrt(variance), shift.known), chance, trim)
+
+
+def _disturbed_share(logs: Floats) -> float:
+    """Other load hits both sides alike, so an excess of outliers in one direction is a change."""
+    offsets = logs - np.median(logs)
+    far = _OUTLYING * MEDIAN_TO_DEVIATION * np.median(abs(offsets))
+    fewer, more = sorted((int(np.sum(offsets > far)), int(np.sum(offsets < -far))))
+    is_chance = more - fewer <= _OUTLYING * math.sqrt(more + fewer)
+    return _PAIR_TRIM if is_chance else min(fewer / len(logs), _PAIR_TRIM)
 
 
 class _Band(NamedTuple):
@@ -316,7 +328,7 @@ class _Band(NamedTuple):
 def _bands(dims: Sequence[str], ratios: LogRatios) -> tuple[list[_Band], int]:
     """The bands of the overall size, or of one dimension if those separate the ratios better.
 
-    Also gives the number of bands that they were chosen from.
+    Also gives the number of bands that they were chosen from, with two for each possible jump.
     """
     sizes = dict(zip(dims, ratios.shapes.T, strict=True))
     if len(space.size_dims(dims)) > 1:
@@ -324,7 +336,7 @@ def _bands(dims: Sequence[str], ratios: LogRatios) -> tuple[list[_Band], int]:
     # A few sizes whose pairs were repeated are each known by themselves.
     least = 1 if len(ratios.logs) < ENOUGH_SHAPES and ratios.pairs else _LEAST_SHAPES
     cuts = [
-        [band for band in _cut(name, column) if len(band.rows) >= least]
+        [band for band in _cut(name, column, ratios.logs, least) if len(band.rows) >= least]
         for name, column in sizes.items()
     ]
     centred = ratios.logs - ratios.logs.mean()
@@ -332,14 +344,32 @@ def _bands(dims: Sequence[str], ratios: LogRatios) -> tuple[list[_Band], int]:
     def explained(bands: list[_Band]) -> float:
         return sum(float(centred[band.rows].sum()) ** 2 / len(band.rows) for band in bands)
 
-    return max(cuts, key=explained, default=[]), sum(map(len, cuts))
+    jumps = sum(len(np.unique(column)) - 1 for column in sizes.values())
+    return max(cuts, key=explained, default=[]), sum(map(len, cuts)) + 2 * jumps
 
 
-def _cut(name: str, sizes: NDArray[np.int64]) -> list[_Band]:
-    """Each band is stated by the sizes that are in it."""
-    numbers = np.digitize(sizes, _BAND_BASE ** np.arange(1, 31))
+def _cut(name: str, sizes: NDArray[np.int64], logs: Floats, least: int) -> list[_Band]:
+    """Each band is stated by the sizes that are in it.
+
+    One more begins where the ratio jumps most, or a slowdown from some size on would be diluted.
+    """
+    order = np.argsort(sizes, kind="stable")
+    jump = sizes[order[best_split(logs[order], least)[1]]]
+    numbers = np.digitize(sizes, np.sort([jump, *_BAND_BASE ** np.arange(1, 31)]))
     rows = [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
     return [_Band({name: (int(sizes[at].min()), int(sizes[at].max()))}, at) for at in rows]
+
+
+def best_split(logs: Floats, least: int = 1) -> tuple[float, int]:
+    """The most squared error that one step saves, and the first point after that step.
+
+    Both parts have at least `least` points.
+    """
+    count = len(logs)
+    if not len(before := np.arange(least, count - least + 1)):
+        return -1.0, 0
+    gains = np.cumsum(logs - logs.mean())[before - 1] ** 2 * count / (before * (count - before))
+    return float(gains.max()), int(before[gains.argmax()])
 
 
 def log_levels(history: dict[Side, Series]) -> dict[Side, float]:

@@ -112,9 +112,13 @@ class Comparison(Record, frozen=True, kw_only=True):
     timelines: tuple[Timeline, ...] | None = None  # of a trend
     weighed: bool = False  # by a workload
     strict: bool = False
-    tolerance: Limit = Limit(DEFAULT_TOLERANCE)
+    tolerance: float = DEFAULT_TOLERANCE
     same_speed: bool = False  # whether the ratios have the machine's change of speed taken out
     of_classes: bool = False  # whether the sides are parts of one calibration
+
+    @property
+    def limit(self) -> Limit:
+        return Limit(f"{100 * self.tolerance}%")
 
     def steps_of(self, kernel: Timeline | Change) -> list[Step]:
         """The steps of one kernel, variant and device, oldest first."""
@@ -143,7 +147,7 @@ class Comparison(Record, frozen=True, kw_only=True):
         def names(changes: list[Change]) -> str:
             return ", ".join(dict.fromkeys(change.subject for change in changes))
 
-        above = Limit(self.tolerance if above is None else above)
+        above = Limit(self.limit if above is None else above)
         causes, limit = list(self.failures), above.text
         if slower := self.regressions(above):
             cause = f"slower by more than {limit}: {names(slower)}"

@@ -135,7 +135,9 @@ def order_warning(sides: Sequence[Side]) -> str | None:
 def class_sides(model: Model, devices: Sequence[str], first: str | None = None) -> list[Side]:
     """A side for each of these classes of one calibration, or else for all, from `first` on."""
     whole = _whole(name_of(model), model)
-    names = list(dict.fromkeys(devices)) or sorted(whole.devices, key=lambda d: d != first)
+    # The calibration's order is the user's, and by name `new` would come before `old`.
+    given = [first, *(each.name for each in model.file.devices), *whole.devices]
+    names = list(dict.fromkeys(devices)) or sorted(whole.devices, key=given.index)
     if len(names) < 2:
         raise InputError(
             f"nothing to compare {whole.label} with: give a second calibration, "

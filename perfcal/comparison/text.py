@@ -27,7 +27,9 @@ _FIRST = "{} is the first calibration, so there is nothing to compare it with ye
 
 
 def verdict(change: Ratio) -> str:
-    return _ratio_text(change.ratio) if change.significant else change.verdict
+    if change.significant:
+        return _ratio_text(change.ratio)
+    return "slower at some sizes" if change.verdict == "slower" else change.verdict
 
 
 def _ratio_text(ratio: float) -> str:
@@ -170,7 +172,7 @@ def _sentence(comparison: Comparison, side: str) -> str:
     counts = Counter(change.verdict for change in changes)
     old, total = comparison.sides[0], f"of {counted(len(changes), 'kernel')}"
     slower, faster = counts["slower"], counts["faster"]
-    limit, known = comparison.tolerance.text, ""
+    limit, known = comparison.limit.text, ""
     if slower and faster:
         known = f"{side} is slower than {old} on {slower} and faster on {faster} {total}."
     elif slower or faster:
@@ -261,7 +263,7 @@ def _folds(comparison: Comparison) -> list[list[Change]]:
     is_long = len(comparison.changes) > _MOST_KERNELS
     folds: dict[tuple[str, ...], list[Change]] = {}
     for each in comparison.changes:
-        if _is_minor(each) if comparison.weighed else is_long and not each.significant:
+        if _is_minor(each) if comparison.weighed else is_long and verdict(each) == each.verdict:
             kind = "" if comparison.weighed else each.verdict
             folds.setdefault((each.new, each.device, each.old_device, kind), []).append(each)
     return [some for some in folds.values() if len(some) > 1]
@@ -334,7 +336,7 @@ def remarks(comparison: Comparison, *, verbose: bool = True) -> list[str]:
         )
     if pairs := sum(change.pairs for change in comparison.changes):
         lines.append(f"Timed in turns, and compared by {counted(pairs, 'pair')} of samples.")
-    if not comparison.differences and len(comparison.sides) > 1:
+    elif not comparison.differences and len(comparison.sides) > 1:
         lines.append("No recorded fact of hardware, libraries or conditions differs.")
     if hidden:
         lines.append(f"Not shown: {counted(hidden, 'more remark')}. See --verbose.")

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from perfcal.comparison.ratios import (
     LEAST_DRIFT,
     MEDIAN_TO_DEVIATION,
+    best_split,
     judged,
     log_levels,
     run_deviation,
@@ -129,7 +130,7 @@ def _search(history: _History, sides: Sequence[Side], chance: float) -> tuple[Ti
     machine = {side: each / first for side, each in history.machine.items() if each}
     unconfirmed = None
     if len(rest := kept[found[-1].first_after if found else 0 :]) > 1:
-        cut = _best_split(levels[rest])[1]
+        cut = best_split(levels[rest])[1]
         size = levels[rest[cut:]].mean() - levels[rest[:cut]].mean()
         unconfirmed = having[rest[cut]].label, math.exp(size)
     timeline = Timeline(
@@ -210,7 +211,7 @@ def find_steps(levels: Floats, deviations: Floats, chance: float) -> list[LevelC
     cuts: list[int] = []
     found: list[LevelChange] = []
     while len(cuts) < min(len(levels) - 1, _MOST_STEPS):
-        parts = zip([0, *cuts], map(_best_split, np.split(levels, cuts)), strict=True)
+        parts = zip([0, *cuts], map(best_split, np.split(levels, cuts)), strict=True)
         cuts = sorted([*cuts, max((gain, start + at) for start, (gain, at) in parts)[1]])
         noise = _SeriesNoise.of(_squares(levels, cuts), len(levels) - len(cuts) - 1, typical)
         # A stretch between two steps was chosen among all pairs of places.
@@ -226,14 +227,6 @@ def find_steps(levels: Floats, deviations: Floats, chance: float) -> list[LevelC
         if all(step.interval.significant for step in steps):
             found = steps
     return _with_creeps(levels, range(len(levels)), found, typical, chance / len(levels))
-
-
-def _best_split(levels: Floats) -> tuple[float, int]:
-    """The most squared error that one step saves, and the first point after that step."""
-    count = len(levels)
-    before = np.arange(1, count)
-    gains = np.cumsum(levels - levels.mean())[:-1] ** 2 * count / (before * (count - before))
-    return (float(gains.max()), int(gains.argmax()) + 1) if count > 1 else (-1.0, 0)
 
 
 def _squares(levels: Floats, cuts: Sequence[int]) -> float:

@@ -211,8 +211,9 @@ _LONGEST_CALL = 1e-4  # seconds; no BLAS takes longer to do next to nothing
 _SHORTLIST = 4  # additions tried in full at each step
 _PRECISION = 1e-4  # no clock repeats better, so no term earns its place below this error
 _TIED_RATIO = 1.2  # two terms whose ratio varies by less than this cannot be told apart
-#: The part of a shape's time that goes to a leading term which no shape shows.
-_HIDDEN_SHARE = 0.01
+#: The part of a shape's time that goes to a leading term which no shape shows, and the most
+#: seconds for one unit of it, since a slow start says nothing against the kernel's rate.
+_HIDDEN_SHARE, _HIDDEN_SECONDS = 0.01, 1e-9
 
 
 class _Choice(NamedTuple):
@@ -343,6 +344,7 @@ def _with_leading(
     if coefficients[columns == 0].sum() >= leading or not columns.any():
         return columns, coefficients
     columns, coefficients = columns[columns > 0], coefficients[columns > 0]
+    leading = min(leading, _HIDDEN_SECONDS)
     rest = points.seconds - leading * values[:, 0]
     coefficients = linear.solve(values[:, columns], rest, points.weights, coefficients)
     return np.append(0, columns), np.append(leading, coefficients)

@@ -13,6 +13,7 @@ import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from perfcal.measure.kernel_spec import Ranges, listed_words, require_calibratable
 from perfcal.measure.printed_time import (
@@ -22,7 +23,7 @@ from perfcal.measure.printed_time import (
     seconds_of,
 )
 from perfcal.measure.records import Plan
-from perfcal.running import describe_status, run_program
+from perfcal.running import Supervisor, describe_status, run_program
 from perfcal.units import counted
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Codelet, Implementation
@@ -102,11 +103,17 @@ class ReportedSeconds:
             stdout=stdout.add,
             stderr=stderr.add,
             has_enough=lambda: any(each.times().found for each in (stdout, stderr)),
+            supervisor=self._supervisor,
         )
         try:
             return self._seconds(end.status, stdout, stderr)
         except CommandError as error:
             raise type(error)(f"`{shlex.join(words)}` {error}") from None
+
+    @cached_property
+    def _supervisor(self) -> Supervisor:
+        """Started by the first call, which is made in a worker."""
+        return Supervisor()
 
     def _filled(self, values: Mapping[str, int | str]) -> list[str]:
         return [

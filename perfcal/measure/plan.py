@@ -131,7 +131,8 @@ def taking_turns(plans: Sequence[Plan]) -> Plan:
         ]
         workers |= {each.name: each for each in own}
         groups.append(frozenset(each.name for each in own))
-        targets += [dataclasses.replace(target, group=number) for target in plan.targets]
+        # A long call far out would part the samples that are to be compared in pairs.
+        targets += [dataclasses.replace(each, group=number, far_bytes=0) for each in plan.targets]
     return dataclasses.replace(
         plans[0],
         machine=dataclasses.replace(plans[0].machine, workers=tuple(workers.values())),

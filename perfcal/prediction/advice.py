@@ -59,7 +59,8 @@ def advise(model: Model, calls: Sequence[ExtrapolatedCall], table: object = None
 def _subject(gaps: Sequence[Gap]) -> str:
     devices = ", ".join(dict.fromkeys(gap.entry.device for gap in gaps))
     longest = max(gaps, key=lambda gap: gap.seconds[0])
-    return f"Calls such as {longest.text(longest.shapes[0])} were not measured on {devices}"
+    calls = "Batches of calls" if longest.is_batched else "Calls"
+    return f"{calls} such as {longest.text(longest.shapes[0])} were not measured on {devices}"
 
 
 def _covering(model: Model, gaps: Sequence[Gap], table: object) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from perfcal.samples.table import STRIDED
+from perfcal.samples.table import STRIDED, read_samples, rows_of
 from perfcal.units import format_bytes
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
@@ -155,7 +155,20 @@ def unmeasurable(model: Model, gap: Gap) -> str | None:
         room, needed = host_bytes(), needed * (entry.conditions.busy_workers or 1)
     if needed > room:
         return f"timing that needs {format_bytes(needed)} of memory, so measure a smaller one"
+    if _lacks_samples(model, entry):
+        return (
+            f"the folder lacks the model's samples, so repeat its calibration with {_ranges(gap)}"
+        )
     return None
+
+
+def _lacks_samples(model: Model, entry: Entry) -> bool:
+    """Whether fitting the entry again would rest on fewer shapes than it does."""
+    if model.folder is None or Key.of(entry) not in map(Key.of, model.file.entries):
+        return False
+    samples = read_samples(model.folder)
+    rows = samples[rows_of(samples, [entry])].reindex(columns=list(entry.dims))
+    return len(rows.drop_duplicates()) < entry.shapes
 
 
 def _ranges(gap: Gap) -> str:

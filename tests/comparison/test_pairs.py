@@ -1,5 +1,7 @@
 """Two libraries, or two values of a choice, that one calibration times in turns."""
 
+import copy
+import json
 import math
 import random
 
@@ -142,6 +144,35 @@ def test_runs_that_were_preempted_do_not_leave_two_builds_undecided(builds):
     folder = builds(1, slowdown=lambda *_: rng.uniform(2, 9) if rng.random() < 0.1 else 1)
     [change] = perfcal.compare(folder, values="build=old,new", fail_above="5%").changes
     assert change.verdict == "same"
+
+
+def test_a_slowdown_of_the_largest_sizes_alone_fails_the_gate(builds):
+    comparison = perfcal.compare(builds(lambda n: 3 if n > 800 else 1), values="build=old,new")
+    [change] = comparison.regressions("10%")
+    assert change.verdict == "slower"
+    assert change.regions[0].range["n"][0] > 800 and change.regions[0].low > 2.5
+
+
+def test_a_slowdown_of_scattered_sizes_is_not_taken_for_other_load(builds):
+    [change] = perfcal.compare(builds(lambda n: 1 if n % 8 else 3), values="build=old,new").changes
+    assert change.verdict == "slower" and change.ratio > 1.1
+
+
+def test_a_build_that_fails_at_some_sizes_fails_the_gate(builds):
+    folder = builds(1)
+    file = json.loads((folder / "model.json").read_text())
+    [new] = [entry for entry in file["entries"] if entry["variant"] == {"build": "new"}]
+    new |= {"warnings": ["7 shape(s) were left out"], "warning_codes": ["failed-shapes"]}
+    (folder / "model.json").write_text(json.dumps(file))
+    [cause] = perfcal.compare(folder, values="build=old,new").gate()
+    assert cause == "mine failed at some shapes in build=new: 7 shape(s) were left out"
+    assert not perfcal.compare(folder, values="build=new,old").gate()
+
+
+def test_classes_are_compared_in_the_order_of_the_calibration(libraries):
+    comparison = perfcal.compare(libraries(4), fail_above="250%")
+    assert comparison.sides == tuple(CLASSES)
+    assert copy.deepcopy(comparison).gate() == ["slower by more than 250%: dgemm NT"]
 
 
 def test_a_slowdown_at_one_of_a_few_sizes_fails_the_gate(builds):

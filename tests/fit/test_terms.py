@@ -88,6 +88,12 @@ def test_a_starved_calibration_keeps_the_declared_leading_term(declared, count, 
     assert model_of(entry).predict("mine", n=[8, 23]) == pytest.approx(1e-3, rel=0.15)
 
 
+def test_a_slow_start_does_not_make_the_hidden_leading_term_slow():
+    samples = timed(lambda n: 0.02 + 0 * n, {"n": np.arange(8, 24)}, kernel="mine")
+    (entry,) = fit_entries(samples, codelets={"mine": mine(flops=lambda n: 2 * n**3)})
+    assert 0.1 < model_of(entry).predict("mine", n=1000) < 1.1
+
+
 def test_flops_leave_open_what_else_the_time_grows_with():
     def law(n, p):
         return 1e-10 * n**3 / p + 1e-5 * p

@@ -56,6 +56,20 @@ def test_the_command_covers_a_call_and_loses_nothing(calibrated, cli):
     assert not perfcal.predict(BOX, "dgemm", dict.fromkeys("mnk", 64))[0].extrapolated
 
 
+def test_a_model_without_its_samples_is_not_fitted_again(calibrated, cli):
+    before = calibrated().file
+    Path(BOX, "samples.csv").unlink()
+    assert "lacks the model's samples" in cli("predict", BOX, *PANEL).err
+    assert cli("calibrate", "--out", BOX, "--cover", " ".join(PANEL)).status == 2
+    assert load_model(BOX).file == before
+
+
+def test_a_new_variant_reaches_as_far_as_the_one_that_stood_in(calibrated, cli):
+    calibrated("dgemm:NN", max_size=1024)
+    follow(cli, cli("predict", BOX, "dgemm", "m=64", "n=64", "k=64", "transb=T"))
+    assert not perfcal.predict(BOX, "dgemm", dict.fromkeys("mnk", 960))[0].extrapolated
+
+
 def test_the_command_names_the_library_the_threads_and_the_variant(calibrated, cli):
     blas = {"mine": debian_blas("ref")}
     before = calibrated("dgemm", blas=blas, workers={"cpu": 1, "cpu-mine": 1}, threads=[1, 2]).file

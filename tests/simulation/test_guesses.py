@@ -7,7 +7,7 @@ import scipy.io
 import scipy.sparse
 
 import perfcal
-from perfcal_runtime import RW, InputError, Model, ModelWarning, codelet, load_model, simulate
+from perfcal_runtime import RW, InputError, Model, codelet, load_model, simulate
 from support.made_up import LINKS, calibration, entry, model_file
 from support.programs import work
 
@@ -57,7 +57,7 @@ def test_a_codelet_without_a_model_is_a_guess(options, cause):
 
 @pytest.mark.parametrize(
     ("links", "share", "cause"),
-    [(LINKS, 0, ""), ((), 0.5, "No link from host to cuda0"), (LINKS[1:], 0.5, "the other way")],
+    [(LINKS, 0, ""), ((), 0.5, "were not measured, so a link"), (LINKS[1:], 0.5, "the other way")],
 )
 def test_an_assumed_link_counts_by_its_time(links, share, cause):
     model = measured([entry("work", "cuda", slope=1e-3, fixed=0.0)], links=links)
@@ -100,7 +100,7 @@ def test_a_table_of_transfers_replaces_the_assumed_link(cli, tmp_path):
     call = ("gemm", "--size", 2048, "--model", folder)
     for command, tile in (("simulate", "--tile"), ("tune", "--tiles")):
         text = cli(command, *call, tile, 1024).out
-        assert "No link from host to cuda0" in text
+        assert "Transfers from host to cuda0" in text
         assert "The speed of copies in memory was not measured" in text
     before, entries = cli("simulate", *call, "--json").json, load_model(folder).file.entries
     transfers(device="A GPU").to_csv("copies.csv", sep=";", index=False)
@@ -120,6 +120,7 @@ def test_a_table_of_transfers_replaces_the_assumed_link(cli, tmp_path):
         (transfers(), {"link": "host,cuda1"}, "choose from host, cuda0"),
         (transfers(), {"kernel": "dgemm"}, "leave out --kernel"),
         (transfers().rename(columns={"bytes": "size"}), {}, "--columns bytes=COLUMN"),
+        (transfers().rename(columns={"bytes": "MB"}), {"columns": {"bytes": "MB"}}, "be in bytes"),
         (transfers()[:1], {}, "does not grow"),
     ],
 )
@@ -131,8 +132,8 @@ def test_a_bad_table_of_transfers_changes_nothing(tmp_path, table, options, caus
 
 
 def test_two_directions_in_one_table_are_told_apart():
-    both = pd.concat([transfers(way="in"), transfers(5e9, way="out")])
-    with pytest.warns(ModelWarning, match="choose one with --where"):
+    both = pd.concat([transfers(way="in"), transfers(17e9, way="out")])
+    with pytest.raises(InputError, match=r"way \(in, out\); choose one with --where"):
         perfcal.fit_tables(both, link="host,cuda0")
     link = perfcal.fit_tables(both, link="cuda0,host", where={"way": "out"}).link
-    assert link.bandwidth == pytest.approx(5e9)
+    assert link.bandwidth == pytest.approx(17e9)

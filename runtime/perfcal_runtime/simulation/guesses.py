@@ -78,7 +78,7 @@ class _Findings:
         self.causes[cause][name] += seconds / self._total
 
     def add_call(self, call: Call, profile: Profile, seconds: float) -> None:
-        if profile.cost and profile.cost.estimate(call.dims).extrapolated:
+        if profile.cost and _is_marked(profile.cost, call.dims):
             self._add_extrapolated(profile.cost, profile.variant, call.dims, seconds)
         elif not profile.cost and (cause := _lack(self._platform, call, profile)):
             self.add(cause, profile.kernel, seconds)
@@ -92,7 +92,7 @@ class _Findings:
         model = self._platform.model
         for calls, own in zip(inner, flops, strict=True):
             if cost := model and model.find(calls.codelet.name, device, calls.variant):
-                marked = cost.estimate(calls.sizes).extrapolated & (own > 0)
+                marked = _is_marked(cost, calls.sizes) & (own > 0)
                 sizes = {dim: column[marked] for dim, column in calls.sizes.items()}
                 for shape, work in _standing_for(sizes, own[marked]):
                     self._add_extrapolated(cost, calls.variant, shape, work * per_flop)
@@ -104,10 +104,16 @@ class _Findings:
     ) -> None:
         kernel, device, share = cost.entry.kernel, cost.entry.device, seconds / self._total
         cause = f"The times of {{}} on {device} are extrapolated beyond the measured shapes"
-        if cost.stands_in:
+        if cost.stands_in and cost.entry.variant:
             cause = f"Another variant stands in for {{}} on {device}"
         self.add(cause, kernel, seconds)
         self.calls.append(ExtrapolatedCall(kernel, device, dict(variant), dict(sizes), share))
+
+
+def _is_marked(cost: Cost, sizes: Mapping[str, Any]) -> Any:
+    """A table that states no flags is taken to be of the variant that is asked for."""
+    own = cost if cost.entry.variant else Cost(cost.entry, swapped=cost.swapped)
+    return own.estimate(sizes).extrapolated
 
 
 def _flops(calls: InnerCalls) -> NDArray[np.float64]:
@@ -148,7 +154,7 @@ def _assumed_link(platform: Platform, source: str, target: str) -> str:
     figures = f"{1e-9 / seconds_per_byte:.3g} GB/s and {1e6 * latency:.0f} us"
     if (target, source) not in platform.guessed_links:
         return f"Transfers from {{}} are assumed to be like those the other way, at {figures}"
-    return f"No link from {{}} was measured, so {figures} are assumed"
+    return f"Transfers from {{}} were not measured, so a link of {figures} is assumed"
 
 
 def _listed(names: Iterable[str]) -> str:
