@@ -340,7 +340,7 @@ def _with_leading(
     points: Points, values: Floats, columns: Indices, coefficients: Floats
 ) -> tuple[Indices, Floats]:
     """The formula with the leading term raised to its least share, if no time shows more of it."""
-    leading = _HIDDEN_SHARE / np.max(values[:, 0] / points.seconds)
+    leading = _HIDDEN_SHARE / float(np.max(values[:, 0] / points.seconds))
     if coefficients[columns == 0].sum() >= leading or not columns.any():
         return columns, coefficients
     columns, coefficients = columns[columns > 0], coefficients[columns > 0]

@@ -151,7 +151,7 @@ class SpeedupSession:
             return f"{cause}, so there is no advice. The program takes {took}."
         if search.best is not search.baseline and confirmation is None:
             return "No advice: the budget ended before the best setting could be confirmed."
-        beaten = f"none of {counted(others, 'other setting')} was shown to beat its {took}"
+        beaten = f"{counted(others, 'other setting')} did not beat its {took}"
         if not is_whole:
             return f"No advice: {beaten}, but not everything could be tried."
         return f"Nothing gains: leave the program as it is, since {beaten}."
