@@ -210,9 +210,10 @@ class KeptFiles:
         except BaseException:
             if self._runs > 1:  # it cannot be repeated, and has left files that it was writing
                 self._unknown(now := self._watched.listing())
-                renamed = {each.inode for each in self._start.values()} - {_FOLDER.inode}
-                added = now.keys() - self._start.keys()
-                self._own |= {series(each) for each in added if now[each].inode not in renamed}
+                old = {(each.inode, each.size) for each in self._start.values() if each != _FOLDER}
+                for path in now.keys() - self._start.keys():
+                    if (now[path].inode, now[path].size) not in old:  # or the user renamed it
+                        self._own.add(series(path))
             raise
         if self._unknown(now := self._watched.listing()):
             time.sleep(_IDLE_SECONDS)
@@ -331,10 +332,8 @@ class KeptFiles:
                 Path(path).rmdir()
             return
         # A file with other hard links is written in place, so that they get its old bytes too.
-        in_place = (
-            stamp.inode == self._start.get(path, _FOLDER).inode and stamp.type == stat.S_IFREG
-        )
-        in_place = in_place and Path(path).stat().st_nlink > 1
+        is_same = stamp.inode == self._start.get(path, _FOLDER).inode
+        in_place = is_same and stamp.type == stat.S_IFREG and Path(path).stat().st_nlink > 1
         if (known := (path, _digest(path))) not in self._digests:
             source = shutil.copy2(path, self._copies / "linked") if in_place else path
             self._move(Path(source), f"run{self._runs}", path)

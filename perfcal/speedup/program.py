@@ -107,12 +107,8 @@ class ProgramRunner:
     def __init__(
         self, program: UsersProgram, out: Path, scratch: Path, deadline: float, cores: int
     ) -> None:
-        self._program, self._scratch, self._deadline, self._cores = (
-            program,
-            scratch,
-            deadline,
-            cores,
-        )
+        self._program, self._scratch = program, scratch
+        self._deadline, self._cores = deadline, cores
         self._streams = {OUTPUT: scratch / "stdout", ERRORS: scratch / "stderr"}
         cache = recorder_library().parent
         self._watched = WatchedFiles(program.command, [*own_files(out), scratch, cache])
@@ -212,9 +208,8 @@ class ProgramRunner:
     def _require_effect(self, setting: Setting, run: RecordedRun) -> None:
         library = setting.factors.library
         if not library.is_swap:
-            if (counts := run.seconds_by("threads")).keys() == self.as_is.seconds_by(
-                "threads"
-            ).keys():
+            counts = run.seconds_by("threads")
+            if counts.keys() == self.as_is.seconds_by("threads").keys():
                 self.fixed_threads = int(next(iter(counts)))
             return
         # A library may pass its calls on to other files in its folder, as MKL does.
