@@ -5,8 +5,10 @@ the program's only if it repeats, and never happens while the program is not run
 names differ only in their numbers are of one *series*, as checkpoints are.
 
     the first run and the second change a series    it is the program's
+    the first run has it open for writing           likewise, though only some settings may write
     both delete, or add random names, in a folder   so are all such changes there
-    a later run adds a file                         it is if a repetition of that run writes it too
+    a later run adds a file, or changes one that    it is if a repetition of that run writes it too
+    the first did
     another process has it open for writing, or     it is not the program's
     changes it between runs
 
@@ -108,6 +110,7 @@ class WatchedFiles:
     def __init__(self, command: Sequence[str], ignored: Iterable[Path]) -> None:
         self._ignored = {os.path.realpath(each) for each in ignored}
         self._roots = {str(Path.cwd()): None}
+        self.opened: set[str] = set()  # for writing, by the program
         self._follows_links = True  # later, the old files behind a new link would look new
         for word in command[1:]:
             for name in re.findall(r"[^\s=<>\"';,]*/[^\s\"';,]*", word) + [word] * ("/" in word):
@@ -127,6 +130,7 @@ class WatchedFiles:
 
     def add_open_files(self, program: RunningProgram) -> None:
         for path in set(_open_for_writing(program.processes())):
+            self.opened.add(path)
             self._add_root(path)
 
     def listing(self) -> _Listing:
@@ -190,13 +194,13 @@ class KeptFiles:
         self._own_turnover: set[_Turnover] = set()
         self._others: set[str] = set()
         self._first: dict[str, _Turnover | None] = {}  # what the first run changed
-        self._added: set[str] = set()  # by the last run, and not known as the program's
+        self._suspects: set[str] = set()  # of the last run: the program's if it repeats that
         self._in_a_row: Counter[str] = Counter()
 
     @property
     def needs_repeat(self) -> bool:
-        """Whether the last run added files that only its repetition can show to be its own."""
-        return bool(self._added)
+        """Whether the last run wrote files that only its repetition can show to be its own."""
+        return bool(self._suspects)
 
     @contextmanager
     def run(self) -> Iterator[dict[str, Path]]:
@@ -223,6 +227,7 @@ class KeptFiles:
         if self._runs == 1:
             self._first = {each: self._turnover(each, now) for each in changed}
             self._start = now
+            self._own |= set(map(series, (self._watched.opened & now.keys()) - self._others))
             self._keep()
         else:
             self._leave({each for each in changed if not self._is_own(each, now)})
@@ -256,7 +261,7 @@ class KeptFiles:
         if self._changed(now) - self._first.keys():
             self._others.update(_open_for_writing(psutil.pids()))
         changed = self._changed(now)
-        before = self._first if self._runs == 2 else self._added
+        before = self._first if self._runs == 2 else self._suspects
         self._own |= set(map(series, changed)) & set(map(series, before))
         if self._runs == 2:
             first = {kind for path, kind in self._first.items() if series(path) not in self._own}
@@ -264,15 +269,16 @@ class KeptFiles:
                 self._turnover(each, now) for each in changed if series(each) not in self._own
             }
             self._own_turnover = set(filter(None, first & second))
-        for path in [each for each in self._added if series(each) in self._own]:
-            self._start.pop(path, None)
+        for path in [each for each in self._suspects if series(each) in self._own]:
+            if path not in self._kept:
+                self._start.pop(path, None)
             self.left.discard(path)
         return not all(self._is_own(each, now) for each in changed)
 
     def _leave(self, unknown: set[str]) -> None:
-        self._added = unknown - self._start.keys()
+        self._suspects = unknown - (self._start.keys() - self._first.keys())
         self.left |= unknown
-        for path in unknown & self._kept.keys():
+        for path in (unknown - self._suspects) & self._kept.keys():
             self._move(self._kept.pop(path), "before", path)
         self._in_a_row = Counter({each: self._in_a_row[each] + 1 for each in unknown})
         if lasting := [path for path, runs in self._in_a_row.items() if runs == _RUNS_IN_A_ROW]:
@@ -286,7 +292,8 @@ class KeptFiles:
         files = {
             p: s.size for p, s in self._start.items() if s != _FOLDER and p not in self._others
         }
-        own, alike, room = files.keys() & self._first, set(map(series, self._first)), _SPARE_BYTES
+        own, room = files.keys() & self._first, _SPARE_BYTES
+        alike = set(map(series, self._first)) | self._own
         size = sum(files[each] for each in own)
         if size > min(MOST_BYTES, shutil.disk_usage(self._out).free / _USUAL_RUNS):
             raise _only_once(f"the program wrote {format_bytes(size)}, too much to put back")
@@ -297,7 +304,7 @@ class KeptFiles:
                 raise _only_once(
                     f"the program deletes files, and {shown(path)} is too much to copy"
                 )
-        for number, path in enumerate([*own, *spare] if self._first else ()):
+        for number, path in enumerate([*own, *spare] if alike else ()):
             try:
                 copy = self._copies / f"{number}-{Path(path).name[:64]}"
                 self._kept[path] = Path(shutil.copy2(path, copy, follow_symlinks=False))

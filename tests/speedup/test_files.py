@@ -56,6 +56,8 @@ def in_run(number, action):
         "echo $(($(cat turn 2>/dev/null || echo 0) + 1)) > turn; echo new > job$(cat turn)",
         "rm -rf work; mkdir -p work/deep; echo 1 > work/deep/a; ln -s deep/a work/link",
         '[ -z "$OPENBLAS_NUM_THREADS" ] || { echo 1 > core; exit 1; }',
+        ': >> solver.log; [ -z "$OPENBLAS_NUM_THREADS" ] || echo threads >> solver.log',
+        'exec 3>> job1; sleep 0.3; [ -z "$OPENBLAS_NUM_THREADS" ] || echo threads >&3',
         'echo start > result; [ -z "$OPENBLAS_NUM_THREADS" ] || sleep 600; echo END >> result',
     ],
 )
