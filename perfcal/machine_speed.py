@@ -147,10 +147,10 @@ class SpeedMonitor:
 
     def _read_until_ended(self) -> None:
         cpus, rng = sorted(os.sched_getaffinity(0)), random.Random(0)
-        before, quickest = _busy_ticks(), 0.0  # so that the first reading waits the whole time
+        before, quickest = busy_ticks(), 0.0  # so that the first reading waits the whole time
         while self._loops is not None:
             has_ended = self._ended.wait(_MONITOR_SECONDS)
-            now = _busy_ticks()
+            now = busy_ticks()
             busy = [max(now.get(cpu, 0) - before.get(cpu, 0), 1e-3) for cpu in cpus]
             before = now
             with suppress(OSError):  # some sandboxes forbid pinning
@@ -162,7 +162,7 @@ class SpeedMonitor:
                 return
 
 
-def _busy_ticks() -> dict[int, int]:
+def busy_ticks() -> dict[int, int]:
     """The clock ticks that each CPU has spent on programs so far."""
     rows = (line.split() for line in Path("/proc/stat").read_text().splitlines())
     return {

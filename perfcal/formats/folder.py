@@ -205,10 +205,15 @@ def _same_times(old: pd.DataFrame, new: pd.DataFrame) -> bool:
     return len(old) == len(new) and np.allclose(old["time_s"], new["time_s"], rtol=1e-12, atol=0)
 
 
+def replaced_now(folder: Path) -> Path:
+    """Its `replaced/TIME`, where TIME is in UTC and sorts."""
+    return folder / REPLACED / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+
+
 def _keep(folder: Path, files: Mapping[str, str | bytes]) -> Path:
     """Write them into a new `replaced/TIME`, with the modes of the files they come from."""
-    parent = folder / REPLACED
-    kept = parent / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    kept = replaced_now(folder)
+    parent = kept.parent
     try:
         if not parent.is_dir():
             parent.mkdir()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from perfcal.measure.operands import operand_specs
+from perfcal.measure.operands import operand_bytes, operand_specs
 from perfcal.measure.records import Axis, Target
 from perfcal_runtime.codelets import Shape
 
@@ -155,8 +155,7 @@ def far_shape(target: Target, point: Point, is_affordable: Callable[[Shape], boo
     """The point scaled down to what time and memory allow, if it still lies far out."""
 
     def fits(shape: Shape) -> bool:
-        sizes = (math.prod(s.shape) * s.dtype.itemsize for s in operand_specs(target, shape))
-        return sum(sizes) <= target.far_bytes and is_affordable(shape)
+        return operand_bytes(target, shape) <= target.far_bytes and is_affordable(shape)
 
     axes = tuple(Axis(axis.low, math.ceil(max(point))) for axis in target.axes)
     shape = affordable_shape(dataclasses.replace(target, axes=axes), point, fits)

@@ -121,6 +121,11 @@ def operand_specs(target: Target, shape: Shape) -> Sequence[OperandSpec]:
     return target.kernel.operands(**target.named(shape), **target.flags)
 
 
+def operand_bytes(target: Target, shape: Shape) -> int:
+    specs = operand_specs(target, shape)
+    return sum(math.prod(map(int, each.shape)) * each.dtype.itemsize for each in specs)
+
+
 def uses_pools(target: Target) -> bool:
     """Whether any small random numbers make valid operands for the kernel."""
     return target.is_built_in and not target.kernel.needs_inputs

@@ -12,7 +12,7 @@ from functools import partial
 
 from perfcal.measure.design import small_shape
 from perfcal.measure.kernel_spec import LARGEST_SIZE, Choice, Ranges, parse_range, range_text
-from perfcal.measure.operands import make_inputs, operand_specs, uses_pools
+from perfcal.measure.operands import make_inputs, operand_bytes, operand_specs, uses_pools
 from perfcal.measure.processes import call_on_devices
 from perfcal.measure.records import Axis, Cache, Plan, Target
 from perfcal.samples.table import STRIDED
@@ -322,8 +322,7 @@ def _footprint(target: Target) -> Footprint:
 
     def need(size: int) -> float:
         shape = tuple(size if axis.high == LARGEST_SIZE else axis.high for axis in target.axes)
-        specs = operand_specs(target, shape)
-        return float(sum(math.prod(map(int, each.shape)) * each.dtype.itemsize for each in specs))
+        return float(operand_bytes(target, shape))
 
     return need
 

@@ -27,13 +27,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from perfcal.formats.folder import REPLACED
+from perfcal.formats.folder import replaced_now
 from perfcal.running import RunningProgram
 from perfcal.units import format_bytes
 from perfcal_runtime.errors import InputError
@@ -183,7 +182,7 @@ class KeptFiles:
 
     def __init__(self, watched: WatchedFiles, copies: Path, out: Path) -> None:
         self._watched, self._copies, self._out = watched, copies, out
-        self.replaced = out / REPLACED / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+        self.replaced = replaced_now(out)
         self.moved: set[str] = set()  # to `replaced`
         self.left: set[str] = set()  # changed during later runs, and not known as the program's
         self._start = watched.listing()  # what each run is to start from

@@ -5,7 +5,6 @@ A library may crash, and reads its variables only once. So each is loaded in a p
 
 from __future__ import annotations
 
-import math
 import os
 import shutil
 import tempfile
@@ -15,13 +14,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from perfcal.installed_blas import installed_libraries
 from perfcal.measure.checking import check_results
 from perfcal.measure.design import affordable_shape, shapes_up_to, small_shape
-from perfcal.measure.operands import HostMemory, operand_specs
+from perfcal.measure.operands import HostMemory, operand_bytes
 from perfcal.measure.processes import call_in_worker
 from perfcal.measure.records import Axis, CheckRequest, Target
 from perfcal.speedup import settings
@@ -179,8 +177,7 @@ def _wrong_result(
 
 def _shapes_to_check(target: Target, points: Sequence[Sequence[int]], room: float) -> list[Shape]:
     def fits(shape: Shape) -> bool:
-        specs = operand_specs(target, shape)
-        return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in specs) < room
+        return operand_bytes(target, shape) < room
 
     largest = filter(None, (affordable_shape(target, point, fits) for point in points))
     shapes = {

@@ -6,8 +6,7 @@ import math
 import os
 import time
 
-import psutil
-
+from perfcal.machine_speed import busy_ticks
 from perfcal_runtime.errors import InputError
 
 #: Other processes disturb a run if they take more than this many of its cores, on average.
@@ -29,8 +28,8 @@ class OtherLoad:
         self._start, self._others = time.monotonic(), self._others_seconds()
 
     def _others_seconds(self) -> float:
-        cores = (t for cpu, t in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus)
-        return sum(each.user + each.nice + each.system for each in cores) - time.process_time()
+        ticks = sum(count for cpu, count in busy_ticks().items() if cpu in self._cpus)
+        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
     def cores(self, programs_seconds: float = 0.0) -> float:
         """The cores that they took, or 0 if that was too little to disturb the program."""

@@ -21,12 +21,12 @@ def test_the_load_is_what_the_program_did_not_cause(
     monkeypatch, cpus, quota, busy, programs, others
 ):
     clock = SimpleNamespace(monotonic=lambda: 0, process_time=lambda: 0, sleep=lambda _: None)
-    core = SimpleNamespace(user=0, nice=0, system=0)
+    core = SimpleNamespace(ticks=0)
     monkeypatch.setattr(load, "time", clock)
     monkeypatch.setattr(load.os, "sched_getaffinity", lambda _: set(range(cpus)))
-    monkeypatch.setattr(load.psutil, "cpu_times", lambda percpu: [core] * 128)
+    monkeypatch.setattr(load, "busy_ticks", lambda: dict.fromkeys(range(128), core.ticks))
     meter = load.OtherLoad(quota)
-    clock.monotonic, core.user = lambda: 10, busy / cpus
+    clock.monotonic, core.ticks = lambda: 10, busy / cpus * load.os.sysconf("SC_CLK_TCK")
     assert meter.cores(programs) == pytest.approx(others)
 
 
