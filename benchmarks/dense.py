@@ -27,7 +27,8 @@ import scipy.linalg
 from harness import alternate, debian_library, seconds_of
 from threadpoolctl import threadpool_limits
 
-from perfcal.workloads.problems import Inputs, Workload, make_workload
+from perfcal.workloads.problems import Inputs, Workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import ModelWarning, Runtime, linalg
 
 Contender = Callable[[], float]

@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 from harness import alternate, seconds_of
 
-from perfcal.measure.overheads import measure_links
-from perfcal.workloads.problems import Workload, make_workload
+from perfcal.measure.links import measure_links
+from perfcal.workloads.problems import Workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import Runtime, devices, kernels, linalg
 from perfcal_runtime.devices.base import Array, BlockingBackend, DeviceMemory, WorkerSpec
 

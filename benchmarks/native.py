@@ -27,9 +27,9 @@ from harness import alternate, debian_library, seconds_of, verdict
 from scheduling import CORES, with_starpu
 from sparse_solver import laplacian
 
-from perfcal.workloads.problems import make_workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import Runtime, linalg
-from perfcal_runtime.linalg.sparse.matrices import backward_errors
+from perfcal_runtime.linalg.sparse.equilibration import backward_errors
 
 HERE = Path(__file__).parent
 DEBIAN = {"debian": debian_library("openblas-pthread/libopenblas.so.0")}

@@ -17,7 +17,7 @@ import numpy as np
 from harness import alternate, debian_library, seconds_of, verdict
 
 import perfcal
-from perfcal.workloads.problems import make_workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import RW, Model, ModelWarning, Runtime, codelet, linalg
 
 CORES = joblib.cpu_count(only_physical_cores=True)

@@ -26,7 +26,7 @@ from harness import debian_library, seconds_of, verdict
 import perfcal
 from perfcal.machine_speed import SpeedMonitor
 from perfcal.workloads.execution import timed_call
-from perfcal.workloads.problems import make_workload
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import RW, Model, ModelWarning, R, Runtime, codelet, load_model, simulate
 from perfcal_runtime.models.schema import MachineSpeed
 

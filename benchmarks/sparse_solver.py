@@ -24,7 +24,7 @@ from scipy.sparse.linalg import splu
 
 import perfcal
 from perfcal_runtime import ModelWarning, Runtime, linalg
-from perfcal_runtime.linalg.sparse.matrices import backward_errors
+from perfcal_runtime.linalg.sparse.equilibration import backward_errors
 
 SPEED_TARGET, PREDICTION_TARGET = 3.0, 0.20
 ORDERINGS = ("MMD_AT_PLUS_A", "MMD_ATA", "COLAMD", "NATURAL")

@@ -10,7 +10,8 @@ import pytest
 
 import perfcal
 from perfcal.calibration.builds import builds_of
-from perfcal.calibration.settings import checked, make_plan
+from perfcal.calibration.planning import make_plan
+from perfcal.calibration.settings import checked
 from perfcal.formats.folder import publish
 from perfcal.measure.kernel_spec import choose
 from perfcal.record.calls import read_calls

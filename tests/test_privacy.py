@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import perfcal
-from perfcal.measure import readings
+from perfcal.measure import quality
 from perfcal.samples.table import format_samples
 from perfcal_runtime import load_model
 from perfcal_runtime.models.privacy import shareable_text
@@ -43,7 +43,7 @@ def leaves(n):
 
 @pytest.fixture(autouse=True)
 def any_noise_will_do(monkeypatch):
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
 
 
 def text_of(folder):

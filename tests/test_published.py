@@ -14,7 +14,7 @@ from perfcal.borrowing import borrow_gpu
 from perfcal_runtime import load_model
 from perfcal_runtime.devices import fingerprint, plan_workers
 from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.perfmodel.predictor import find_model
+from perfcal_runtime.perfmodel.discovery import find_model
 
 CALIBRATIONS = Path(__file__).resolve().parents[1] / "calibrations"
 PUBLISHED = CALIBRATIONS / "published"

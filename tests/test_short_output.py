@@ -8,7 +8,8 @@ from perfcal.fit.diagnostics import GOOD, verdict_of
 from perfcal.messages import merge_alike
 from perfcal.report.summary import verdict_sentence
 from perfcal_runtime import load_model
-from perfcal_runtime.devices.cpu.library import OldKernels, SciPyLibrary
+from perfcal_runtime.devices.cpu.core_types import OldKernels
+from perfcal_runtime.devices.cpu.library import SciPyLibrary
 from perfcal_runtime.models.classic import Macros
 from perfcal_runtime.models.schema import Diagnostic
 from support.fake_workers import FakeWorkers

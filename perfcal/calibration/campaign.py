@@ -14,10 +14,13 @@ import pandas as pd
 from msgspec.structs import replace
 
 from perfcal.calibration.application import describe_conditions
-from perfcal.calibration.budget import Budget, ProgressBar
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.checkpoint import Journal, find_resumable, header_of
-from perfcal.calibration.results import UNUSABLE, Results, conclude, fit_all, trial_error
-from perfcal.calibration.settings import DEFAULT_BUDGET, Settings, make_plan, require_known_dims
+from perfcal.calibration.fitting import fit_all, trial_error
+from perfcal.calibration.planning import make_plan, require_known_dims
+from perfcal.calibration.progress import ProgressBar
+from perfcal.calibration.results import UNUSABLE, Results, conclude
+from perfcal.calibration.settings import DEFAULT_BUDGET, Settings
 from perfcal.formats.folder import MODEL, publish, require_compatible
 from perfcal.measure.command import warn_of_thread_dimensions
 from perfcal.measure.kernel_spec import Choice, choose

@@ -15,9 +15,11 @@ from pathlib import Path
 import pandas as pd
 from msgspec.structs import replace
 
-from perfcal.calibration.budget import Budget, ProgressBar
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.campaign import Calibration, CalibrationRun
-from perfcal.calibration.results import Results, conclude, fit_all
+from perfcal.calibration.fitting import fit_all
+from perfcal.calibration.progress import ProgressBar
+from perfcal.calibration.results import Results, conclude
 from perfcal.calibration.settings import Settings
 from perfcal.calibration.validation import plan_validation
 from perfcal.measure.design import nearest_valid

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from perfcal.formats.folder import MODEL, Folder
-from perfcal.measure.overheads import fit_link
+from perfcal.measure.links import fit_link
 from perfcal.samples.columns import Source, described
 from perfcal.samples.timing_table import TableOptions, TimingTable, read_timings
 from perfcal.units import format_fraction

@@ -3,38 +3,28 @@
 from __future__ import annotations
 
 import statistics
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
-from multiprocessing.connection import Connection, Pipe
 
-import msgspec
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from perfcal.calibration.budget import fit_seconds
 from perfcal.calibration.cold_shares import blended, solved_conditions
+from perfcal.calibration.known_speeds import against_known_speeds
 from perfcal.fit.diagnostics import FAILED_SHAPES, OLD_KERNELS
-from perfcal.fit.entries import LONGEST_TAIL, fit_entries, widened
-from perfcal.machine_speed import DISTURBED
+from perfcal.fit.entries import LONGEST_TAIL
+from perfcal.fit.intervals import widened
 from perfcal.measure.measurement import Measurement
-from perfcal.measure.processes import fork, kill
-from perfcal.measure.readings import Readings, device_warnings, impossible, too_noisy, unusable
+from perfcal.measure.quality import device_warnings, impossible, too_noisy, unusable
+from perfcal.measure.readings import Readings
 from perfcal.measure.records import Fault, Plan, SampleBatch, Target, WorkerFacts
-from perfcal.measure.sampler import FEWEST_SHAPES
 from perfcal.samples.table import COMPARED_BY, FAR_OUT, FLAGS, FURTHER_FLAGS
 from perfcal_runtime import kernels
-from perfcal_runtime.codelets import Codelet, Shape
-from perfcal_runtime.devices.base import HOST, kind_name
-from perfcal_runtime.devices.cpu.backend import CPU
+from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.cpu.library import load_library
-from perfcal_runtime.devices.cpu.topology import read_topology
-from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import Formula
 from perfcal_runtime.models.schema import (
     VERSION,
@@ -43,11 +33,9 @@ from perfcal_runtime.models.schema import (
     Entry,
     FailedKernel,
     Key,
-    MachineSpeed,
     ModelFile,
     with_warnings,
 )
-from perfcal_runtime.publishing import ANY_FILE, home, write_files
 
 Fit = Callable[[Mapping[Key, pd.DataFrame]], list[Entry]]
 #: The code of a failure that is the machine's, and not the kernel's.
@@ -69,7 +57,7 @@ def conclude(plan: Plan, batches: Sequence[SampleBatch], found: Measurement, fit
     entries = []
     for entry in fit(tables):
         key = Key.of(entry)
-        if why := too_noisy(entry.noise) or impossible(entry, tables[key]):
+        if why := too_noisy(entry.noise_floor) or impossible(entry, tables[key]):
             faults[key] = Fault(UNUSABLE, why)
             continue
         entry = replace(
@@ -80,7 +68,7 @@ def conclude(plan: Plan, batches: Sequence[SampleBatch], found: Measurement, fit
             mean_over_median=readings.mean_drift(key) * _mean(targets[key], entry, tables[key]),
         )
         remarks = [*_old_kernels(plan, targets[key]), *_remarks(targets[key], entry, found)]
-        entries.append(with_warnings(entry, remarks))
+        entries.append(with_warnings(widened(entry), remarks))
     entries = against_known_speeds(entries, _hardware(plan))
     fitted = pd.concat([readings.frame[:0], *(readings.of(Key.of(entry)) for entry in entries)])
     warnings, used = device_warnings(fitted), fitted[fitted.settled]
@@ -230,142 +218,3 @@ def _device(
         mean_over_median=float(np.average(means, weights=samples)),
         **costs,
     )
-
-
-# The speeds at which this machine has run in earlier calibrations.
-#
-# They show that a whole calibration fell into a slow spell, which its own samples cannot, and how
-# much one calibration differs from the next. `speeds.json` in the user's home holds the latest
-# few for each processor and number of busy cores. It only informs, so it may be lost or removed.
-
-_KEPT = 20
-#: Equal calibrations of a quiet machine differ by up to this, through the placement of pages.
-LEAST_VARIATION = 0.033
-#: Disturbances that add more than this to the mean time are worth a warning.
-_UNSTEADY = 1.25
-
-Speeds = dict[str, list[MachineSpeed]]
-
-
-def against_known_speeds(entries: Sequence[Entry], hardware: Mapping[str, str]) -> list[Entry]:
-    """The entries with what earlier calibrations add: wider intervals, and any warning.
-
-    Their own speed becomes known too. `hardware` names the processor of each device class.
-    """
-    path = home() / "speeds.json"
-    known: Speeds = defaultdict(list)
-    with suppress(OSError, msgspec.DecodeError):
-        known.update(msgspec.json.decode(path.read_bytes(), type=Speeds))
-    judged, latest = [], {}
-    for entry in entries:
-        cores = (entry.conditions.threads or 1) * (entry.conditions.busy_workers or 1)
-        name = f"{hardware.get(entry.device, '')}, {cores} busy"
-        if entry.speed is None:
-            judged.append(widened(entry, LEAST_VARIATION, LEAST_VARIATION))
-            continue
-        latest[name] = speeds = [*known[name], entry.speed][-_KEPT:]
-        levels = np.log([each.arithmetic_seconds for each in speeds])
-        # The machine may be slower another time, but not much quicker than it has ever been.
-        low, high = np.quantile(levels - levels[-1], [0.05, 0.95])
-        wide = widened(entry, max(-low, LEAST_VARIATION), max(high, LEAST_VARIATION))
-        judged.append(with_warnings(wide, _warnings(entry.speed, speeds)))
-    if latest:
-        with suppress(InputError):
-            write_files({path: msgspec.json.encode(known | latest)}, ANY_FILE)
-    return judged
-
-
-def _warnings(speed: MachineSpeed, known: Sequence[MachineSpeed]) -> list[Diagnostic]:
-    slowdown = speed.arithmetic_seconds / min(each.arithmetic_seconds for each in known)
-    if slowdown > DISTURBED:
-        text = (
-            f"the machine ran {slowdown - 1:.0%} slower than it is known to run, and the models "
-            "with it; calibrate again when it is quiet, or compare with --same-speed"
-        )
-        return [Diagnostic("slow-machine", text)]
-    if speed.mean_slowdown > _UNSTEADY:
-        text = (
-            f"slow spells of the machine added {speed.mean_slowdown - 1:.0%} to the mean time; "
-            "the models give the undisturbed time, and intervals and totals allow for the spells"
-        )
-        return [Diagnostic("drift", text)]
-    return []
-
-
-# The fits of a calibration: trial ones for a target error, and the final ones on all cores.
-
-
-def _is_compact(device: str) -> bool:
-    """Whether to limit the corrections. A CPU gives tens of thousands of shapes in a minute.
-
-    Trees without a limit would take their time out of the budget, and swell the header.
-    """
-    return kind_name(device) == CPU.name
-
-
-def trial_error(target: Target, timings: Mapping[Shape, Sequence[float]]) -> float | None:
-    """The cross-validated median error of a fit to the timings so far, if they are enough."""
-    if sum(len(times) > 1 for times in timings.values()) < 2 * FEWEST_SHAPES:
-        return None
-    key, medians = target.key, [statistics.median(times) for times in timings.values()]
-    table = pd.DataFrame(list(timings), columns=target.kernel.dims)
-    table = table.assign(kernel=key.kernel, device=key.device, time_s=medians, **dict(key.variant))
-    entries = fit_entries(
-        table[table.time_s > 1e-9],
-        codelets={key.kernel: target.kernel},
-        compact=_is_compact(key.device),
-    )
-    return entries[0].error.median if entries and entries[0].error else None
-
-
-def fit_all(plan: Plan, tables: Mapping[Key, pd.DataFrame], deadline: float) -> list[Entry]:
-    """An entry for each table, in order: full fits while time allows, the weightiest first."""
-    weights = {target.key: target.weight for target in plan.targets}
-    groups: dict[tuple[str, str], list[pd.DataFrame]] = {}
-    for key in sorted(tables, key=lambda key: -weights[key]):
-        # Variants are fitted together, to borrow from each other.
-        groups.setdefault((key.kernel, key.device), []).append(tables[key])
-    codelets = {target.key.kernel: target.kernel for target in plan.targets}
-    fit = partial(_fit_in_time, codelets=codelets, deadline=deadline)
-    listed, cores = list(groups.values()), min(read_topology().quota, len(groups))
-    with ExitStack() as stack:
-        connections = []
-        for core in range(1, cores):
-            ours, theirs = Pipe(duplex=False)
-            with theirs:
-                stack.callback(
-                    kill, fork(partial(_send, theirs, partial(fit, listed[core::cores])))
-                )
-            connections.append(stack.enter_context(ours))
-        entries = fit(listed[:: max(cores, 1)])
-        for core, connection in enumerate(connections, 1):
-            try:
-                entries += connection.recv()
-            except EOFError:  # the fit has failed there, and will say why here
-                entries += fit(listed[core::cores])
-    order = {key: position for position, key in enumerate(tables)}
-    return sorted(entries, key=lambda entry: order[Key.of(entry)])
-
-
-def _send(connection: Connection, fit: partial[list[Entry]]) -> None:
-    try:
-        entries = fit()
-    except Exception:
-        return
-    connection.send(entries)
-
-
-def _fit_in_time(
-    groups: Sequence[Sequence[pd.DataFrame]], *, codelets: Mapping[str, Codelet], deadline: float
-) -> list[Entry]:
-    sizes = [(len(group), sum(int((t["round"] == 0).sum()) for t in group)) for group in groups]
-    entries: list[Entry] = []
-    for position, group in enumerate(groups):
-        later = sum(fit_seconds(*size, quick=True) for size in sizes[position + 1 :])
-        needed = fit_seconds(*sizes[position], quick=False) + later
-        # Without its correction a model of many shapes is far worse, so the first always gets one.
-        quick = position > 0 and time.perf_counter() + needed > deadline
-        table = pd.concat(group, ignore_index=True)
-        compact = _is_compact(table.device.iloc[0])
-        entries += fit_entries(table, codelets=codelets, quick=quick, compact=compact)
-    return entries

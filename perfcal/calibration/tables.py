@@ -15,11 +15,13 @@ import msgspec
 import pandas as pd
 
 from perfcal.calibration.links import link_ends, link_of, read_transfers
-from perfcal.fit.diagnostics import NOISY, POOR, UNUSED_COLUMN, Summary, explain_spread, summarise
+from perfcal.fit.diagnostics import NOISY, POOR
 from perfcal.fit.entries import fit_entries
+from perfcal.fit.summaries import Summary, summarise
+from perfcal.fit.unused_columns import UNUSED_COLUMN, explain_spread
 from perfcal.formats.folder import Folder, publish, require_compatible
 from perfcal.messages import Remark
-from perfcal.record.calls import is_mkl_log, read_mkl_log
+from perfcal.record.mkl_log import is_mkl_log, read_mkl_log
 from perfcal.samples.columns import Source
 from perfcal.samples.csv_dialect import Cells, cells_of_frame
 from perfcal.samples.table import FLAGS, FURTHER_FLAGS, further_flags, rows_of

@@ -13,10 +13,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from perfcal.calibration.budget import Budget, ProgressBar
-from perfcal.calibration.results import LEAST_VARIATION, faults_of, read
+from perfcal.calibration.budget import Budget
+from perfcal.calibration.progress import ProgressBar
+from perfcal.calibration.results import faults_of, read
+from perfcal.fit.intervals import RUN_TO_RUN
 from perfcal.fit.linear import spread
-from perfcal.fit.points import noise_floor, round_noise
+from perfcal.fit.variant_samples import noise_floor
 from perfcal.measure.command import THREADS, command_codelet, placeholders
 from perfcal.measure.kernel_spec import Choice, KernelNames
 from perfcal.measure.measurement import MeasurementOptions, measure
@@ -30,11 +32,12 @@ from perfcal.measure.plan import (
     threaded_class,
     with_threaded_classes,
 )
-from perfcal.measure.readings import SHARED, Readings, preemption
+from perfcal.measure.quality import SHARED, preemption
+from perfcal.measure.readings import Readings
 from perfcal.measure.records import Axis, Fault, Plan, RecordedUse, SampleBatch, Target
 from perfcal.messages import MeasurementError
 from perfcal.prediction.gaps import built_in
-from perfcal.samples.table import read_samples, rows_of, shape_medians, undisturbed
+from perfcal.samples.table import read_samples, rows_of, shape_medians
 from perfcal.significance import ratio_interval
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet, Shape
 from perfcal_runtime.devices import KINDS, fingerprint
@@ -323,9 +326,9 @@ class Validation(Record, frozen=True, kw_only=True):
     variant: dict[str, str]
     median_error: float
     p95_error: float
-    noise: float | None
-    p95_noise: float | None
     noise_floor: float | None = None  # the median error that a perfect model would score
+    noise: float | None = None  # the same figure under its short name, and its 95th percentile
+    p95_noise: float | None = None
     ratio: float  # the median of measured over predicted time
     shape_error: float  # the median error once predictions are multiplied by `ratio`
     p95_shape_error: float
@@ -346,21 +349,18 @@ def validate_entry(entry: Entry, rows: pd.DataFrame, load: float = 1.0) -> Valid
     if load > SHARED:
         # Other processes interrupt long calls more often than short ones, but slow all work alike.
         seconds = raw = seconds * load
-    shape_of = shape_medians([rows[dim] for dim in entry.dims], seconds).shape_of
-    used = undisturbed(rows, shape_of)
-    ratios = shape_medians([shape_of[used]], (seconds / estimate.seconds)[used]).seconds
-    floor = noise_floor(seconds[used], shape_of[used])
+    medians = shape_medians([rows[dim] for dim in entry.dims], seconds / estimate.seconds)
+    ratios, floor = medians.seconds, noise_floor(seconds, medians.shape_of)
     ratio = float(np.median(ratios))
     error, rest = spread(1 / ratios - 1), spread(ratio / ratios - 1)
-    noise = round_noise(seconds, shape_of, rows["round"].to_numpy(float))
     return Validation(
         kernel=entry.kernel,
         device=entry.device,
         variant=entry.variant,
         median_error=error.median,
         p95_error=error.p95,
-        noise=noise.median if noise else None,
-        p95_noise=noise.p95 if noise else None,
+        noise=floor.median if floor else None,
+        p95_noise=floor.p95 if floor else None,
         noise_floor=floor.median if floor else None,
         ratio=ratio,
         shape_error=rest.median,
@@ -379,7 +379,7 @@ def _verdict(ratios: Floats, rest: Spread, error: Spread | None, noise: Spread |
     p95 = max(_USUAL.p95, min(2 * error.p95, _POOR.p95), 2 * noise.p95)
     if rest.median > median or rest.p95 > p95:
         return "wrong shape"
-    interval = ratio_interval(np.log(ratios).tolist(), LEAST_VARIATION, trim=0.25)
+    interval = ratio_interval(np.log(ratios).tolist(), RUN_TO_RUN, trim=0.25)
     if interval.significant:
         return "slower" if interval.ratio > 1 else "faster"
     return "ok"
@@ -393,8 +393,6 @@ def _failed(key: Key, reason: str) -> Validation:
         variant=dict(key.variant),
         median_error=math.inf,
         p95_error=math.inf,
-        noise=None,
-        p95_noise=None,
         ratio=math.inf,
         shape_error=math.inf,
         p95_shape_error=math.inf,

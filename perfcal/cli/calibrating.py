@@ -158,7 +158,7 @@ def _thread_counts(text: str | None) -> list[int] | None:
 
 _VALIDATE_EXAMPLE = "perfcal validate calibrations/mybox --budget 10 --fail-above 0.1"
 
-_COLUMNS = ("error", "error p95", "noise", "shape error", "in interval")
+_COLUMNS = ("error", "error p95", "noise floor", "shape error", "in interval")
 _MEANINGS = {
     "slower": "every shape takes longer by about one ratio. Look for other load or a lower clock.",
     "faster": "every shape takes less by about one ratio. The calibration may have met other load.",

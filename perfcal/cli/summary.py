@@ -9,7 +9,8 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
 from perfcal.cli.output import print_json, print_table, print_warnings
-from perfcal.fit.diagnostics import FAILED_SHAPES, NOISY, OLD_KERNELS, POOR, Summary, summarise
+from perfcal.fit.diagnostics import FAILED_SHAPES, NOISY, OLD_KERNELS, POOR
+from perfcal.fit.summaries import Summary, summarise
 from perfcal.formats.code.header import macros_warning
 from perfcal.formats.folder import header_fits
 from perfcal.messages import merge_alike, merged_line, without_figures

@@ -23,7 +23,7 @@ from perfcal.measure.readings import within_shape
 from perfcal.prediction import space
 from perfcal.samples.pairs import paired_samples
 from perfcal.samples.series import Floats, Series, Shapes, ShapeTimes
-from perfcal.samples.table import shape_medians, undisturbed
+from perfcal.samples.table import shape_medians
 from perfcal.significance import DEFAULT_TOLERANCE, RatioInterval, ratio_interval
 from perfcal_runtime.models.schema import Key
 
@@ -47,7 +47,8 @@ _LEAST_PAIRED_DRIFT = 0.015
 _PAIR_TRIM = 0.2
 #: A ratio is an outlier beyond this many robust standard deviations from the median.
 _OUTLYING = 3
-_QUIET_NOISE = 0.03
+#: The noise floor of a quiet machine. Two runs differ by about twice what exceeds it.
+_QUIET_NOISE = 0.015
 #: The least significant change where the samples say nothing about drift.
 _BLIND_CHANGE = 0.10
 
@@ -186,15 +187,6 @@ def _grid(pair: Pair) -> Shapes:
     return shapes[valid] if valid.any() else shapes
 
 
-def steady_samples(series: Series) -> pd.DataFrame:
-    """The samples that the model was fitted to, if it is one of the undisturbed speed."""
-    samples, dims = series.samples, series.entry.dims
-    if series.entry.speed is None or samples.empty:
-        return samples
-    shape_of = shape_medians([samples[dim] for dim in dims], samples["time_s"]).shape_of
-    return samples[undisturbed(samples, shape_of)]
-
-
 def _drift(samples: pd.DataFrame, dims: Sequence[str], seconds: pd.Series) -> float | None:
     """The standard deviation of the log times between stretches of a run, or None if unknown."""
     if "at_s" in samples and samples["at_s"].nunique() >= _PERIODS:
@@ -223,14 +215,14 @@ def run_deviation(series: Series, *, shared_load: bool = False) -> Shift:
     beyond a quiet machine's counts too, as a sign of other jobs, whose load may be steady through
     one run and gone in the next. That does not matter between two sides with a `shared_load`.
     """
-    samples, noise, seen = steady_samples(series), series.entry.noise, None
+    samples, noise, seen = series.samples, series.entry.noise_floor, None
     if len(samples):
         seconds = samples["time_s"]
         if series.entry.speed is None and "raw_s" in samples:
             seconds = samples["raw_s"].where(samples["raw_s"] > 0).astype(float).fillna(seconds)
         seen = _drift(samples, series.entry.dims, seconds)
     excess = 0 if noise is None or shared_load else max(0, noise.median**2 - _QUIET_NOISE**2)
-    return Shift(max(seen or 0, LEAST_DRIFT, math.sqrt(excess)), seen is not None)
+    return Shift(max(seen or 0, LEAST_DRIFT, 2 * math.sqrt(excess)), seen is not None)
 
 
 def run_shift(pair: Pair) -> Shift:

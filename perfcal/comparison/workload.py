@@ -25,7 +25,6 @@ from perfcal.comparison.ratios import (
     judged,
     model_deviation,
     run_shift,
-    steady_samples,
 )
 from perfcal.comparison.results import TOTAL, Change
 from perfcal.comparison.sides import Pair, Side, one_class_each
@@ -146,7 +145,7 @@ def _timed_often(series: Series) -> dict[tuple[int, ...], tuple[float, float]]:
     if not entry.dims or len(series.samples) <= len(entry.exact):
         counts = np.array([each.count for each in entry.exact])
     else:
-        samples = steady_samples(series)
+        samples = series.samples
         counts = shape_medians([samples[dim] for dim in entry.dims], samples["time_s"]).counts
     often = timings.take(counts >= _OFTEN)
     factors = often.seconds / series.predict(often.shapes)

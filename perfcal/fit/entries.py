@@ -10,30 +10,22 @@ from types import MappingProxyType
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
-from scipy.special import stdtrit
 from threadpoolctl import threadpool_limits
 
 from perfcal.fit.choices import ChoiceModel, choices_of
 from perfcal.fit.curve import Fitter
 from perfcal.fit.diagnostics import diagnose
-from perfcal.fit.linear import balanced, deviation, spread
-from perfcal.fit.points import (
-    HeldOut,
-    KernelColumns,
-    Points,
-    VariantSamples,
-    joined,
-    layout_of,
-    timings_by_variant,
-    with_batch,
-)
+from perfcal.fit.intervals import intervals, often_timed
+from perfcal.fit.linear import balanced, spread
+from perfcal.fit.points import HeldOut, KernelColumns, Points, joined, layout_of, with_batch
 from perfcal.fit.selection import Leading
+from perfcal.fit.variant_samples import VariantSamples, timings_by_variant
 from perfcal.fit.work import leading_terms
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
 from perfcal_runtime.errors import InputError
-from perfcal_runtime.models.formula import Floats, Formula, extents
+from perfcal_runtime.models.formula import Formula, extents
 from perfcal_runtime.models.region import measured_region
-from perfcal_runtime.models.schema import BATCH, TYPE_FLAG, Band, Entry, Exact, with_warnings
+from perfcal_runtime.models.schema import BATCH, TYPE_FLAG, Entry, Exact, with_warnings
 from perfcal_runtime.records import MAX_VALUE
 
 _RATED_SHAPES = 1500  # searched for the best rate
@@ -192,7 +184,6 @@ def _blank(layout: KernelColumns, device: str, timings: VariantSamples) -> Entry
         floor=min(_CALL_SECONDS, float(timings.points.seconds.min()) / 2),
         range=bounds,
         interval=(1, 1),
-        noise=timings.noise,
         noise_floor=timings.noise_floor,
         samples=sum(len(each.singles) for each in parts),
         shapes=sum(len(each.points) for each in parts),
@@ -247,99 +238,3 @@ def _peak_flops(layout: KernelColumns, entry: Entry, points: Points) -> float | 
     # A rate counts only if the model bears it out, so that one freak time cannot set it.
     seconds = np.maximum(points.seconds, Formula(entry).array(list(points.sizes.T)))
     return float(np.clip(np.max(np.array(counts, dtype=float) / seconds), 0, MAX_VALUE))
-
-
-# The factors on a prediction that bound 90% of fresh single timings.
-#
-# A shape that was timed often needs no formula: its own samples give its time and its interval.
-
-_TAIL = 0.05
-_ENOUGH_FOR_QUANTILES = 40  # shapes: with fewer, a tail holds under two of them
-#: The samples from which a shape's own median and spread are better than a formula's.
-OFTEN = 8
-_UNVALIDATED = (0.5, 2.0)
-
-
-def intervals(
-    timings: VariantSamples, held_out: HeldOut | None
-) -> tuple[tuple[float, float], tuple[Band, ...]]:
-    """The interval of all calls, and those of short and long calls where enough were held out.
-
-    They come from the ratio of single timings to predictions made without their shape. That ratio
-    holds the model's error, the noise and the drift together, as a fresh timing does.
-    """
-    if held_out is None:
-        return _UNVALIDATED, ()
-    of_shape = np.full(len(timings.points), np.nan)
-    of_shape[held_out.rows] = held_out.seconds
-    seen = np.isfinite(of_shape[timings.shape_of])
-    predicted = of_shape[timings.shape_of[seen]]
-    ratios = np.log(timings.singles[seen] / predicted)
-    # Noisy shapes get more repeats, so count each shape once, not each sample.
-    weights = 1 / np.bincount(timings.shape_of)[timings.shape_of[seen]]
-    starts = _band_starts(held_out.seconds)
-    band_of = np.searchsorted(starts, predicted, side="right") - 1
-    bands = tuple(
-        Band(start=start, interval=_bounds(ratios[band_of == index], weights[band_of == index]))
-        for index, start in enumerate(starts)
-    )
-    return _bounds(ratios, weights), bands if len(bands) > 1 else ()
-
-
-def often_timed(timings: VariantSamples, predicted: Floats, most: int) -> tuple[Exact, ...]:
-    """The times of the shapes with many samples; of at most `most`, the worst predicted first."""
-    points, counts = timings.points, np.bincount(timings.shape_of)
-    is_whole = (points.sizes % 1 == 0).all(axis=1)
-    rows = np.flatnonzero((counts >= OFTEN) & is_whole)
-    misses = np.abs(np.log(predicted[rows] / points.seconds[rows]))
-    exact = []
-    for row in np.sort(rows[np.argsort(-misses, kind="stable")[:most]]):
-        singles, seconds = timings.singles[timings.shape_of == row], float(points.seconds[row])
-        exact.append(
-            Exact(
-                shape=tuple(map(int, points.sizes[row])),
-                seconds=seconds,
-                deviation=seconds * deviation(singles / np.median(singles) - 1),
-                count=len(singles),
-                interval=_bounds(np.log(singles / seconds), np.ones(len(singles))),
-            )
-        )
-    return tuple(exact)
-
-
-def widened(entry: Entry, lower: float, higher: float) -> Entry:
-    """The entry with intervals that also hold an independent variation.
-
-    `lower` and `higher` are the logarithms of the factors that bound 90% of that variation.
-    """
-
-    def wider(interval: tuple[float, float]) -> tuple[float, float]:
-        low, high = np.hypot(np.log(interval), (lower, higher))
-        return float(np.exp(-low)), float(np.exp(high))
-
-    return replace(
-        entry,
-        interval=wider(entry.interval),
-        bands=tuple(replace(band, interval=wider(band.interval)) for band in entry.bands),
-        exact=tuple(replace(e, interval=e.interval and wider(e.interval)) for e in entry.exact),
-    )
-
-
-def _band_starts(seconds: Floats) -> list[float]:
-    """Powers of ten that leave enough shapes in each band. The few long calls choose first."""
-    starts: list[float] = []
-    for power in range(3, -9, -1):
-        start = 10.0**power
-        inside = np.count_nonzero((seconds >= start) & (seconds < min(starts, default=np.inf)))
-        if min(inside, np.count_nonzero(seconds < start)) >= _ENOUGH_FOR_QUANTILES * 0.75:
-            starts.append(start)
-    return [0.0, *reversed(starts)]
-
-
-def _bounds(ratios: Floats, weights: Floats) -> tuple[float, float]:
-    low, high = np.quantile(ratios, [_TAIL, 1 - _TAIL], weights=weights, method="inverted_cdf")
-    if 1 < (shapes := round(weights.sum())) < _ENOUGH_FOR_QUANTILES:
-        # Few shapes understate the tails, by about as much as the normal understates Student's t.
-        stretch = stdtrit(shapes - 1, 1 - _TAIL) / stdtrit(np.inf, 1 - _TAIL)
-        low, high = low * stretch, high * stretch
-    return float(np.exp(min(low, 0))), float(np.exp(max(high, 0)))

@@ -10,11 +10,11 @@ from inspect import signature
 from pathlib import Path
 
 from perfcal.formats.base import ExportFiles
-from perfcal.formats.code.functions import PREFIX
 from perfcal.formats.code.header import checked_prefix, describe_macros, macros_warning, make_header
+from perfcal.formats.code.identifiers import PREFIX
 from perfcal.formats.code.languages import format_fortran, format_module
 from perfcal.formats.folder import HEADER, HEADER_CALLS, MODEL, Folder, kept_calls
-from perfcal.formats.pastix.formulas import write_pastix
+from perfcal.formats.pastix.writing import write_pastix
 from perfcal.formats.starpu.writing import format_cost_header, write_histories
 from perfcal.formats.subject import Subject, subject_of
 from perfcal.record.calls import read_calls

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from perfcal.fit.diagnostics import Summary, summarise
+from perfcal.fit.summaries import Summary, summarise
 from perfcal.formats.base import ForeignModel
 from perfcal.formats.folder import HEADER, MODEL, Folder, publish
 from perfcal.formats.pastix import reading as pastix
-from perfcal.formats.pastix.formulas import CPU_FILE, GPU_FILE
+from perfcal.formats.pastix.writing import CPU_FILE, GPU_FILE
 from perfcal.formats.starpu.reading import codelet_files, read_starpu
 from perfcal.messages import Remark
 from perfcal_runtime.errors import InputError

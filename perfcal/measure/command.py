@@ -15,13 +15,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from perfcal.measure.kernel_spec import Ranges, listed_words, require_calibratable
+from perfcal.measure.kernel_spec import require_calibratable
 from perfcal.measure.printed_time import (
     CommandError,
     ProgramOutput,
     compile_time_pattern,
     seconds_of,
 )
+from perfcal.measure.ranges import Ranges, listed_words
 from perfcal.measure.records import Plan
 from perfcal.running import Supervisor, describe_status, run_program
 from perfcal.units import counted

@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from perfcal.measure.overheads import RuntimeCosts, links_of, measure_runtime_costs
+from perfcal.measure.links import links_of
+from perfcal.measure.overheads import RuntimeCosts, measure_runtime_costs
 from perfcal.measure.paired_sampler import PairedSampler, RivalSampler, rivals_of, share_designs
 from perfcal.measure.processes import call_on_devices, can_start_afresh, open_workers
 from perfcal.measure.records import (

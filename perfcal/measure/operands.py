@@ -30,7 +30,7 @@ from perfcal.measure.command import ReportedSeconds
 from perfcal.measure.records import Target
 from perfcal_runtime.codelets import OperandSpec, Shape, call_args
 from perfcal_runtime.devices import Array
-from perfcal_runtime.devices.signatures import DType
+from perfcal_runtime.devices.routines import DType
 from perfcal_runtime.models.schema import Key
 
 #: Entries are this small so that, with ones on its diagonal, a matrix is close to the identity.

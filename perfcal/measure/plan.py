@@ -11,9 +11,10 @@ from contextlib import closing
 from functools import partial
 
 from perfcal.measure.design import small_shape
-from perfcal.measure.kernel_spec import LARGEST_SIZE, Choice, Ranges, parse_range, range_text
+from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.operands import make_inputs, operand_bytes, operand_specs, uses_pools
 from perfcal.measure.processes import call_on_devices
+from perfcal.measure.ranges import LARGEST_SIZE, Ranges, parse_range, range_text
 from perfcal.measure.records import Axis, Cache, Plan, Target
 from perfcal.samples.table import STRIDED
 from perfcal.units import format_bytes

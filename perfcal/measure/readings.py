@@ -1,4 +1,4 @@
-"""From samples to the table that is fitted, and whether they can be trusted."""
+"""From samples to the table that is fitted: warm-up left out, drift taken out."""
 
 from __future__ import annotations
 
@@ -12,10 +12,7 @@ from numpy.typing import NDArray
 from perfcal.machine_speed import MOST_SLOWDOWN, speed_of, undisturbed_seconds
 from perfcal.measure.records import LEAST_SECONDS, SampleBatch
 from perfcal_runtime import kernels
-from perfcal_runtime.models.formula import Formula
-from perfcal_runtime.models.schema import Conditions, Diagnostic, Entry, Key, MachineSpeed, Spread
-
-# From samples to the table that is fitted: warm-up left out, drift taken out.
+from perfcal_runtime.models.schema import Conditions, Key, MachineSpeed
 
 #: A worker's first samples count as warm-up while they take this many times what others do.
 _WARM_UP_RATIO = 3.0
@@ -219,87 +216,3 @@ def _sensitivity(frame: pd.DataFrame) -> pd.Series:
     # Where repeats show little drift, a built-in kernel is taken to follow the reference.
     assumed, prior = frame.built_in.groupby(frame.target).mean(), 0.005
     return ((moments.xy + prior * assumed) / (moments.xx + prior)).clip(0, 1.25)
-
-
-# Whether samples can be trusted.
-
-#: Median noise past which a model is not published. Well before that, the fit warns.
-_USELESS = 0.50
-#: No drift explains timings that are typically this many times off the model that they gave.
-_CONTRADICTED = 5.0
-_SLOW_WORKER = 1.15
-#: Time on the clock over time on the core, past which the machine counts as shared.
-SHARED = 1.1
-
-
-def unusable(rows: pd.DataFrame) -> str | None:
-    """Why one target's rows of `Readings.frame` cannot be fitted."""
-    if rows.empty:
-        return "no shape could be timed"
-    if rows.valid.mean() < 0.5:
-        bad = int((~rows.valid).sum())
-        return f"{bad} of its {len(rows)} timings were under a nanosecond or not a number"
-    return None
-
-
-def too_noisy(noise: Spread | None) -> str | None:
-    """Why a fit with this noise says nothing of the kernel."""
-    if noise is None or noise.median <= _USELESS:
-        return None
-    return f"repeats of one shape differ by {noise.median:.0%}; stop other work on the machine"
-
-
-def impossible(entry: Entry, table: pd.DataFrame) -> str | None:
-    """Why a fitted model of these samples cannot be true."""
-    if entry.built_in and "impossible-rate" in entry.warning_codes:
-        return entry.warnings[entry.warning_codes.index("impossible-rate")]
-    predicted = Formula(entry).array(list(table[list(entry.dims)].to_numpy(float).T))
-    ratio = float(np.median(table.raw_s / predicted))
-    if not 1 / _CONTRADICTED < ratio < _CONTRADICTED:
-        return f"its calls took {ratio:.2g} times what the model says; measure on an idle machine"
-    return None
-
-
-def device_warnings(frame: pd.DataFrame) -> dict[str, list[Diagnostic]]:
-    """What is amiss with the workers behind `Readings.frame`, by device class."""
-    found = {}
-    for device, rows in frame[frame.settled].groupby("device"):
-        found[device] = _slow_workers(str(device), rows)
-        if (load := preemption(rows)) > SHARED:
-            found[device].append(
-                Diagnostic(
-                    "preempted",
-                    f"other processes held the cores of {device} for {1 - 1 / load:.0%} of the "
-                    "timed span; the models leave that time out, but an idle machine gives "
-                    "better ones",
-                )
-            )
-    return found
-
-
-def preemption(rows: pd.DataFrame) -> float:
-    """The samples' time on the clock over their time on the core."""
-    return float(rows.raw_s[rows.settled].sum() / rows.own_s[rows.settled].sum())
-
-
-def slow_workers(rows: pd.DataFrame) -> dict[str, float]:
-    """By how much each slow worker of one class lags, on the shapes that several of them timed."""
-    rows = rows[rows.groupby("shape").worker.transform("nunique") > 1]
-    lags = within_shape(rows, "own_s").groupby(rows.worker).agg(["median", "size"])
-    lags = lags["median"][lags["size"] >= 20]
-    if len(lags) < 2:
-        return {}
-    usual = lags.quantile(0.25, interpolation="lower")  # most of a class may be slow
-    ratios = np.exp(lags - usual)
-    return {str(worker): ratio - 1 for worker, ratio in ratios.items() if ratio > _SLOW_WORKER}
-
-
-def _slow_workers(device: str, rows: pd.DataFrame) -> list[Diagnostic]:
-    return [
-        Diagnostic(
-            "slow-worker",
-            f"{worker} takes {lag:.0%} longer than the other {device} workers, "
-            "which share one model",
-        )
-        for worker, lag in slow_workers(rows).items()
-    ]

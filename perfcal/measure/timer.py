@@ -31,7 +31,7 @@ from perfcal_runtime.devices.base import BlockingBackend, NoGpuError
 from perfcal_runtime.devices.cpu.backend import CpuBackend
 from perfcal_runtime.devices.cpu.fortran import Null, Stopwatch, bind
 from perfcal_runtime.devices.cpu.library import load_library
-from perfcal_runtime.devices.signatures import Routines
+from perfcal_runtime.devices.routines import Routines
 from perfcal_runtime.errors import ModelWarning
 
 _LOOP_SECONDS, _MOST_LOOPED = 20e-6, 200

@@ -24,6 +24,7 @@ import pandas as pd
 
 from perfcal.borrowing import note_on
 from perfcal.prediction.advice import MUCH, advise
+from perfcal.prediction.crossover import DeviceTimes
 from perfcal.prediction.mix import (
     CallGroup,
     CallMix,
@@ -33,7 +34,6 @@ from perfcal.prediction.mix import (
     recorded_class,
     unmodelled,
 )
-from perfcal.prediction.space import DeviceTimes
 from perfcal.record.libraries import library_of
 from perfcal.samples.series import Floats, Series
 from perfcal.significance import DEFAULT_TOLERANCE

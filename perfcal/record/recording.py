@@ -19,11 +19,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from perfcal.machine_speed import SpeedMonitor
+from perfcal.record.building import OTHER_ROUTE, recorder_library
 from perfcal.record.children import UnseenProcesses
 from perfcal.record.libraries import stored_path
 from perfcal.record.routines import DistinctCall, Tally
 from perfcal.record.signals import signals_held
-from perfcal.record.store import EXACT_ENTRIES, OTHER_ROUTE, Store, recorder_library
+from perfcal.record.store import EXACT_ENTRIES, Store
 from perfcal.running import ProgramEnd, RunningProgram, run_program, users_environment
 from perfcal.units import counted
 from perfcal_runtime import kernels

@@ -11,11 +11,11 @@ from string import ascii_uppercase
 
 from perfcal.fit import diagnostics
 from perfcal.fit.classic import CHOLESKY_VARIANTS
-from perfcal.fit.diagnostics import Tone, Verdict, floor_of
+from perfcal.fit.diagnostics import Tone, Verdict
 from perfcal.formats.folder import header_fits
 from perfcal.prediction import space
 from perfcal.prediction.calls import failure_text
-from perfcal.prediction.space import Crossover, crossovers
+from perfcal.prediction.crossover import Crossover, crossovers
 from perfcal.record.libraries import library_of
 from perfcal.report import style
 from perfcal.report import totals as totals_text
@@ -192,7 +192,7 @@ def _section(
         Fit(
             entry=each.entry,
             verdict=_verdict(each),
-            noise_floor=floor_of(each.entry),
+            noise_floor=each.entry.noise_floor,
             formula=describe(each.entry),
             basis=_basis(each.entry),
             classic=classics.get(each),

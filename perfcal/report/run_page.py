@@ -13,17 +13,16 @@ import numpy as np
 from perfcal.report import style
 from perfcal.report.figures import gantt
 from perfcal.report.rendering import Drawing, Gallery, write_page
-from perfcal.report.summary import Finding, PageSummary
-from perfcal.report.trace import (
-    Indices,
+from perfcal.report.run_analysis import (
     Load,
-    ParsedTrace,
     critical_path,
     kernel_uses,
     loads,
     task_at,
     worst_predicted,
 )
+from perfcal.report.summary import Finding, PageSummary
+from perfcal.report.trace import Indices, ParsedTrace
 from perfcal.units import counted
 
 _LISTED_TASKS = 10

@@ -12,7 +12,7 @@ import pandas as pd
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from perfcal.samples.table import FLAGS, read_samples, shape_medians, undisturbed
+from perfcal.samples.table import FLAGS, read_samples, shape_medians
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.models import Cost, Model
@@ -84,10 +84,8 @@ class Series:
                 np.array([each.seconds for each in exact], float),
                 np.array([_standard_error(each) for each in exact], float),
             )
-        every = shape_medians([self.samples[dim] for dim in dims], self.samples["time_s"])
-        used = self.samples[undisturbed(self.samples, every.shape_of)]  # as the fit does
-        seconds = used["time_s"]
-        medians = shape_medians([used[dim] for dim in dims], seconds)
+        seconds = self.samples["time_s"]
+        medians = shape_medians([self.samples[dim] for dim in dims], seconds)
         logs, counts, shape_of = np.log(seconds.to_numpy(float)), medians.counts, medians.shape_of
         residuals = logs - (np.bincount(shape_of, logs) / counts)[shape_of]
         freedom = np.where(counts > 1, counts - 1, np.nan)

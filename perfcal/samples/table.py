@@ -16,7 +16,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from perfcal.machine_speed import DISTURBED
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.loading import MODEL_NAME, load_model
@@ -182,21 +181,6 @@ def shape_medians(columns: Sequence[ArrayLike], seconds: ArrayLike) -> ShapeMedi
     for axis, column in enumerate(keys):
         sizes[shape_of, axis] = column
     return ShapeMedians(sizes, by_shape.median().to_numpy(), counts, shape_of)
-
-
-def undisturbed(samples: pd.DataFrame, shape_of: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """The samples that give each shape's time: those that needed little correction for drift.
-
-    A shape that has none such keeps all of its samples.
-    """
-    steady = ~is_disturbed(samples)
-    return np.asarray(steady | (np.bincount(shape_of, steady) == 0)[shape_of])
-
-
-def is_disturbed(samples: pd.DataFrame) -> NDArray[np.bool_]:
-    if "drift" not in samples:
-        return np.zeros(len(samples), dtype=bool)
-    return np.asarray(pd.to_numeric(samples["drift"], errors="coerce").astype(float) > DISTURBED)
 
 
 def read_sample_file(path: Path, entries: Iterable[Entry]) -> pd.DataFrame:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from perfcal.record.building import recorder_library
 from perfcal.record.recording import Recording, record_run
-from perfcal.record.store import recorder_library
 from perfcal.running import File, ProgramEnd, RunningProgram, describe_status, run_program
 from perfcal.speedup import load
 from perfcal.speedup.answers import ERRORS, OUTPUT, Answer, Answers, read_answer

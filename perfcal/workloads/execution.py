@@ -25,7 +25,8 @@ from perfcal.workloads.machines import (
     model_for,
     one_machine,
 )
-from perfcal.workloads.problems import Inputs, Workload, make_workload, whole_number
+from perfcal.workloads.problems import Inputs, Workload, whole_number
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import InputError, Model, Policy, Runtime, devices, load_model
 from perfcal_runtime.devices.cpu.topology import require_host_memory
 from perfcal_runtime.executors.dask.connection import Cluster

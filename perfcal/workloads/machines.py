@@ -14,7 +14,7 @@ from perfcal.borrowing import borrow_gpu
 from perfcal_runtime import InputError, Model, devices, load_model
 from perfcal_runtime.core.handles import Route
 from perfcal_runtime.core.platform import UNMEASURED_ROUTE, Platform
-from perfcal_runtime.perfmodel.predictor import find_model
+from perfcal_runtime.perfmodel.discovery import find_model
 from perfcal_runtime.simulation.simulator import modelled_platform
 
 #: The number of each class, or several numbers to compare.

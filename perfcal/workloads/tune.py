@@ -19,7 +19,8 @@ from perfcal.workloads.graph import (
     is_graph,
 )
 from perfcal.workloads.machines import MachineOptions, WorkerCounts, model_for, one_machine
-from perfcal.workloads.problems import WORKLOADS, Workload, make_workload, whole_number
+from perfcal.workloads.problems import Workload, whole_number
+from perfcal.workloads.registry import WORKLOADS, make_workload
 from perfcal_runtime import InputError, Model, Runtime
 from perfcal_runtime.core.platform import Platform
 from perfcal_runtime.executors.simulated import TimeSpent, as_modelled

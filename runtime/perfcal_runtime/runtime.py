@@ -30,8 +30,8 @@ from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask.connection import Cluster
 from perfcal_runtime.models import Model, load_model
+from perfcal_runtime.perfmodel.discovery import warn_of_gaps
 from perfcal_runtime.perfmodel.history import write_samples
-from perfcal_runtime.perfmodel.predictor import warn_of_gaps
 from perfcal_runtime.policies import make_policy
 from perfcal_runtime.session import (
     Session,

@@ -22,21 +22,23 @@ from perfcal_runtime import devices
 from perfcal_runtime.codelets import Codelet, can_run
 from perfcal_runtime.core import sharing
 from perfcal_runtime.core.interfaces import Executor, Policy
+from perfcal_runtime.core.overlap import overlaps_itself
 from perfcal_runtime.core.platform import Platform
 from perfcal_runtime.core.registry import Registry
 from perfcal_runtime.core.scheduler import Scheduler
-from perfcal_runtime.core.sharing import overlaps_itself
 from perfcal_runtime.core.task import Task
-from perfcal_runtime.devices.cpu import topology
-from perfcal_runtime.devices.cpu.topology import claim_cores, require_host_memory
+from perfcal_runtime.devices.cpu.claims import claim_cores
+from perfcal_runtime.devices.cpu.openmp_binding import unbound
+from perfcal_runtime.devices.cpu.topology import require_host_memory
 from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, TaskError
 from perfcal_runtime.executors.dask.connection import Cluster, connect
 from perfcal_runtime.executors.threads import LocalExecutor
 from perfcal_runtime.models import Model
 from perfcal_runtime.native.library import warn_of_loss, why_unavailable
+from perfcal_runtime.perfmodel.discovery import find_model, warn_if_unfit
 from perfcal_runtime.perfmodel.history import History, history_path
-from perfcal_runtime.perfmodel.predictor import Predictor, find_model, warn_if_unfit
+from perfcal_runtime.perfmodel.predictor import Predictor
 from perfcal_runtime.policies import make_policy
 from perfcal_runtime.trace import Trace
 
@@ -252,7 +254,7 @@ def local_session(
     model = model or find_model(here)
     warn_if_unfit(model, here)
     history = History(history_path(here))
-    with ExitStack() as claims, topology.unbound():  # unpinned workers inherit this thread's CPUs
+    with ExitStack() as claims, unbound():  # unpinned workers inherit this thread's CPUs
         machine = claim_cores(machine, claims)
         session = threaded_session(machine, model, history, policy, trace, native=native)
         session.claims = claims.pop_all()

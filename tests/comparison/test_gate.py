@@ -19,7 +19,7 @@ from support.pages import Page, label_faults
 WORKLOAD = pd.DataFrame(
     {"kernel": ["dgemm", "dpotrf"], "m": 100, "n": 100, "k": 100, "count": [10_000, 100]}
 ).assign(time_s=1e-4, wall_s=2.02)
-NOISY = Spread(median=0.15, p95=0.5)
+NOISY = Spread(median=0.075, p95=0.25)
 
 
 def scaled(kernel="dgemm", scale=1.0, **fields):
@@ -92,7 +92,7 @@ def test_the_whole_run_ratio_does_not_depend_on_which_side_comes_first():
 
 
 def test_strict_stops_a_wide_interval_and_a_missing_model(tmp_path, cli):
-    old = calibration(tmp_path / "old", [scaled(noise=NOISY)])
+    old = calibration(tmp_path / "old", [scaled(noise_floor=NOISY)])
     new = calibration(tmp_path / "new", [scaled(scale=1.3)])
     assert cli("compare", old, new, "--fail-above", 0.1).status == 0
     outcome = cli("compare", old, new, "--fail-above", 0.1, "--strict")
@@ -104,7 +104,7 @@ def test_strict_stops_a_wide_interval_and_a_missing_model(tmp_path, cli):
 
 
 def test_a_pooled_baseline_outvotes_a_disturbed_run():
-    disturbed, new = bare(scaled(scale=1.3, noise=NOISY)), bare(scaled(scale=1.46))
+    disturbed, new = bare(scaled(scale=1.3, noise_floor=NOISY)), bare(scaled(scale=1.46))
     assert not perfcal.compare(disturbed, new).gate(0.1)
     quiet = [bare(scaled(scale=scale)) for scale in (0.99, 1, 1.02, 0.98)]
     comparison = perfcal.compare(disturbed, *quiet, new, baseline=5)
@@ -165,7 +165,7 @@ def test_a_step_that_was_undone_passes_the_gate_and_a_spike_is_no_step():
     [((1, 1, 1, 1.4), "In the last one, calibration (4),"), ((1, 1, 1.4, 1.4), "(3) on,")],
 )
 def test_a_slowdown_too_noisy_to_be_a_step_is_named_and_fails_a_strict_gate(scales, where):
-    noisy = [bare(scaled(scale=s, noise=Spread(median=0.6, p95=1))) for s in scales]
+    noisy = [bare(scaled(scale=s, noise_floor=Spread(median=0.3, p95=0.5))) for s in scales]
     comparison = perfcal.compare(*noisy, trend=True)
     assert (comparison.changes, comparison.gate(0.1)) == ((), [])
     assert text.headline(comparison).startswith("No clear step")

@@ -140,9 +140,9 @@ def test_a_side_without_a_saved_speed_is_compared_as_measured_and_named(tmp_path
     assert "old has models of the machine's typical speed" in cli("compare", old, new).out
 
 
-def test_disturbed_samples_neither_count_nor_widen_the_interval(tmp_path):
+def test_a_correction_that_falls_short_widens_the_interval_and_is_no_slowdown(tmp_path):
     rows = samples(gemm(), seed=1, levels=[1.5, 1, 1.5, 1, 1.5, 1])
-    rows["time_s"] *= np.where(rows["drift"] > 1, 1.2, 1)  # the correction falls short
+    rows["time_s"] *= np.where(rows["drift"] > 1, 1.2, 1)
     old = calibration(tmp_path / "old", [gemm(1, 1)])
     [change] = perfcal.compare(old, calibration(tmp_path / "new", [gemm(1, 1)], rows)).changes
-    assert 0.92 < change.low < change.high < 1.08
+    assert (change.low < 1 < change.high, change.verdict) == (True, "undecided")

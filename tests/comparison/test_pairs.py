@@ -8,7 +8,7 @@ import random
 import pytest
 
 import perfcal
-from perfcal.calibration import settings
+from perfcal.calibration import planning
 from perfcal.comparison import text
 from perfcal.measure.plan import machines_for
 from perfcal.measure.records import Fault
@@ -40,7 +40,7 @@ def libraries(monkeypatch, tmp_path):
             return Machine(workers=tuple(specs))
 
         FakeWorkers(truth, noise=0.02, slowdown=neighbour).install(monkeypatch)
-        monkeypatch.setattr(settings, "machines_for", lambda *_: list(map(machine, classes)))
+        monkeypatch.setattr(planning, "machines_for", lambda *_: list(map(machine, classes)))
         out = tmp_path / "model"
         return perfcal.calibrate(kernels=kernels, budget=20, out=out, report=False, quiet=True)
 

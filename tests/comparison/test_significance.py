@@ -59,7 +59,7 @@ def test_a_machine_that_drifts_needs_a_greater_change():
 
 
 def test_a_run_among_other_jobs_needs_a_greater_change():
-    disturbed = entry(noise=Spread(median=0.13, p95=0.4))
+    disturbed = entry(noise_floor=Spread(median=0.065, p95=0.2))
     assert not change((disturbed, samples(disturbed)), timed(0.85, seed=1)).significant
     assert change(timed(), timed(0.85, seed=1)).significant
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from perfcal_runtime.devices.cpu import topology
-from perfcal_runtime.devices.cpu.library import OldKernels, find_old_kernels
+from perfcal_runtime.devices.cpu.core_types import OldKernels, find_old_kernels
 from support.blas_libraries import debian_blas
 
 AVX2, AVX512 = "sse2 avx avx2", "sse2 avx avx2 avx512f avx512vl"

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from perfcal.measure.overheads import measure_links
+from perfcal.measure.links import measure_links
 from perfcal_runtime import RW, InputError, Runtime, codelet, linalg
 from perfcal_runtime.core.handles import FIRST_RETRY
 from perfcal_runtime.devices import fingerprint, open_memory, plan_workers

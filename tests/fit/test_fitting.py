@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import perfcal
-from perfcal.fit.diagnostics import summarise
 from perfcal.fit.entries import fit_entries
+from perfcal.fit.summaries import summarise
 from perfcal_runtime.codelets import RW, codelet
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import load_model
@@ -36,7 +36,7 @@ def test_spurious_terms_do_not_survive_and_skinny_shapes_stay_accurate():
 def test_exact_times_give_back_their_law():
     (entry,) = fit_entries(timed(gemm_law, random_shapes(40), rounds=1, noise=0))
     assert describe(entry) == "5e-11*m*n*k + 1e-09*m*n + 4e-07"
-    assert entry.noise is None
+    assert entry.noise_floor is None
 
 
 def test_padding_is_found():
@@ -226,11 +226,13 @@ def test_spellings_of_a_flag_are_one_variant():
     assert [each.variant for each in fit_entries(samples)] == [{"transa": "T", "beta": "1"}]
 
 
-def test_noise_compares_odd_with_even_rounds():
+def test_the_noise_floor_is_the_error_of_a_shapes_median():
     samples = timed(gemm_law, random_shapes(20), noise=0)
     samples["time_s"] *= np.where(samples["round"] % 2, 1.1, 0.9)
     (summary,) = summarise(fit_entries(samples))
-    assert (summary.noise, summary.p95_noise) == pytest.approx((0.2, 0.2))
+    assert (summary.noise, summary.p95_noise) == (summary.noise_floor, summary.p95_noise_floor)
+    # The halves differ by 0.2 in the logarithm, and the median of four errs by 0.544 of that.
+    assert summary.noise == pytest.approx(np.expm1(0.544 * 0.2), rel=0.01)
     assert "noisy" in summary.warnings[0]
     assert 20 < summary.gflops < 40
 

@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, given, settings
 
 from perfcal import export_model, import_model
 from perfcal.formats.starpu.codelet_file import DamagedFile, read_codelet_file
-from perfcal.formats.starpu.symbols import KNOWN, Buffer, ShapeRecovery, absorb, footprint
+from perfcal.formats.starpu.dimensions import ShapeRecovery
+from perfcal.formats.starpu.symbols import KNOWN, Buffer, absorb, footprint
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.formula import parse_monomial

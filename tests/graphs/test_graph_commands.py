@@ -8,7 +8,8 @@ import pytest
 from pytest import approx
 
 import perfcal
-from perfcal.report.trace import critical_path, read_runs
+from perfcal.report.run_analysis import critical_path
+from perfcal.report.trace import read_runs
 from perfcal_runtime import COMMUTE, R, Runtime, W, codelet
 from perfcal_runtime.policies import POLICIES
 from support import made_up

@@ -11,7 +11,7 @@ import perfcal
 from perfcal.graphs.reading import read_graph
 from perfcal_runtime import InputError
 from perfcal_runtime.policies import POLICIES, dmda
-from perfcal_runtime.simulation import simulator
+from perfcal_runtime.simulation import bounds
 from support import made_up
 from support.starpu_traces import cholesky_graph
 
@@ -166,7 +166,7 @@ def test_the_area_of_many_kinds_is_still_a_close_bound(monkeypatch):
     seconds = [{"cpu": rng.random(), "cuda": rng.random() / 9} for _ in range(300)]
     tasks = [{"kernel": "k", "seconds": each} for each in seconds]
     exact = simulate(tasks, cuda=1).area_seconds
-    monkeypatch.setattr(simulator, "_MOST_KINDS", 10)
+    monkeypatch.setattr(bounds, "_MOST_KINDS", 10)
     assert 0.99 * exact < simulate(tasks, cuda=1).area_seconds < exact
 
 

@@ -9,7 +9,7 @@ from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import can_run
-from perfcal_runtime.kernels.define import near_identity, positive_definite, uniform
+from perfcal_runtime.kernels.checks import near_identity, positive_definite, uniform
 
 OPS = {"N": 0, "T": 1, "C": 2}
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from perfcal_runtime import linalg
-from perfcal_runtime.linalg.sparse.matrices import unit_scales
+from perfcal_runtime.linalg.sparse.equilibration import unit_scales
 from support.matrices import DTYPES, definite, random
 
 ORDER = 20

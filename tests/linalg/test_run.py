@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import perfcal
-from perfcal.workloads import problems
-from perfcal.workloads.problems import make_workload
+from perfcal.workloads import dense
+from perfcal.workloads.registry import make_workload
 from perfcal_runtime import ModelWarning, linalg, simulate
 from support import made_up
 from support.matrices import made_up_model
@@ -108,7 +108,7 @@ def test_a_seed_fixes_the_input():
     ids=lambda text: text[:40],
 )
 def test_bad_input_is_refused_before_any_work(cli, monkeypatch, arguments, message):
-    monkeypatch.setattr(problems.Dense, "inputs", None)
+    monkeypatch.setattr(dense.Dense, "inputs", None)
     outcome = cli("run", *arguments.split())
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err

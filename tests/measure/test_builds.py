@@ -14,8 +14,9 @@ import pytest
 from perfcal import calibrate
 from perfcal.calibration import campaign
 from perfcal.calibration.builds import builds_of
-from perfcal.calibration.settings import checked, make_plan
-from perfcal.measure import readings
+from perfcal.calibration.planning import make_plan
+from perfcal.calibration.settings import checked
+from perfcal.measure import quality
 from perfcal.measure.command import command_codelet
 from perfcal.measure.kernel_spec import Choice, choose
 from perfcal_runtime import ModelWarning
@@ -155,7 +156,7 @@ def test_a_codelet_has_the_same_digests_in_another_process_until_its_library_cha
 @pytest.mark.parametrize("version", [3, 4])
 @pytest.mark.parametrize("factor", [10, 1])
 def test_only_timings_of_the_present_program_are_published(monkeypatch, capfd, version, factor):
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
     program = Path("prog.sh")
     program.write_text("echo time_us=$(($1 * 10))")
     options = QUICK | {"kernels": "mine", "command": "sh prog.sh {n}", "out": "out"}

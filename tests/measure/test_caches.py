@@ -10,7 +10,7 @@ import pytest
 
 from perfcal import calibrate
 from perfcal.address_space import AddressSpace
-from perfcal.measure import caches, operands, readings, timer, worker
+from perfcal.measure import caches, operands, quality, timer, worker
 from perfcal.measure.operands import HostMemory, OperandSource
 from perfcal.measure.records import TimingRequest
 from perfcal_runtime.devices import open_backend
@@ -132,7 +132,7 @@ def test_every_cold_call_finds_its_operands_flushed_since_their_last_use(monkeyp
 @pytest.mark.parametrize(("cache", "warned"), [("cold", True), ("warm", False)])
 def test_a_model_says_that_its_operands_were_not_cold(no_flusher, monkeypatch, cache, warned):
     monkeypatch.setattr(worker, "HostMemory", HugeCache)
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
     options = {"budget": 0.5, "max_size": 32, "report": False, "quiet": True}
     (entry,) = calibrate(kernels="dgemm", workers={"cpu": 1}, cache=cache, **options).measured
     assert ("not-cold" in entry.warning_codes) == warned

@@ -177,7 +177,7 @@ def test_the_default_size_shrinks_to_the_memory(fake, monkeypatch):
     ("spoil", "words"),
     [
         (lambda rng: -1.0, "timings were under a nanosecond or not a number"),
-        (lambda rng: 10 ** rng.uniform(-7, -3), "repeats of one shape differ by"),
+        (lambda rng: 10 ** rng.uniform(-7, -3), "its noise floor is"),
     ],
 )
 def test_unusable_samples_are_kept_and_leave_the_earlier_model(fake, cli, spoil, words):

@@ -15,8 +15,9 @@ import pytest
 
 from perfcal import calibrate, validate
 from perfcal.calibration import campaign
-from perfcal.calibration.settings import checked, make_plan
-from perfcal.measure import readings
+from perfcal.calibration.planning import make_plan
+from perfcal.calibration.settings import checked
+from perfcal.measure import quality
 from perfcal.measure.command import ReportedSeconds, command_codelet, warn_of_thread_dimensions
 from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.printed_time import (
@@ -33,7 +34,7 @@ SIZES = {"range": {"n": "8:64"}, "report": False}
 
 @pytest.fixture(autouse=True)
 def any_noise_will_do(monkeypatch):
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
 
 
 def script(text):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from perfcal import calibrate, list_devices, validate
-from perfcal.measure import measurement, readings
+from perfcal.measure import measurement, quality
 from perfcal.measure.plan import capacity
 from perfcal.measure.processes import call_on_devices, fork
 from perfcal.measure.readings import Readings
@@ -27,7 +27,7 @@ gpu_kernel = codelet(modes=(RW,), devices="cuda", dims="n", inputs=lambda rng, n
 
 @pytest.fixture(autouse=True)
 def any_noise_will_do(monkeypatch):
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from perfcal.measure.links import measure_links
 from perfcal.measure.operands import HostMemory
-from perfcal.measure.overheads import measure_links
 
 
 class OnGpu(np.ndarray):

@@ -12,11 +12,12 @@ import pandas as pd
 import pytest
 
 from perfcal import calibrate, fit_tables, machine_speed
-from perfcal.calibration.settings import Settings, make_plan
+from perfcal.calibration.planning import make_plan
+from perfcal.calibration.settings import Settings
 from perfcal.fit.diagnostics import verdict_of
 from perfcal.machine_speed import SpeedMonitor, slowdown
 from perfcal.measure.kernel_spec import choose
-from perfcal_runtime import load_model
+from perfcal_runtime import RW, codelet, load_model
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
 from support.blas_libraries import debian_blas
@@ -88,8 +89,21 @@ def test_a_whole_calibration_in_a_slow_spell_is_noticed_and_can_be_taken_out(mon
     assert "slower than it is known to run" in done.err
     assert (old.warning_codes, new.warning_codes) == ((), ("slow-machine",))
     assert slowdown(old, new) == pytest.approx(1.4, rel=0.01)
-    # The interval now holds the variation between the two calibrations too.
-    assert old.interval[0] > 0.94 and new.interval[0] < 1 / 1.35
+    assert new.interval == pytest.approx(old.interval, rel=0.005)  # speeds.json only warns
+
+
+def test_a_users_kernel_neither_sets_nor_is_held_to_the_known_speed(monkeypatch):
+    @codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [rng.random(n)])
+    def mine(x): ...
+
+    fake = FakeWorkers(noise=0.005).install(monkeypatch)
+    fake.drift = lambda now: 0.5
+    calibrate(**QUICK | {"kernels": mine}, out="quick")
+    fake.drift = lambda now: 1.0
+    assert calibrate(**QUICK, out="usual").file.entries[0].warning_codes == ()
+    fake.drift = lambda now: 1.4
+    (entry,) = calibrate(**QUICK | {"kernels": mine}, out="slow").file.entries
+    assert "slow-machine" not in entry.warning_codes
 
 
 def test_a_model_that_no_hardware_could_follow_is_refused(monkeypatch):
@@ -112,12 +126,12 @@ def test_the_noise_floor_is_what_a_perfect_model_scores(repeats, cli):
     perfect = np.median(np.abs(medians.index**3 / 6e10 / medians - 1))
     (summary,) = cli("fit", "times.csv", "--out", "model", "--json").json
     assert summary["noise_floor"] == pytest.approx(perfect, rel=0.1)
-    assert summary["noise"] > 1.6 * perfect
+    assert summary["noise"] == summary["noise_floor"]
 
 
 def test_a_model_at_the_noise_floor_is_judged_by_that():
     (entry,) = fit_tables(timings(np.arange(100, 400), 2, 0.12)).model.file.entries
-    assert entry.noise.median > 0.1
+    assert entry.noise_floor.median > 0.05
     assert verdict_of(entry).word == "fair"
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from perfcal.measure.measurement import MeasurementOptions, measure
-from perfcal.measure.readings import Readings, device_warnings
+from perfcal.measure.quality import device_warnings
+from perfcal.measure.readings import Readings
 from perfcal_runtime import RW, codelet
 from perfcal_runtime.devices import Machine
 from support.fake_workers import FakeWorkers, make_plan, plain_seconds

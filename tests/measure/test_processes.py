@@ -13,7 +13,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from perfcal import calibrate, machine_speed, validate
-from perfcal.measure import measurement, readings, worker
+from perfcal.measure import measurement, quality, worker
 from perfcal.measure.timer import Timer
 from perfcal_runtime import RW, InputError, ModelWarning, codelet, load_model
 from support.tools import require
@@ -24,7 +24,7 @@ vector_kernel = codelet(modes=(RW,), dims="n", inputs=lambda rng, n: [rng.random
 
 @pytest.fixture(autouse=True)
 def any_noise_will_do(monkeypatch):
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
 
 
 def compiled(name, source, *flags):

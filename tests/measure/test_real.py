@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from perfcal import calibrate, list_devices, validate
-from perfcal.measure import readings
+from perfcal.measure import quality
 from perfcal.measure.kernel_spec import choose
 from perfcal.measure.operands import OperandSource
 from perfcal.measure.plan import make_targets
@@ -42,7 +42,7 @@ def stable(x):
 @pytest.fixture(autouse=True)
 def any_noise_will_do(monkeypatch):
     """These tests may share their cores with others."""
-    monkeypatch.setattr(readings, "_USELESS", float("inf"))
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
 
 
 def test_devices_are_listed_and_a_missing_gpu_is_explained(cli):

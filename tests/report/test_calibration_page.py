@@ -7,7 +7,7 @@ import pytest
 
 import perfcal
 from perfcal.fit import diagnostics
-from perfcal.prediction.space import crossovers
+from perfcal.prediction.crossover import crossovers
 from perfcal.report import rendering, style
 from perfcal.report.figures import drawings
 from perfcal.report.figures.kernel import spread_out

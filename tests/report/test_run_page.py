@@ -11,13 +11,8 @@ import perfcal
 from perfcal.report import run_page
 from perfcal.report.figures import gantt
 from perfcal.report.rendering import house_style
-from perfcal.report.trace import (
-    critical_path,
-    kernel_uses,
-    loads,
-    read_trace,
-    worst_predicted,
-)
+from perfcal.report.run_analysis import critical_path, kernel_uses, loads, worst_predicted
+from perfcal.report.trace import read_trace
 from perfcal_runtime.errors import InputError
 from support.made_up_traces import diamond, document, task, write_trace
 from support.pages import Page, label_faults

@@ -252,8 +252,8 @@ ctypes.CDLL("libgomp.so.1")
 bound = os.sched_getaffinity(0)
 print(len(bound), plan_workers() == before, os.sched_getaffinity(0) == bound)
 
-from perfcal_runtime.devices.cpu import topology
-topology._places, os.cpu_count = list, lambda: 2  # as with another OpenMP library
+from perfcal_runtime.devices.cpu import openmp_binding
+openmp_binding._places, os.cpu_count = list, lambda: 2  # as with another OpenMP library
 plan_workers()
 """
 

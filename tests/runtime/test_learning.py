@@ -23,8 +23,8 @@ from perfcal_runtime import (
     linalg,
     load_model,
 )
+from perfcal_runtime.perfmodel.discovery import warn_of_gaps
 from perfcal_runtime.perfmodel.history import history_path
-from perfcal_runtime.perfmodel.predictor import warn_of_gaps
 from perfcal_runtime.trace import Trace
 from support.made_up import calibration, entry, model_file
 from support.programs import virtual_runtime, work, work_model

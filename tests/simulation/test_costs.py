@@ -9,7 +9,7 @@ import perfcal
 from perfcal.measure.overheads import measure_runtime_costs
 from perfcal_runtime import Model, R, Runtime, W, codelet, devices, linalg, simulate
 from perfcal_runtime.core.registry import stand_in
-from perfcal_runtime.executors.simulated import FLUSHING_BYTES
+from perfcal_runtime.executors.task_costs import FLUSHING_BYTES
 from perfcal_runtime.models.schema import Device
 from perfcal_runtime.policies import plan
 from perfcal_runtime.runtime import session_of

@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 
-from perfcal.calibration import results
+from perfcal.calibration import fitting
 from perfcal.measure import measurement
 from perfcal.measure.kernel_spec import choose
 from perfcal.measure.overheads import RuntimeCosts
@@ -108,14 +108,14 @@ class FakeWorkers:
             self.plans.append(plan)
             yield self
 
-        fit_entries = results.fit_entries
+        fit_entries = fitting.fit_entries
 
         def fit(table, *, quick=False, **options):
             entries = fit_entries(table, quick=quick, **options)
             self.now += len(entries) * (0.03 if quick else 0.1)
             return entries
 
-        monkeypatch.setattr(results, "fit_entries", fit)
+        monkeypatch.setattr(fitting, "fit_entries", fit)
         monkeypatch.setattr(measurement, "open_workers", open_workers)
         monkeypatch.setattr(measurement, "measure_runtime_costs", lambda machine: RuntimeCosts())
         monkeypatch.setattr(time, "perf_counter", self.clock)

@@ -35,7 +35,7 @@ def entry(kernel="dgemm", device="cpu", *, slope=1e-10, fixed=1e-6, sizes=(8, 10
         range=dict.fromkeys(dims, sizes),
         interval=(0.93, 1.07),
         error=Spread(median=0.02, p95=0.06),
-        noise=Spread(median=0.015, p95=0.05),
+        noise_floor=Spread(median=0.0075, p95=0.025),
         samples=360,
         shapes=60,
         peak_flops=2 / slope,

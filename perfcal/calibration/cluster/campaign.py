@@ -19,18 +19,20 @@ from pathlib import Path
 from distributed import Client
 from msgspec.structs import replace
 
-from perfcal.calibration.budget import Budget, ProgressBar
+from perfcal.calibration.budget import Budget
 from perfcal.calibration.campaign import Calibration, CalibrationRun, NodeResult
 from perfcal.calibration.checkpoint import Journal, abandoned
-from perfcal.calibration.cluster.jobs import Finished, Part, plan_node, run_parts
+from perfcal.calibration.cluster.jobs import Part, run_parts
 from perfcal.calibration.cluster.network import Network, measure_network
+from perfcal.calibration.cluster.node import Finished, plan_node
+from perfcal.calibration.progress import ProgressBar
 from perfcal.calibration.results import Results
 from perfcal.calibration.settings import Settings
 from perfcal.formats.folder import MODEL
 from perfcal.measure.kernel_spec import Choice
 from perfcal.measure.measurement import Measurement
 from perfcal.measure.overheads import RuntimeCosts
-from perfcal.measure.readings import slow_workers
+from perfcal.measure.quality import slow_workers
 from perfcal.measure.records import Fault, Plan, SampleBatch, WorkerFacts
 from perfcal.record.calls import RecordedCalls
 from perfcal_runtime.devices import Machine

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from distributed import Client, Future, get_worker
 
-from perfcal.measure.overheads import fit_link
+from perfcal.measure.links import fit_link
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.executors.dask import compat
 from perfcal_runtime.executors.dask.members import QUICK_SECONDS

@@ -13,19 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from perfcal.fit.classic import PRECISIONS, ClassicFit, fit_classic
-from perfcal.formats.code.functions import (
-    BLAS_DIMS,
-    PREFIX,
-    Function,
-    Names,
-    Syntax,
-    c_comment,
-    function_of,
-    lay_out,
-    plain,
-    prefixed,
-    render,
-)
+from perfcal.formats.code.functions import BLAS_DIMS, Function, Syntax, function_of, lay_out, render
+from perfcal.formats.code.identifiers import PREFIX, Names, c_comment, plain, prefixed
 from perfcal.formats.subject import Subject, provenance
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model

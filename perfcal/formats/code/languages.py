@@ -10,15 +10,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from perfcal.formats.code.functions import (
-    BLAS_DIMS,
-    PREFIX,
-    Function,
-    Syntax,
-    lay_out,
-    render,
-    wrapped,
-)
+from perfcal.formats.code.functions import BLAS_DIMS, Function, Syntax, lay_out, render
+from perfcal.formats.code.identifiers import PREFIX, wrapped
 from perfcal.formats.subject import provenance
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.models import Model

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perfcal.files import read_text
-from perfcal.formats.code.functions import plain
+from perfcal.formats.code.identifiers import plain
 from perfcal_runtime.errors import InputError
 
 MAX_BYTES = 20_000_000

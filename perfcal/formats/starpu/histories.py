@@ -22,13 +22,8 @@ import pandas as pd
 from perfcal.fit.entries import fit_entries
 from perfcal.fit.latency_bound import with_lower_terms
 from perfcal.formats.starpu.codelet_file import CUDA, StarpuWorker
-from perfcal.formats.starpu.symbols import (
-    GEMM_AS_SYRK,
-    RecoveredCall,
-    Symbol,
-    Variant,
-    kernel_flops,
-)
+from perfcal.formats.starpu.dimensions import RecoveredCall
+from perfcal.formats.starpu.symbols import GEMM_AS_SYRK, Symbol, Variant, kernel_flops
 from perfcal.messages import Remarks
 from perfcal.units import format_seconds
 from perfcal_runtime import kernels

@@ -14,18 +14,9 @@ import pandas as pd
 
 from perfcal.fit.classic import devices_of_kind
 from perfcal.formats.base import ExportFiles
-from perfcal.formats.code.functions import (
-    PREFIX,
-    Function,
-    Names,
-    c_comment,
-    function_of,
-    lay_out,
-    prefixed,
-    render,
-    wrapped,
-)
+from perfcal.formats.code.functions import Function, function_of, lay_out, render
 from perfcal.formats.code.header import C
+from perfcal.formats.code.identifiers import PREFIX, Names, c_comment, prefixed, wrapped
 from perfcal.formats.starpu.codelet_file import (
     CPU,
     CUDA,

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from perfcal.prediction import space
-from perfcal.report.figures import choices, devices, kernel
+from perfcal.report.figures import choices, devices, kernel, machine
 from perfcal.report.rendering import BANNER, Drawing
 from perfcal.samples.series import Series
 from perfcal_runtime.kernels import family_of
@@ -111,11 +111,11 @@ def _transfers(series: Sequence[Series], colours: Colours) -> list[Drawing]:
     if not links:
         return []
     caption = "Each link's latency and bandwidth as a line, with any timed copies as points."
-    return [Drawing("transfers", caption, partial(devices.draw_transfers, links=links))]
+    return [Drawing("transfers", caption, partial(machine.draw_transfers, links=links))]
 
 
 def _drift(series: Sequence[Series], colours: Colours) -> list[Drawing]:
-    samples = devices.drift_samples(series)
+    samples = machine.drift_samples(series)
     if samples.empty:
         return []
     low, high = samples["drift"].quantile([0.05, 0.95]) - 1
@@ -123,7 +123,7 @@ def _drift(series: Sequence[Series], colours: Colours) -> list[Drawing]:
         f"The change in speed that was taken out of the samples: from {low:+.1%} to {high:+.1%} "
         "for nine in ten."
     )
-    draw = partial(devices.draw_drift, samples=samples, colours=colours)
+    draw = partial(machine.draw_drift, samples=samples, colours=colours)
     return [Drawing("drift", caption, draw, BANNER)]
 
 

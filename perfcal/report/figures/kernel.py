@@ -14,7 +14,7 @@ from matplotlib.collections import Collection
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from perfcal.prediction import space
-from perfcal.prediction.space import crossovers
+from perfcal.prediction.crossover import crossovers
 from perfcal.report import style
 from perfcal.samples.series import Floats, Series, Shapes, ShapeTimes
 

@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike, NDArray
 from perfcal_runtime.codelets import RW, Mode, R, W
 from perfcal_runtime.core import sharing
 from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.overlap import AddressIndex, overlaps_itself
 from perfcal_runtime.core.scheduler import Scheduler
-from perfcal_runtime.core.sharing import AddressIndex, overlaps_itself
 from perfcal_runtime.core.task import Task
 from perfcal_runtime.errors import InputError, TaskError
 

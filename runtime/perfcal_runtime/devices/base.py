@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from perfcal_runtime.devices.signatures import DType, Routine
+from perfcal_runtime.devices.routines import DType, Routine
 
 #: The memory that CPU workers use. A GPU's memory is `cuda0`, `cuda1`, ...
 HOST = "host"

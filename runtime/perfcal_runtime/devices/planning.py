@@ -22,6 +22,7 @@ from perfcal_runtime.devices.base import (
 )
 from perfcal_runtime.devices.cpu import topology
 from perfcal_runtime.devices.cpu.library import load_library
+from perfcal_runtime.devices.cpu.openmp_binding import binding_variable
 from perfcal_runtime.devices.cpu.topology import Core, Topology
 from perfcal_runtime.devices.kinds import KINDS
 from perfcal_runtime.errors import InputError
@@ -86,7 +87,7 @@ def plan_workers(
 
 
 def _warn_if_bound(host: Topology) -> None:
-    if len(host.cores) == 1 < (os.cpu_count() or 1) and (variable := topology.binding_variable()):
+    if len(host.cores) == 1 < (os.cpu_count() or 1) and (variable := binding_variable()):
         warnings.warn(
             f"only one core is usable, and {variable} is set: OpenMP may have bound this thread "
             f"to it. Unset {variable} to use the others",

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from perfcal_runtime.codelets import Codelet
-from perfcal_runtime.devices.signatures import PRECISIONS as PRECISIONS
+from perfcal_runtime.devices.routines import PRECISIONS as PRECISIONS
 from perfcal_runtime.devices.signatures import routine_name
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.kernels import (

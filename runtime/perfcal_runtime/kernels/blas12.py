@@ -13,6 +13,14 @@ import numpy as np
 from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, RequiredArgs, Shape, W
 from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.kinds import current_backend
+from perfcal_runtime.kernels.checks import (
+    hermitian,
+    op,
+    relative_error,
+    triangle,
+    update_error,
+    wide,
+)
 from perfcal_runtime.kernels.define import (
     DIAG,
     PIVOT,
@@ -20,13 +28,7 @@ from perfcal_runtime.kernels.define import (
     Precision,
     define,
     from_signature,
-    hermitian,
-    op,
-    relative_error,
     shape_error,
-    triangle,
-    update_error,
-    wide,
 )
 
 Arrays = Sequence[Array]

@@ -10,6 +10,15 @@ import numpy as np
 from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, RequiredArgs, Shape
 from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.kinds import current_backend
+from perfcal_runtime.kernels.checks import (
+    hermitian,
+    op,
+    random_operands,
+    relative_error,
+    triangle,
+    update_error,
+    wide,
+)
 from perfcal_runtime.kernels.define import (
     DIAG,
     OTHER_TRIANGLE,
@@ -18,14 +27,7 @@ from perfcal_runtime.kernels.define import (
     Precision,
     define,
     from_signature,
-    hermitian,
-    op,
-    random_operands,
-    relative_error,
     shape_error,
-    triangle,
-    update_error,
-    wide,
 )
 
 _SIDE = Flag("side", "RL")

@@ -12,6 +12,7 @@ import numpy as np
 
 from perfcal_runtime.codelets import RW, Codelet, OperandSpec, R, W
 from perfcal_runtime.devices.base import Array
+from perfcal_runtime.kernels.checks import random_operands, relative_error, triangle, wide
 from perfcal_runtime.kernels.define import (
     BLOCK,
     NO_CONVERGENCE,
@@ -20,10 +21,6 @@ from perfcal_runtime.kernels.define import (
     Precision,
     Workspace,
     from_signature,
-    random_operands,
-    relative_error,
-    triangle,
-    wide,
 )
 from perfcal_runtime.kernels.qr import geqrt_flops
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from perfcal_runtime.codelets import RW, Codelet, OperandSpec, W
 from perfcal_runtime.devices.base import Array
+from perfcal_runtime.kernels.checks import hermitian, relative_error, wide
 from perfcal_runtime.kernels.define import (
     BLOCK,
     NO_CONVERGENCE,
@@ -20,9 +21,6 @@ from perfcal_runtime.kernels.define import (
     Precision,
     Workspace,
     from_signature,
-    hermitian,
-    relative_error,
-    wide,
 )
 
 Arrays = Sequence[Array]

@@ -23,6 +23,17 @@ from perfcal_runtime.codelets import (
 )
 from perfcal_runtime.devices.base import Array, BlasBackend
 from perfcal_runtime.devices.kinds import current_backend
+from perfcal_runtime.kernels.checks import (
+    hermitian,
+    near_identity,
+    op,
+    positive_definite,
+    random_operands,
+    relative_error,
+    triangle,
+    uniform,
+    wide,
+)
 from perfcal_runtime.kernels.define import (
     BLOCK,
     DIAG,
@@ -35,18 +46,9 @@ from perfcal_runtime.kernels.define import (
     Workspace,
     define,
     from_signature,
-    hermitian,
     locate_work,
-    near_identity,
-    op,
-    positive_definite,
-    random_operands,
-    relative_error,
     require_work,
     shape_error,
-    triangle,
-    uniform,
-    wide,
 )
 
 _SYTRF_BLOCK = 64  # LAPACK's default

@@ -19,20 +19,16 @@ import numpy as np
 from perfcal_runtime.codelets import RW, SCRATCH, Codelet, OperandSpec, R, Shape, W
 from perfcal_runtime.devices.base import Array
 from perfcal_runtime.devices.kinds import current_backend
-from perfcal_runtime.devices.signatures import DType
+from perfcal_runtime.devices.routines import DType
 from perfcal_runtime.errors import InputError
+from perfcal_runtime.kernels.checks import near_identity, relative_error, triangle, uniform, wide
 from perfcal_runtime.kernels.define import (
     Flag,
     Precision,
     define,
     locate_work,
-    near_identity,
-    relative_error,
     require_work,
     shape_error,
-    triangle,
-    uniform,
-    wide,
 )
 
 _INNER_BLOCKS = (8, 16, 24, 32, 32, 48, 64, 64, 96, 128)

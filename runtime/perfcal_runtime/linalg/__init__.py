@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from perfcal_runtime.linalg.dense.gels import lstsq
-from perfcal_runtime.linalg.dense.gemm import gemm, gemm_batch, matmul
+from perfcal_runtime.linalg.dense.gemm import gemm, matmul
+from perfcal_runtime.linalg.dense.gemm_batch import gemm_batch
 from perfcal_runtime.linalg.dense.geqrf import QR, apply_q, qr
 from perfcal_runtime.linalg.dense.potrf import cholesky
 from perfcal_runtime.linalg.dense.trsm import solve_triangular

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from perfcal_runtime.codelets import RW, R, W, codelet, native_codelet
-from perfcal_runtime.devices.signatures import leading_dimension
+from perfcal_runtime.devices.routines import leading_dimension
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.linalg.grid import Triangle
 from perfcal_runtime.native.lowering import INFO, NeedsPythonError, Placeholder, call_c

@@ -25,9 +25,9 @@ from numpy.typing import NDArray
 
 from perfcal_runtime.codelets import Codelet
 from perfcal_runtime.core.handles import Handle
+from perfcal_runtime.core.overlap import AddressIndex
 from perfcal_runtime.core.parts import HandleList
-from perfcal_runtime.core.sharing import AddressIndex
-from perfcal_runtime.devices.signatures import LayoutError, leading_dimension
+from perfcal_runtime.devices.routines import LayoutError, leading_dimension
 from perfcal_runtime.errors import TaskError
 from perfcal_runtime.linalg.elementwise import CHECK, CHECK_SOLUTION, COPY, ZERO
 from perfcal_runtime.linalg.graph import Integers, Operands, TaskGraph, plain_error

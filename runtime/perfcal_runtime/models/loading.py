@@ -22,6 +22,7 @@ from perfcal_runtime.models.schema import (
     MeasuredRegion,
     ModelFile,
     Range,
+    Spread,
     Term,
 )
 
@@ -103,7 +104,15 @@ def read_model_file(path: Path) -> ModelFile:
         raise InputError(f"{path}: {error}; {_NEXT_STEP}") from error
     for fault in _faults(file):
         raise InputError(f"{path}: {fault}; {_NEXT_STEP}")
-    return file
+    return msgspec.structs.replace(file, entries=tuple(map(_with_noise_floor, file.entries)))
+
+
+def _with_noise_floor(entry: Entry) -> Entry:
+    """Formats 1 and 2 have only the noise between rounds, which is about twice the floor."""
+    if entry.noise_floor or not entry.noise:
+        return entry
+    floor = Spread(median=entry.noise.median / 2, p95=entry.noise.p95 / 2)
+    return msgspec.structs.replace(entry, noise_floor=floor)
 
 
 def _faults(file: ModelFile) -> Iterator[str]:

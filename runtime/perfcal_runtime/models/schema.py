@@ -187,7 +187,7 @@ class Entry(Record, frozen=True, kw_only=True):
     bands: tuple[Band, ...] = ()  # `interval` by the length of the call; the first starts at 0
     exact: tuple[Exact, ...] = ()
     error: Spread | None = None  # on shapes held out of the fit
-    noise: Spread | None = None  # between odd and even rounds
+    noise: Spread | None = None  # between odd and even rounds; only formats 1 to 3 measured it
     noise_floor: Spread | None = None  # the `error` that a perfect model would score
     mean_over_median: Positive | None = None  # a prediction times this is the mean of many calls
     speed: MachineSpeed | None = None

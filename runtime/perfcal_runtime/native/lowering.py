@@ -24,16 +24,16 @@ from perfcal_runtime.core.handles import Layout
 from perfcal_runtime.devices.cpu.fortran import returns_through_argument
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.devices.kinds import current_backend, using_backend
-from perfcal_runtime.devices.signatures import (
+from perfcal_runtime.devices.routines import (
     PRECISIONS,
     DType,
     Failure,
     LayoutError,
     Routines,
-    argument_kinds,
     leading_dimension,
     split_name,
 )
+from perfcal_runtime.devices.signatures import argument_kinds
 from perfcal_runtime.native.library import kernel_library
 
 #: Of one call, with the lengths of its character arguments.

@@ -23,9 +23,10 @@ from perfcal_runtime.core.scheduler import Scheduler
 from perfcal_runtime.core.task import NO_ARGS, Task
 from perfcal_runtime.executors.simulated import SimulatedExecutor, TimeSpent
 from perfcal_runtime.policies.dmda import Dm
+from perfcal_runtime.simulation.bounds import Bounds
 from perfcal_runtime.simulation.graph_costs import GraphCosts, TimeSource, UntimedError, source_of
 from perfcal_runtime.simulation.guesses import find_guesses
-from perfcal_runtime.simulation.simulator import Bounds, LimitedBy, Simulation, rare_collections
+from perfcal_runtime.simulation.simulator import LimitedBy, Simulation, rare_collections
 from perfcal_runtime.trace import Trace
 
 #: Tasks between two reports of progress.

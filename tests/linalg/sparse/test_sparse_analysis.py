@@ -8,7 +8,8 @@ import pytest
 from perfcal_runtime import Model, linalg, simulate
 from perfcal_runtime.linalg.sparse.analysis import analyse
 from perfcal_runtime.linalg.sparse.matrices import as_symmetric
-from perfcal_runtime.linalg.sparse.symbolic import FREE_ZEROS, amalgamate, find_ordering
+from perfcal_runtime.linalg.sparse.ordering import find_ordering
+from perfcal_runtime.linalg.sparse.symbolic import FREE_ZEROS, amalgamate
 from support import made_up
 from support.sparse_matrices import laplacian, random_pattern, with_pattern
 

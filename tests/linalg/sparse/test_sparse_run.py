@@ -7,7 +7,7 @@ import scipy.io
 import scipy.sparse as sp
 
 import perfcal
-from perfcal.workloads import problems
+from perfcal.workloads import sparse as workloads
 from perfcal_runtime import linalg, simulate
 from support import made_up
 from support.sparse_matrices import laplacian, with_pattern
@@ -40,7 +40,7 @@ def test_the_prediction_is_the_simulation_plus_the_analysis(cli, monkeypatch):
     entries = [made_up.entry(name) for name in ("dgemm", "dtrsm", "dpotrf")]
     model = made_up.calibration(Path("model"), entries)
     clock = itertools.count(step=100.0)  # the ordering and the planning then take 100 s each
-    monkeypatch.setattr(problems, "time", SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr(workloads, "time", SimpleNamespace(perf_counter=clock.__next__))
     flags = "--model", model, "--workers", "cpu=2", "--tile", 40, "--json"
     done = cli("run", "sparse", saved(CUBE), *flags).json
     tasks = simulate(lambda rt: linalg.sparse_factor(rt, CUBE, tile=40).solve([1] * 729), model)
@@ -52,7 +52,7 @@ def test_noise_in_the_analysis_does_not_choose_the_tile(monkeypatch):
     entries = [made_up.entry(name) for name in ("dgemm", "dtrsm", "dpotrf")]
     model = made_up.calibration(Path("model"), entries)
     slowing = (float(tick**2) for tick in itertools.count())
-    monkeypatch.setattr(problems, "time", SimpleNamespace(perf_counter=slowing.__next__))
+    monkeypatch.setattr(workloads, "time", SimpleNamespace(perf_counter=slowing.__next__))
     assert perfcal.tune("sparse", saved(CUBE), tiles=[4, 128], model=model).tile == 128
 
 

@@ -14,7 +14,7 @@ from perfcal_runtime.devices.base import Array, CallTime, DeviceKind, WorkerSpec
 from perfcal_runtime.devices.cpu.fortran import Stopwatch, bind, null_ufunc
 from perfcal_runtime.devices.cpu.library import Library, load_library
 from perfcal_runtime.devices.cpu.threads import own_threads
-from perfcal_runtime.devices.signatures import DType, LayoutError, Routines, leading_dimension
+from perfcal_runtime.devices.routines import DType, LayoutError, Routines, leading_dimension
 
 # The backend of a CPU worker.
 

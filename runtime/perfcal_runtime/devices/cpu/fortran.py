@@ -19,13 +19,8 @@ from typing import Any
 import numpy as np
 
 from perfcal_runtime.devices.cpu.library import Library
-from perfcal_runtime.devices.signatures import (
-    PRECISIONS,
-    RESULTS,
-    Routine,
-    argument_kinds,
-    split_name,
-)
+from perfcal_runtime.devices.routines import PRECISIONS, Routine, split_name
+from perfcal_runtime.devices.signatures import RESULTS, argument_kinds
 from perfcal_runtime.errors import InputError
 
 _Function = ctypes.CFUNCTYPE(None)

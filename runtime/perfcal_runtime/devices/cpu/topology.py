@@ -1,83 +1,21 @@
-"""The cores and the memory that this process may use, and its claims on those cores."""
+"""The cores and the memory that this process may use, from Linux's sysfs and cgroups.
+
+On other systems all CPUs count as equal.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import fcntl
 import functools
 import itertools
 import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from perfcal_runtime.devices.base import Machine, WorkerSpec
+from perfcal_runtime.devices.cpu.openmp_binding import unbound
 from perfcal_runtime.errors import InputError
-
-# The CPUs of a process in which OpenMP has bound the main thread to one of them.
-#
-# With `OMP_PROC_BIND` set, GNU's libgomp binds the thread that loads it to the first of its places,
-# and every later thread and child process inherits that. The places together are what the process
-# was granted. Other OpenMP libraries are not asked for theirs, since asking makes them bind.
-
-
-_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-
-
-def binding_variable() -> str | None:
-    """The environment variable that tells a loaded OpenMP library to bind threads, if any does."""
-    for name in _BINDING_VARIABLES:
-        if os.environ.get(name, "").strip().lower() not in ("", "false", "none", "disabled"):
-            return name if _openmp_libraries() else None
-    return None
-
-
-@contextmanager
-def unbound() -> Iterator[None]:
-    """For the block, let a thread that libgomp has bound use all of that library's places."""
-    places = _places() if hasattr(os, "sched_getaffinity") and binding_variable() else []
-    if not places or os.sched_getaffinity(0) != places[0]:
-        yield
-        return
-    with suppress(OSError):
-        os.sched_setaffinity(0, set().union(*places))
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.sched_setaffinity(0, places[0])
-
-
-def _openmp_libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
-
-
-def _places() -> list[set[int]]:
-    """Of the copy of libgomp that was loaded first. Later ones saw only the narrowed mask."""
-    copies = [each.dynlib for each in _openmp_libraries() if each.prefix == "libgomp"]
-    able = [library for library in copies if hasattr(library, "omp_get_num_places")]
-    return max(map(_places_of, able), key=len, default=[])
-
-
-def _places_of(library: ctypes.CDLL) -> list[set[int]]:
-    places = []
-    for place in range(library.omp_get_num_places()):
-        cpus = (ctypes.c_int * library.omp_get_place_num_procs(place))()
-        library.omp_get_place_proc_ids(place, cpus)
-        places.append(set(cpus))
-    return places
-
-
-# The cores and the memory that this process may use, from Linux's sysfs and cgroups.
-#
-# On other systems all CPUs count as equal.
-
 
 #: Favoured cores of one type turbo a few percent higher. Another type is slower by more than this.
 _SAME_TYPE = 0.85
@@ -226,53 +164,3 @@ def require_host_memory(what: str, nbytes: int, advice: str) -> None:
             f"{what} needs {nbytes / 1e9:,.1f} GB, over 90% of the {host_bytes() / 1e9:,.1f} GB "
             f"of memory here: {advice}"
         )
-
-
-# Keeps runtimes that are open at the same time, in any process, off each other's cores.
-#
-# A runtime claims a core with an advisory lock on that CPU's folder in sysfs. Nothing is written,
-# and the system drops the lock when the process ends. Where such locks do not work, every core is
-# free.
-
-
-def claim_cores(machine: Machine, claims: ExitStack) -> Machine:
-    """The machine with its pinned workers on cores that are theirs until `claims` closes.
-
-    A worker whose core is taken gets a free one of the same type, if it can on the same NUMA node.
-    If there is none it may use any core of that type, so that the system spreads the load.
-    """
-    pinned = [spec for spec in machine.workers if len(spec.cpus) == 1]
-    displaced = [spec for spec in pinned if not _claim(spec.cpus[0], claims)]
-    if not displaced:
-        return machine
-    cores = read_topology().cores
-    tiers = {core.cpu: core.tier for core in cores}
-    tried = {spec.cpus[0] for spec in pinned}
-
-    def moved(spec: WorkerSpec) -> WorkerSpec:
-        alike = [core for core in cores if core.tier == tiers.get(spec.cpus[0])]
-        for core in sorted(alike, key=lambda core: core.numa_node != spec.numa_node):
-            if core.cpu not in tried:
-                tried.add(core.cpu)
-                if _claim(core.cpu, claims):
-                    return replace(spec, cpus=(core.cpu,), numa_node=core.numa_node)
-        return replace(spec, cpus=tuple(core.cpu for core in alike))
-
-    workers = tuple(moved(spec) if spec in displaced else spec for spec in machine.workers)
-    return replace(machine, workers=workers)
-
-
-def _claim(cpu: int, claims: ExitStack) -> bool:
-    """Claim a CPU until `claims` closes. False if another runtime has it."""
-    try:
-        folder = os.open(SYSFS / f"system/cpu/cpu{cpu}", os.O_RDONLY)
-    except OSError:
-        return True
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(folder)
-        return not isinstance(error, BlockingIOError)
-    claims.callback(os.close, folder)
-    claims.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a forked child may still have it open
-    return True

@@ -14,7 +14,7 @@ import numpy as np
 from perfcal_runtime.devices.base import Array, CallTime, WorkerSpec
 from perfcal_runtime.devices.cuda import qr
 from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, Runs, Stream
-from perfcal_runtime.devices.signatures import (
+from perfcal_runtime.devices.routines import (
     PRECISIONS,
     SIGNATURES,
     DType,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perfcal_runtime.devices.base import AbsentGpuError, Array, NoGpuError
-from perfcal_runtime.devices.signatures import DType, split_name
+from perfcal_runtime.devices.routines import DType, split_name
 
 # The GPUs' primary contexts, through the driver's own interface.
 #

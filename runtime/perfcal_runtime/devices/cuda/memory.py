@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from perfcal_runtime.devices.base import Array, WorkerSpec
 from perfcal_runtime.devices.cuda.cupy_adapter import Cuda, Event, Runs, Stream
-from perfcal_runtime.devices.signatures import DType
+from perfcal_runtime.devices.routines import DType
 
 # Copies between pageable host arrays and a GPU, through two reusable pinned buffers.
 #

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from perfcal_runtime.devices.signatures import PRECISIONS, Failure, Routine
+from perfcal_runtime.devices.routines import PRECISIONS, Failure, Routine
 
 
 class _Block(NamedTuple):

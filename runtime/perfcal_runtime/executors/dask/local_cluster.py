@@ -20,7 +20,7 @@ from pathlib import Path
 import dask
 from distributed import Client, Security, SpecCluster
 
-from perfcal_runtime.devices.cpu import topology
+from perfcal_runtime.devices.cpu.openmp_binding import unbound
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.executors.dask import compat
@@ -65,7 +65,7 @@ def loopback_cluster(
         stack.callback(cluster.close)
         processes = []
         for index in range(nodes):
-            with topology.unbound():
+            with unbound():
                 processes.append(
                     start_worker(cluster.scheduler_address, f"{index:02}", threads, folder)
                 )

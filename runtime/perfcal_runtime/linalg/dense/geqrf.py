@@ -28,17 +28,15 @@ from perfcal_runtime.linalg.elementwise import KEEP_TRIANGLE
 from perfcal_runtime.linalg.graph import Integers, Operands
 from perfcal_runtime.linalg.grid import UPPER, Grid, Pair, tile_count
 from perfcal_runtime.linalg.job import Job, Operand
-from perfcal_runtime.linalg.tiled import (
+from perfcal_runtime.linalg.operands import (
     Matrix,
-    TiledMatrix,
     as_operand,
     as_operand_or_vector,
     as_result,
     given_tile,
-    grid_of,
     tile_for,
-    usable_grid,
 )
+from perfcal_runtime.linalg.tiled import TiledMatrix, grid_of, usable_grid
 from perfcal_runtime.runtime import Runtime
 
 # The tasks of tile QR on column-major grids, and the reduction tree that orders them.

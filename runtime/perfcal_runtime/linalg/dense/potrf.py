@@ -26,7 +26,7 @@ from perfcal_runtime.linalg.elementwise import KEEP_TRIANGLE, ZERO
 from perfcal_runtime.linalg.graph import Integers, TaskGraph, runs
 from perfcal_runtime.linalg.grid import LOWER, UPPER, Grid, tile_count
 from perfcal_runtime.linalg.job import Job
-from perfcal_runtime.linalg.tiled import Matrix, as_operand, as_result, tile_for
+from perfcal_runtime.linalg.operands import Matrix, as_operand, as_result, tile_for
 from perfcal_runtime.native.lowering import Placeholder
 from perfcal_runtime.runtime import Runtime, session_of
 

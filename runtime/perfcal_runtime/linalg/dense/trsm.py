@@ -19,7 +19,7 @@ from perfcal_runtime.linalg.elementwise import CHECK_DIAGONAL
 from perfcal_runtime.linalg.graph import TaskGraph, runs
 from perfcal_runtime.linalg.grid import Grid, Triangle, tile_count
 from perfcal_runtime.linalg.job import Job
-from perfcal_runtime.linalg.tiled import (
+from perfcal_runtime.linalg.operands import (
     Matrix,
     as_operand,
     as_operand_or_vector,

@@ -11,18 +11,15 @@ import scipy.sparse
 
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.linalg.arguments import require_few_tasks
+from perfcal_runtime.linalg.sparse.blocks import PanelLayout, panel_counts
 from perfcal_runtime.linalg.sparse.costs import SupernodeTable, device_costs
 from perfcal_runtime.linalg.sparse.matrices import Sparse, Symmetric, mirror_positions
+from perfcal_runtime.linalg.sparse.ordering import Indices, Ordering, inverse
 from perfcal_runtime.linalg.sparse.symbolic import (
     FREE_ZEROS,
     NATIVE_FREE_ZEROS,
-    Indices,
-    Ordering,
-    PanelLayout,
     amalgamate,
     find_rows,
-    inverse,
-    panel_counts,
 )
 from perfcal_runtime.linalg.sparse.tables import Form
 from perfcal_runtime.linalg.sparse.task_graph import Capacity, FactorGraphs

@@ -17,7 +17,8 @@ from perfcal_runtime.codelets import variant
 from perfcal_runtime.core.estimates import InnerCalls
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.devices.base import WorkerSpec
-from perfcal_runtime.linalg.sparse.symbolic import Indices, PanelLayout
+from perfcal_runtime.linalg.sparse.blocks import PanelLayout
+from perfcal_runtime.linalg.sparse.ordering import Indices
 from perfcal_runtime.models.schema import NativeCosts
 from perfcal_runtime.runtime import Runtime, session_of
 

@@ -20,20 +20,22 @@ from perfcal_runtime.linalg.arguments import as_array, dimensions, require_runti
 from perfcal_runtime.linalg.elementwise import CHECK
 from perfcal_runtime.linalg.graph import TaskGraph
 from perfcal_runtime.linalg.sparse.analysis import Analysis, analyse, default_tile
+from perfcal_runtime.linalg.sparse.equilibration import (
+    backward_errors,
+    componentwise_errors,
+    residuals,
+    unit_scales,
+)
 from perfcal_runtime.linalg.sparse.matrices import (
     Sparse,
     Symmetric,
     as_symmetric,
-    backward_errors,
-    componentwise_errors,
     on_pattern,
-    residuals,
     stored_pattern,
-    unit_scales,
     with_new_values,
 )
 from perfcal_runtime.linalg.sparse.numeric import PivotError
-from perfcal_runtime.linalg.sparse.symbolic import find_ordering
+from perfcal_runtime.linalg.sparse.ordering import find_ordering
 from perfcal_runtime.linalg.sparse.task_graph import ReusableGraph
 from perfcal_runtime.runtime import Runtime, session_of
 

@@ -15,80 +15,18 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R, W, native_codelet
 from perfcal_runtime.devices.base import Array
-from perfcal_runtime.devices.cpu.backend import CPU
-from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.devices.kinds import current_backend
-from perfcal_runtime.linalg.sparse.symbolic import Indices, Panel, Update
+from perfcal_runtime.linalg.sparse.blocks import Panel, Update
+from perfcal_runtime.linalg.sparse.ldlt import ARRAY_KINDS, SCATTER_ENTRIES, factorise_block
+from perfcal_runtime.linalg.sparse.ordering import Indices
 from perfcal_runtime.linalg.sparse.tables import Entries, Form, Stage, Tables
 from perfcal_runtime.native.lowering import LibraryRoutine, Placeholder, call_c
 
 C_SOURCE = Path(__file__).with_suffix(".c")
-
-# LDL^T of a diagonal block with no row exchanges, for which LAPACK has no routine.
-#
-# The structure is fixed before the numbers are seen, so a pivot that is too small to divide by is
-# replaced, and the solve makes up for that by iterative refinement.
-
-
-#: A pivot under eps ** TINY, on the scale of its row, becomes eps ** REPLACEMENT.
-TINY, REPLACEMENT = 0.75, 0.5
-LDLT_BLOCK = 32
-
-Block = NDArray[Any]
-
-
-def factorise_block(block: Block, scales: Block, hermitian: bool) -> list[int]:
-    """Put D on the diagonal and the unit L below it. Gives the pivots that were replaced."""
-    if hermitian and _factorise_definite(block, scales):
-        return []
-    if len(block) <= LDLT_BLOCK:
-        return _factorise_columns(block, scales, hermitian)
-    half = len(block) // 2
-    head, below, tail = block[:half, :half], block[half:, :half], block[half:, half:]
-    replaced = factorise_block(head, scales[:half], hermitian)
-    trsm = get_blas_funcs("trsm", (block,))
-    scaled = trsm(1, head, below, side=1, lower=1, trans_a=2 if hermitian else 1, diag=1)
-    below[...] = scaled / head.diagonal()
-    tail -= below @ (scaled.conj() if hermitian else scaled).T
-    return replaced + [half + each for each in factorise_block(tail, scales[half:], hermitian)]
-
-
-def _factorise_definite(block: Block, scales: Block) -> bool:
-    """Try potrf, which is far quicker than a loop. False if the block is not definite."""
-    sign = -1 if block[0, 0].real < 0 else 1
-    factor, info = get_lapack_funcs("potrf", (block,))(sign * block, lower=1, overwrite_a=1)
-    roots = factor.diagonal().real
-    if info or not np.all(roots * roots >= np.finfo(block.dtype).eps ** TINY * scales):
-        return False
-    np.divide(factor, roots, out=block)
-    np.fill_diagonal(block, sign * roots * roots)
-    return True
-
-
-def _factorise_columns(block: Block, scales: Block, hermitian: bool) -> list[int]:
-    eps, replaced = float(np.finfo(block.dtype).eps), []
-    for j, scale in enumerate(scales.tolist()):
-        pivot = block[j, j].real if hermitian else block[j, j]
-        if abs(pivot) < eps**TINY * scale:
-            pivot = eps**REPLACEMENT * scale * (-1 if pivot.real < 0 else 1)
-            replaced.append(j)
-        block[j, j] = pivot
-        column = block[j + 1 :, j]
-        scaled = np.conjugate(column) if hermitian else column.copy()
-        column /= pivot
-        block[j + 1 :, j + 1 :] -= column[:, None] * scaled
-    return replaced
-
-
-#: Entries that a core scatters at once, so that their addresses stay in its cache.
-_SCATTER_ENTRIES = 1 << 15
-#: The kinds of device whose arrays `beside` and `on_host` know.
-_ARRAY_KINDS = (CPU.name, CUDA.name)
 
 
 def beside(operand: Array, values: NDArray[Any]) -> Array:
@@ -193,7 +131,7 @@ def _scatter(columns: Array, positions: Indices, target: Panel, store: Array) ->
     count, length = columns.shape
     rows = beside(store, positions)
     starts = rows[:count, None] * len(target.rows) + target.offset
-    step = _SCATTER_ENTRIES // length + 1 if rows is positions else count
+    step = SCATTER_ENTRIES // length + 1 if rows is positions else count
     for first in range(0, count, step):
         part = slice(first, first + step)
         add_at(store, (starts[part] + rows).reshape(-1), columns[part].reshape(-1))
@@ -262,7 +200,7 @@ def _sweep_in_c(is_forward: bool, *operands: Placeholder, tables: Tables, **span
     _call_c("sparse_sweep", tables, values, "trsm gemm trsv gemv")
 
 
-_codelet = partial(native_codelet, devices=_ARRAY_KINDS)
+_codelet = partial(native_codelet, devices=ARRAY_KINDS)
 
 # Not decorators: the functions keep their names, so they can be pickled for other processes.
 ASSEMBLE = _codelet("sparse_assemble", (W,), _assemble, _assemble_in_c)

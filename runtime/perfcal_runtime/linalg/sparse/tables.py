@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from perfcal_runtime.linalg.sparse.symbolic import Indices, Panel, PanelLayout, Update, Updates
+from perfcal_runtime.linalg.sparse.blocks import Panel, PanelLayout, Update, Updates
+from perfcal_runtime.linalg.sparse.ordering import Indices
 
 Args = dict[str, Any]
 

@@ -19,9 +19,11 @@ from perfcal_runtime.core.registry import Cuts
 from perfcal_runtime.graphs import PreparedGraph
 from perfcal_runtime.linalg.graph import GraphBuilder, Operands
 from perfcal_runtime.linalg.sparse import numeric
+from perfcal_runtime.linalg.sparse.blocks import PanelLayout, Updates
 from perfcal_runtime.linalg.sparse.costs import SparseCosts
+from perfcal_runtime.linalg.sparse.ldlt import LDLT_BLOCK
 from perfcal_runtime.linalg.sparse.matrices import Sparse
-from perfcal_runtime.linalg.sparse.symbolic import Indices, PanelLayout, Updates, postorder
+from perfcal_runtime.linalg.sparse.ordering import Indices, postorder
 from perfcal_runtime.linalg.sparse.tables import Form, Tables
 from perfcal_runtime.runtime import Runtime, session_of
 
@@ -190,9 +192,7 @@ class FactorGraphs:
         factor_work = _maxima(self._work, inner_bounds)
         stores = [(Cuts([layout.offsets[bounds].tolist()]), self._dtype)]
         if tables.form.with_diagonal:
-            factor_work = np.maximum(
-                factor_work, _maxima(layout.widths, bounds) * numeric.LDLT_BLOCK
-            )
+            factor_work = np.maximum(factor_work, _maxima(layout.widths, bounds) * LDLT_BLOCK)
             stores.append((Cuts([self._column_bounds.tolist()]), np.dtype(bool)))
         update_work = _maxima(self._work, tasks.update_bounds)
         work_sizes, work = _size_classes(np.concatenate([factor_work, update_work]))
