@@ -78,7 +78,7 @@ NEW_KERNEL = """
 from perfcal_runtime.codelets import RW, OperandSpec
 from perfcal_runtime.devices import current_backend
 from perfcal_runtime.kernels.define import define
-from perfcal_runtime.kernels.define import relative_error, triangle
+from perfcal_runtime.kernels.checks import relative_error, triangle
 
 
 def lauum(precision):
