@@ -2,7 +2,7 @@
 
 A default calibration is exported, and a C program evaluates the macros at square tiles and panels.
 `timer.c` then times those shapes, cold. The machine's speed may change in between, so the errors
-are also given against the undisturbed rounds, with the change in the reference loop taken out.
+are also given against the quick rounds, with the change in the reference loop taken out.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def judge(folder: Path, rounds: int) -> None:
             with SpeedMonitor() as monitor:
                 timed = c_timer.time_shapes(kernel, sizes, cold=True, rounds=rounds)
             then = model.find(kernel, "cpu", {}).entry.speed.arithmetic_seconds
-            same = c_timer.undisturbed(timed) * then / monitor.speed.arithmetic_seconds
+            same = c_timer.at_baseline(timed) * then / monitor.speed.arithmetic_seconds
             full = model.predict(kernel, **{dim: sizes[dim].to_numpy() for dim in sizes})
             truths = full, np.median(timed, axis=0), same
             for kind in kinds:

@@ -86,7 +86,7 @@ def errors(kernel: str, folder: Path) -> np.ndarray:
         far_times = np.min(list(pool.map(partial(on_core, kernel), cpus)), axis=0)
     far = pd.DataFrame(SHAPES[kernel[1:]], columns=dims)
     near = c_timer.log_uniform_shapes(kernel, 300, 99)
-    near_times = c_timer.undisturbed(c_timer.time_shapes(kernel, near, cold=True, rounds=8))
+    near_times = c_timer.at_baseline(c_timer.time_shapes(kernel, near, cold=True, rounds=8))
     samples = read_samples(folder).query("kernel == @kernel and device == 'cpu'")
     main = load_model(folder).find(kernel, "cpu", {}).entry.variant
     found = []

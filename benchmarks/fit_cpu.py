@@ -4,7 +4,7 @@ perfcal calibrates in a fresh process. `timer.c` then times other, log-uniform s
 A shared machine changes speed within and between the passes, so there are two errors:
 
 as is:       against the median of each shape's rounds.
-same speed:  against the median of its undisturbed rounds, with the change in the reference loops'
+same speed:  against the median of its quick rounds, with the change in the reference loops'
              time between the two passes taken out. Nothing is fitted to the timer's results.
 """
 
@@ -59,7 +59,7 @@ def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[
     with SpeedMonitor() as monitor:
         rounds = c_timer.time_shapes(kernel, shapes, cold=cold, rounds=ROUNDS)
     sizes, truth = {dim: shapes[dim].to_numpy() for dim in shapes}, np.median(rounds, axis=0)
-    model, quiet = load_model(folders["ours"]), c_timer.undisturbed(rounds)
+    model, quiet = load_model(folders["ours"]), c_timer.at_baseline(rounds)
     seconds, low, high, _ = model.estimate(kernel, **sizes)
     entry = model.find(kernel, "cpu", {}).entry
     same = seconds * monitor.speed.arithmetic_seconds / entry.speed.arithmetic_seconds
@@ -68,7 +68,7 @@ def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[
         "as is": figures(seconds / truth),
         "same speed": figures(same / quiet),
         "the timer's own noise floor": tuple(
-            np.divide(figures(np.divide(*(c_timer.undisturbed(rounds[i::2]) for i in (0, 1)))), 2)
+            np.divide(figures(np.divide(*(c_timer.at_baseline(rounds[i::2]) for i in (0, 1)))), 2)
         ),
         "bias at the same speed, under 10 us and over 1 ms": _by_length(
             truth, lambda part: np.median((same / quiet)[part]) - 1

@@ -6,13 +6,22 @@
 #include <stddef.h>
 #include <time.h>
 
-enum family { GEMM, TRSM, SYRK, POTRF };
 typedef void routine();
+enum { OPERANDS = 4, SIZES = 5, ARGUMENTS = 18, RAMP_ORDER = 48 };
+
+struct shape {
+    int sizes[SIZES], rows[OPERANDS], columns[OPERANDS];
+};
 
 struct timer {
     routine *call;
-    int family, item_bytes, cold, ld;
-    char *pool;
+    /* A character for each argument. A capital letter is a flag, 0 and 1 are scalars, i is the next
+     * size, m the next matrix with its leading dimension, t likewise a triangular one, w a
+     * workspace and s the status. */
+    const char *arguments;
+    routine *dgemm; /* if given, it runs for 2 ms before each shape */
+    char *pool, *workspace;
+    long item_bytes, cold, ld;
     long columns; /* of the pool, which is `ld` rows high */
     long row, column, width; /* where the next cold tile is cut */
 };
@@ -42,44 +51,61 @@ static char *cut(struct timer *t, int rows, int columns) {
 
 /* Gives the seconds of `calls` calls. The pool's entries are small, so a unit diagonal keeps
  * trsm and potrf near the identity however often they are repeated. */
-static double run(struct timer *t, int m, int n, int k, int calls) {
-    int f = t->family, rows[3] = {m, n, m}, columns[3] = {k, k, n}, ld[3];
-    int count = f == GEMM ? 3 : f == POTRF ? 1 : 2, info;
-    if (f == TRSM) rows[0] = columns[0] = columns[1] = n, rows[1] = m;
-    if (f == SYRK) rows[0] = columns[1] = n;
-    if (f == POTRF) rows[0] = columns[0] = n;
-    char *p[3], *next = t->pool, one[8];
-    for (int i = 0; i < count; i++) {
-        ld[i] = t->cold ? t->ld : rows[i];
-        p[i] = t->cold ? cut(t, rows[i], columns[i]) : next;
-        next += ((size_t)rows[i] * columns[i] * t->item_bytes + 1023) / 1024 * 1024;
+static double run(struct timer *t, struct shape *s, int calls) {
+    void *a[ARGUMENTS] = {0};
+    char *p[OPERANDS], *next = t->pool, scalars[2][8];
+    int ld[OPERANDS], count = 0, sizes = 0, filled = 0, order = 0, overwrites = 0, info;
+    store(t, scalars[0], 0);
+    store(t, scalars[1], 1);
+    for (const char *c = t->arguments; *c; c++) {
+        if (*c == 'm' || *c == 't') {
+            int i = count++, rows = s->rows[i], columns = s->columns[i];
+            ld[i] = t->cold ? t->ld : rows;
+            p[i] = t->cold ? cut(t, rows, columns) : next;
+            next += ((size_t)rows * columns * t->item_bytes + 1023) / 1024 * 1024;
+            if (*c == 't') order = rows;
+            a[filled++] = p[i];
+            a[filled++] = ld + i;
+        } else if (*c == '0' || *c == '1') a[filled++] = scalars[*c - '0'];
+        else if (*c == 'i') a[filled++] = s->sizes + sizes++;
+        else if (*c == 'w') a[filled++] = t->workspace;
+        else a[filled++] = *c == 's' ? (void *)&info : (void *)c;
+        overwrites |= *c == '0';
     }
-    store(t, one, 1);
     size_t step = (size_t)(ld[0] + 1) * t->item_bytes;
-    int triangular = f == TRSM || f == POTRF;
-    for (int i = 0; triangular && i < n; i++) store(t, p[0] + i * step, 1);
+    for (int i = 0; i < order; i++) store(t, p[0] + i * step, 1);
 #ifdef __x86_64__
-    for (int i = 0; triangular && t->cold && i < n; i++) __builtin_ia32_clflush(p[0] + i * step);
+    for (int i = 0; t->cold && i < order; i++) __builtin_ia32_clflush(p[0] + i * step);
     __builtin_ia32_mfence();
 #endif
     double start = now();
-    for (int i = 0; i < calls; i++) {
-        if (f == GEMM) t->call("N", "T", &m, &n, &k, one, p[0], ld, p[1], ld + 1, one, p[2], ld + 2);
-        if (f == TRSM) t->call("R", "L", "T", "N", &m, &n, one, p[0], ld, p[1], ld + 1);
-        if (f == SYRK) t->call("L", "N", &n, &k, one, p[0], ld, one, p[1], ld + 1);
-        if (f == POTRF) t->call("L", &n, p[0], ld, &info);
-    }
+    for (int i = 0; i < calls; i++)
+        t->call(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12],
+                a[13], a[14], a[15], a[16], a[17]);
     double seconds = now() - start;
-    for (int i = 0; triangular && i < n; i++) store(t, p[0] + i * step, 1e-5);
+    for (int i = 0; i < order; i++) store(t, p[0] + i * step, 1e-5);
+    /* With beta = 0 the result is tiny, and would become denormal as a later call's input. */
+    for (long j = 0, last = count - 1; overwrites && j < s->columns[last]; j++)
+        for (long i = 0; i < s->rows[last]; i++)
+            store(t, p[last] + (j * ld[last] + i) * t->item_bytes, 1e-5);
     return seconds;
 }
 
-void time_round(routine *call, int family, int item_bytes, int cold, char *pool, int ld,
-                long columns, const int *shapes, int count, double *seconds) {
-    struct timer t = {call, family, item_bytes, cold, ld, pool, columns, 0, 0, 0};
-    for (int i = 0; i < count; i++, shapes += 3) {
-        double first = run(&t, shapes[0], shapes[1], shapes[2], 1);
-        int calls = cold || first > 5e-5 ? 1 : 1 + (int)(5e-5 / (first + 1e-6));
-        seconds[i] = run(&t, shapes[0], shapes[1], shapes[2], calls) / calls;
+/* Some CPUs throttle their vector units after calls that mostly waited for memory. */
+static void ramp_up(routine *dgemm) {
+    static _Thread_local double a[RAMP_ORDER * RAMP_ORDER], c[RAMP_ORDER * RAMP_ORDER];
+    int n = RAMP_ORDER;
+    double one = 1;
+    for (int i = 0; i < n * n; i++) a[i] = 1e-3 * i;
+    for (double end = now() + 2e-3; now() < end;)
+        dgemm("N", "T", &n, &n, &n, &one, a, &n, a, &n, &one, c, &n);
+}
+
+void time_round(struct timer *t, struct shape *shapes, int count, double *seconds) {
+    for (int i = 0; i < count; i++) {
+        if (t->dgemm) ramp_up(t->dgemm);
+        double first = run(t, shapes + i, 1);
+        int calls = t->cold || first > 5e-5 ? 1 : 1 + (int)(5e-5 / (first + 1e-6));
+        seconds[i] = run(t, shapes + i, calls) / calls;
     }
 }

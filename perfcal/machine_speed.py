@@ -1,8 +1,8 @@
 """How fast the machine runs, by two reference loops that depend on no BLAS.
 
-A shared or throttled machine has spells in which everything takes longer. The arithmetic loop
-shows them: its usual time is the *undisturbed speed*, which models describe, and a reading well
-above that marks a disturbance. The loops are C, so without a compiler the speed is unknown.
+On a shared or throttled machine, interference makes everything take longer for a while. The
+arithmetic loop shows it: that loop's usual quick time is the *baseline speed*, which models
+describe. The loops are C, so without a compiler the speed is unknown.
 """
 
 from __future__ import annotations
@@ -25,16 +25,18 @@ from perfcal_runtime import kernels
 from perfcal_runtime.compiling import compiled
 from perfcal_runtime.models.schema import Entry, MachineSpeed
 
-#: A reading is disturbed above this multiple of the undisturbed time. Clock steps stay below it,
-#: and a second hardware thread on the core adds 15% or more.
-DISTURBED = 1.08
-#: The undisturbed speed must last for this share of the readings, so a short boost does not set it.
-_UNDISTURBED_SHARE = 0.1
+#: Readings within this multiple of the quick ones are at the baseline speed. Clock steps stay below
+#: it, and a second hardware thread on the core adds 15% or more.
+_AT_BASELINE = 1.08
+#: The baseline speed must last for this share of the readings, so a short boost does not set it.
+_BASELINE_SHARE = 0.1
 #: A slower reading was interrupted, and says nothing of the speed.
 MOST_SLOWDOWN = 3.0
-#: A core that has done no vector arithmetic for a while may take this long to regain its speed.
-#: On AMD's Zen 3 it starts at a third of it.
-_WAKING_SECONDS = 6e-3
+#: A core that does little vector arithmetic throttles it, and takes up to this long to regain its
+#: speed. AMD's Zen 2 starts at four fifths of it, and Zen 3 at a third.
+_RAMP_SECONDS = 6e-3
+#: It has regained its speed within this multiple of the quickest reading.
+_RAMPED_UP = 1.04
 _MONITOR_SECONDS = 0.2  # between readings, which then take at most 3% of one core
 #: A kernel with fewer flops than this for each element of its operands waits for memory.
 _MEMORY_BOUND_FLOPS = 16
@@ -46,12 +48,14 @@ class ReferenceLoops(NamedTuple):
     arithmetic: Callable[[], float]
     memory: Callable[[], float]
 
-    def wake(self, quickest: float) -> float:
-        """Run the arithmetic loop until it is about as quick as it has been, or stays slower."""
-        end = time.perf_counter() + _WAKING_SECONDS
-        while (seconds := self.arithmetic()) > DISTURBED * quickest and time.perf_counter() < end:
+    def ramp_up(self, quickest: float, idle_seconds: float) -> None:
+        """Run the arithmetic loop until it is about as quick as it has been.
+
+        Interference may keep it slower, so it runs no longer than the vector units were idle.
+        """
+        end = time.perf_counter() + min(idle_seconds, _RAMP_SECONDS)
+        while time.perf_counter() < end and self.arithmetic() > _RAMPED_UP * quickest:
             pass
-        return seconds
 
 
 def reference_loops() -> ReferenceLoops | None:
@@ -62,16 +66,16 @@ def reference_loops() -> ReferenceLoops | None:
     return ReferenceLoops(library.perfcal_arithmetic, library.perfcal_memory)
 
 
-def undisturbed_seconds(readings: ArrayLike) -> float:
-    """A loop's time when nothing disturbs the machine: the median of its quick readings."""
+def baseline_seconds(readings: ArrayLike) -> float:
+    """A loop's time without interference: the median of its quick readings."""
     seconds = np.asarray(readings, dtype=float)
-    quick = np.quantile(seconds, _UNDISTURBED_SHARE, method="lower")
-    return float(np.median(seconds[seconds <= DISTURBED * quick]))
+    quick = np.quantile(seconds, _BASELINE_SHARE, method="lower")
+    return float(np.median(seconds[seconds <= _AT_BASELINE * quick]))
 
 
 def speed_of(arithmetic: ArrayLike, memory: ArrayLike, spans: ArrayLike = 1.0) -> MachineSpeed:
     """The speed that these readings show. `spans` is the time that each arithmetic one covers."""
-    level = undisturbed_seconds(arithmetic)
+    level = baseline_seconds(arithmetic)
     slowdowns = np.minimum(np.asarray(arithmetic, dtype=float) / level, MOST_SLOWDOWN)
     weights = np.broadcast_to(np.asarray(spans, dtype=float), slowdowns.shape)
     return MachineSpeed(
@@ -107,7 +111,7 @@ def _streams_memory(entry: Entry) -> bool:
 class SpeedMonitor:
     """Reads the loops now and then while a block runs. Afterwards `speed` has the result, or None.
 
-    Cores are disturbed one by one, so each reading is taken on a core that has just been busy.
+    Interference hits cores one by one, so each reading is taken on a core that has just been busy.
     """
 
     def __init__(self) -> None:
@@ -137,7 +141,8 @@ class SpeedMonitor:
             before = now
             with suppress(OSError):  # some sandboxes forbid pinning
                 os.sched_setaffinity(0, rng.choices(cpus, busy))
-            seconds = self._loops.wake(quickest)
+            self._loops.ramp_up(quickest, _MONITOR_SECONDS)
+            seconds = self._loops.arithmetic()
             quickest = min(quickest or seconds, seconds)
             self._readings.append((seconds, self._loops.memory()))
             if has_ended:

@@ -3,10 +3,11 @@
 A program finds some of a call's operands in the caches and others not, so its calls take between
 the warm and the cold time. Each sample is therefore taken both ways, and its time is
 
-    warm + share * (cold - warm)
+    warm + fraction * (cold - warm)
 
-The *cold share* lies between 0 and 1. It is solved for each variant and band of sizes, so that the
-class that is most like the recording takes the recorded time, and it holds for every class alike.
+The *cold fraction*, stored in `cold_shares`, lies between 0 and 1. It is solved for each variant
+and band of sizes, so that the class that is most like the recording takes the recorded time, and it
+holds for every class alike.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def solved_conditions(
     readings: Readings,
     conditions: Mapping[Key, Conditions],
 ) -> dict[Key, Conditions]:
-    """The conditions, with the cold shares of the targets that were timed both ways."""
+    """The conditions, with the cold fractions of the targets that were timed both ways."""
     unsolved = [each for each in targets if each.cold_shares == () and len(readings.of(each.key))]
     found, shares = dict(conditions), {}
     for target in sorted(unsolved, key=lambda each: _unlikeness(each, conditions[each.key])):
@@ -93,7 +94,7 @@ def _solve(target: Target, batches: Sequence[SampleBatch], readings: Readings) -
 
 
 def _share_at(shares: ColdShares, target: Target, shapes: Sequence[Shape]) -> np.ndarray:
-    """The cold share of each shape: between those of the nearest bands, or 1 without any."""
+    """The cold fraction of each shape: between those of the nearest bands, or 1 without any."""
     work, values = zip(*shares or [(1.0, 1.0)], strict=True)
     logs = np.log([target.work(shape) for shape in shapes])
     return np.asarray(np.interp(logs, np.log(work), values))
@@ -102,14 +103,17 @@ def _share_at(shares: ColdShares, target: Target, shapes: Sequence[Shape]) -> np
 def blended(
     batches: Sequence[SampleBatch], targets: Sequence[Target], conditions: Mapping[Key, Conditions]
 ) -> list[SampleBatch]:
-    """The samples with their times at the cold shares that their conditions state."""
+    """The samples with their times at the cold fractions that their conditions state."""
     by_key, found = {target.key: target for target in targets}, []
     for batch in batches:
         if batch.warm_s and batch.key in by_key and (shares := conditions[batch.key].cold_shares):
             share = _share_at(shares, by_key[batch.key], batch.shapes)
             raw = share * batch.raw_s + (1 - share) * _warm_seconds(batch)
             preempted = share * batch.preempted_s
-            batch = replace(batch, raw_s=raw.tolist(), preempted_s=preempted.tolist())
+            singles = raw / batch.raw_s * batch.single_s if batch.single_s else np.empty(0)
+            batch = replace(
+                batch, raw_s=raw.tolist(), preempted_s=preempted.tolist(), single_s=singles.tolist()
+            )
         found.append(batch)
     return found
 

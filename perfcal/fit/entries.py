@@ -52,7 +52,7 @@ def fit_entries(
     """One entry for each kernel, variant and device, in the order of their first samples.
 
     samples: `kernel`, `device`, the dimensions, any flags and `time_s`; optionally `raw_s`,
-        `round`, `cache`, `threads`, `busy` and `far_out`.
+        `single_s`, `round`, `cache`, `threads`, `busy` and `far_out`.
     codelets: the kernels that are not built in, by name.
     dims: the dimension columns of kernels with no codelet. By default, those that hold whole
         numbers in all of the kernel's rows.

@@ -30,7 +30,7 @@ class VariantSamples:
     conditions: Conditions
     points: Points  # each shape's time: the median of its samples
     shape_of: Indices  # for each sample, its row in `points`
-    singles: Floats  # each sample as the clock gave it, drift included
+    singles: Floats  # one call of each sample as the clock gave it, drift included
     noise_floor: Spread | None
     far_out: VariantSamples | None = None  # the few shapes beyond a calibration's range
 
@@ -65,7 +65,8 @@ def _timings(
     # Repeats remove a shape's noise but not the model's own error, so their worth levels off.
     weights = medians.counts / (medians.counts + 1)
     lender = np.zeros(len(weights), dtype=np.intp)
-    raw = _optional(rows, "raw_s")
+    raw = _optional(rows, "single_s")
+    raw = np.where(np.isnan(raw), _optional(rows, "raw_s"), raw)
     return VariantSamples(
         variant=variant,
         conditions=_conditions(rows, name),

@@ -1,7 +1,7 @@
 """Timing kernels and links. Nothing here knows of a folder.
 
-    kernel_spec ─> plan ─> measurement ─> SampleBatch ─> drift, quality
-                            │  └─ sampler, design: what to time next
+    kernel_spec ─> plan ─> measurement ─> SampleBatch ─> readings, quality
+                            │  └─ sampler, rounds, design: what to time next
                             └─ processes ═> worker ─> checking, timer, operands
 
 Each worker is a process, and all measure at once. The calling process only hands out batches of

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -30,6 +31,9 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval evenly at eve
 _FAR_SQUARE, _FAR_PANEL, _FAR_UPDATE = (2, 1), (16, 1 / 8), (2, 1 / 16)
 #: One that must be scaled down to less than this multiple tells nothing new.
 _LEAST_FAR = 1.25
+#: More combinations of choices are thinned at random, since no budget would reach a second size.
+MOST_COMBINATIONS = 400
+_FIRST_SQUARE = 16
 _DRAWN_AT_ONCE = 256
 _SMALL_SIZE = 48
 #: The most elements in the operands of a thin shape that is checked.
@@ -162,7 +166,22 @@ def far_shape(target: Target, point: Point, is_affordable: Callable[[Shape], boo
     return shape if shape and max(shape) >= _LEAST_FAR * target.largest else None
 
 
-def powers_of_two(target: Target) -> list[Point]:
+def growing_squares(target: Target) -> list[Point]:
+    """Squares that double until they reach the end of the range."""
+    steps = max(math.ceil(math.log2(max(target.largest, 1) / _FIRST_SQUARE)), 0)
+    return [[_FIRST_SQUARE << step] * len(target.axes) for step in range(steps + 1)]
+
+
+def combinations(listed: Sequence[Sequence[int]], rng: random.Random) -> list[Shape]:
+    """Of one value from each list: all, or else some in which each comes about equally often."""
+    if math.prod(map(len, listed)) <= MOST_COMBINATIONS:
+        return list(itertools.product(*listed))
+    count = max(MOST_COMBINATIONS, *map(len, listed))
+    columns = [rng.sample([each[i % len(each)] for i in range(count)], count) for each in listed]
+    return sorted(set(zip(*columns, strict=True)))
+
+
+def _powers_of_two(target: Target) -> list[Point]:
     """Squares of each power of two in the range, rising. Users run them, and caches punish them."""
     axes = target.size_axes
     return [
@@ -172,7 +191,7 @@ def powers_of_two(target: Target) -> list[Point]:
     ]
 
 
-def neighbours(powers: Sequence[Point]) -> Iterator[Point]:
+def _neighbours(powers: Sequence[Point]) -> Iterator[Point]:
     """A point beside each, the largest first, and then those on the other sides."""
     for side, (index, power) in itertools.product((1, -1), enumerate(reversed(powers))):
         yield [size + side * (-1) ** index for size in power]
@@ -209,10 +228,11 @@ class Design:
     def _tiles(self) -> Iterator[Point]:
         largest = self._target.largest
         yield [largest] * len(self._target.axes)
-        if not self._target.is_built_in:  # a BLAS packs its operands, and has thousands of shapes
-            powers = powers_of_two(self._target)
+        # A BLAS packs its operands, and has thousands of shapes.
+        if self._target.choices or not self._target.is_built_in:
+            powers = _powers_of_two(self._target)
             yield from reversed(powers)
-            yield from neighbours(powers)
+            yield from _neighbours(powers)
         start = self._rng.random()
         for index, kind in enumerate(itertools.cycle(_TILE_KINDS)):
             yield self._tile(kind, largest * 8 ** -((start + index * _GOLDEN) % 1))

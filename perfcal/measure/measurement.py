@@ -1,7 +1,7 @@
 """One measurement: hand batches of shapes to the workers, until the time is spent.
 
 Libraries and thread counts that are to be compared need the same cores. Their groups of workers
-take short turns on them, so that each meets the same spells of a slow machine:
+take short turns on them, so that each meets the same interference:
 
     cores 0, 1   | cpu | cpu-blis | cpu-t2 | cpu | cpu-blis | cpu-t2 | ...
     a GPU        | cuda                                                ...
@@ -10,6 +10,7 @@ take short turns on them, so that each meets the same spells of a slow machine:
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +20,6 @@ from typing import Protocol
 
 from perfcal.measure.links import links_of
 from perfcal.measure.overheads import RuntimeCosts, measure_runtime_costs
-from perfcal.measure.paired_sampler import PairedSampler, RivalSampler, rivals_of, share_designs
 from perfcal.measure.processes import call_on_devices, can_start_afresh, open_workers
 from perfcal.measure.records import (
     IN_REFERENCE,
@@ -38,6 +38,7 @@ from perfcal.measure.records import (
     WorkerFacts,
 )
 from perfcal.measure.sampler import Sampler
+from perfcal.measure.variants import SampledVariant
 from perfcal_runtime.codelets import Shape
 from perfcal_runtime.devices import Machine
 from perfcal_runtime.errors import ModelWarning
@@ -161,8 +162,29 @@ def _links(machine: Machine, seconds: float) -> tuple[Link, ...]:
 
 def _priority(sampler: Sampler) -> tuple[bool, float]:
     """The least goes first. The second sample of a pair must come soon after the first."""
-    is_following = isinstance(sampler, RivalSampler) and sampler.is_following
-    return not is_following, sampler.spent / sampler.target.weight
+    weight = sum(each.target.weight for each in sampler.variants.values())
+    return not sampler.is_following, sampler.spent / weight
+
+
+def _compared_targets(plan: Plan) -> list[list[int]]:
+    """The positions of the targets that differ only in the values of their choices."""
+    together = defaultdict(list)
+    for index, target in enumerate(plan.targets):
+        held = [pair for pair in target.key.variant if pair[0] not in target.choices]
+        together[target.key.kernel, target.key.device, target.group, *held].append(index)
+    return list(together.values())
+
+
+def _join_rivals(plan: Plan, samplers: Sequence[Sampler]) -> None:
+    """Introduce the samplers that time the same calls, on classes that take turns."""
+    by_call = defaultdict(list)
+    for sampler in samplers:
+        target = sampler.target
+        if not (target.choices or plan.workers(target)[0].is_accelerator):
+            by_call[target.kernel, target.key.variant, target.axes].append(sampler)
+    for alike in by_call.values():
+        for sampler in alike:
+            sampler.rivals = [each for each in alike if each.target.group != sampler.target.group]
 
 
 class _Turns:
@@ -219,24 +241,21 @@ class _Dispatcher:
             name: deque() for name in self._specs
         }
         self._started: set[str] = set()
-        self._references: dict[str, list[float]] = defaultdict(list)  # by device class
-        self._samplers = [self._sampler(index) for index in range(len(plan.targets))]
-        share_designs(plan, self._samplers)
-        self._samplers_of = {
-            name: [self._samplers[index] for index in own] for name, own in targets.items()
-        }
+        samplers = [self._sampler(indices) for indices in _compared_targets(plan)]
+        _join_rivals(plan, samplers)
+        self._samplers = {index: each for each in samplers for index in each.variants}
+        self._variants = {index: each.variants[index] for index, each in self._samplers.items()}
+        self._targets_of = {name: list(own) for name, own in targets.items()}
         # Cores share their library, so one of them checks for all. Each GPU checks for itself.
-        self._unchecked = {self._checker(name): deque(self._samplers_of[name]) for name in targets}
-        self._blocked: dict[Sampler, int] = defaultdict(int)  # replies that it must wait for
-        for samplers in self._unchecked.values():
-            for sampler in samplers:
-                self._blocked[sampler] += 1
+        self._unchecked = {self._checker(name): deque(own) for name, own in targets.items()}
+        for index in itertools.chain(*self._unchecked.values()):
+            self._variants[index].unchecked += 1
         self._without_reference: set[str] = set()  # device classes whose gemm is fatal
         self._threads: dict[str, int] = {}  # as observed, by worker
-        by_key = {sampler.target.key: sampler for sampler in self._samplers}
+        by_key = {target.key: index for index, target in enumerate(plan.targets)}
         for batch in options.earlier:
-            if batch.key in by_key:
-                by_key[batch.key].recall(batch)
+            if (index := by_key.get(batch.key, -1)) >= 0:
+                self._samplers[index].recall(index, batch)
 
     def run(self, *, afresh: bool) -> None:
         hang_seconds = max(HANG_SECONDS, _HANG_PART * self.seconds)
@@ -252,8 +271,8 @@ class _Dispatcher:
                 self._take(name, reply)
                 self._refill(name)
                 self._refill_idle()  # a reply may have unblocked work for them too
-        for sampler in self._samplers:
-            self._conclude(sampler)
+        for index in sorted(self._variants):
+            self._conclude(self._variants[index])
 
     def _pass_on(self, warning: Warning) -> None:
         if str(warning) not in self._found.warned:
@@ -288,23 +307,17 @@ class _Dispatcher:
         end = self._options.deadline(self._samples, self._shapes)
         return max(end, self._earliest_end) + self._lost_seconds
 
-    def _sampler(self, index: int) -> Sampler:
-        target = self.plan.targets[index]
+    def _sampler(self, indices: Sequence[int]) -> Sampler:
+        target = self.plan.targets[indices[0]]
         workers = self.plan.workers(target)
-        part = target.weight / sum(t.weight for t in self.plan.targets_of(workers[0]).values())
+        part = sum(self.plan.targets[index].weight for index in indices)
+        part /= sum(t.weight for t in self.plan.targets_of(workers[0]).values())
         part *= 1 if workers[0].is_accelerator else self._turns.share(target.group)
         share = max(self.seconds, 1e-3) * len(workers) * part
         if self.plan.target_error is not None:
             share *= _FIRST_TRIAL_PART
         samples = _SAMPLES_PER_WORKER * min(len(workers), _MOST_COUNTED_WORKERS) * part
-        kind = RivalSampler if rivals_of(self.plan, index) else Sampler
-        return (PairedSampler if target.choices else kind)(
-            self.plan,
-            index,
-            share=share,
-            samples=max(int(samples), _FEWEST_SAMPLES),
-            references=self._references[target.key.device],
-        )
+        return Sampler(self.plan, indices, share=share, samples=max(int(samples), _FEWEST_SAMPLES))
 
     def _start(self, name: str) -> None:
         self._started.add(name)
@@ -323,43 +336,32 @@ class _Dispatcher:
         if name not in self._started:
             self._start(name)
             return
-        while len(self._pending[name]) < _DEPTH and (request := self._next_request(name)):
-            self._send(name, request)
-            if isinstance(request, TimingRequest):
-                for each in self._samplers[request.target].rest_of_round():
-                    self._send(name, each)
+        while len(self._pending[name]) < _DEPTH and (requests := self._next_requests(name)):
+            for request in requests:
+                self._send(name, request)
 
-    def _next_request(self, name: str) -> Request | None:
+    def _next_requests(self, name: str) -> Sequence[Request]:
         unchecked = self._unchecked[self._checker(name)]
         while unchecked:
-            if (sampler := unchecked.popleft()).fault is None:
-                return sampler.first_check()
+            if (variant := self._variants[unchecked.popleft()]).fault is None:
+                return [variant.first_check()]
         deadline = self._deadline()
         left = deadline - self._options.clock()
-        ready = [s for s in self._samplers_of[name] if not (s.fault or self._blocked[s])]
-        for sampler in sorted(ready, key=_priority):
-            if request := self._request_of(sampler, deadline, left):
-                return request
-        return None
+        samplers = dict.fromkeys(self._samplers[index] for index in self._targets_of[name])
+        for sampler in sorted((each for each in samplers if each.is_ready), key=_priority):
+            if self.plan.target_error is not None and left > 0:
+                self._try_fit(sampler, self.plan.target_error)
+            if requests := sampler.next_requests(deadline, left):
+                return requests
+        return []
 
-    def _request_of(self, sampler: Sampler, deadline: float, left: float) -> Request | None:
-        if probe := sampler.next_probe():
-            self._blocked[sampler] += 1
-            return probe
-        if self.plan.target_error is not None and left > 0:
-            self._try_fit(sampler)
-        is_over = sampler.finished or (left <= 0 and sampler.has_minimum)
-        # The largest shape is checked halfway, and again at the end if a larger one has come.
-        if (is_over or sampler.is_due_for_check) and (check := sampler.largest_check()):
-            return check
-        return None if is_over else sampler.next_batch(deadline, left)
-
-    def _try_fit(self, sampler: Sampler) -> None:
-        """Once a target has spent its share, end it if its error is met, or double the share."""
+    def _try_fit(self, sampler: Sampler, wanted: float) -> None:
+        """Once a sampler has spent its share, end it if its error is met, or double the share."""
         if sampler.finished or sampler.spent < sampler.share or self._options.trial_fit is None:
             return
-        error = self._options.trial_fit(sampler.target, sampler.timings())
-        sampler.finished = error is not None and error <= (self.plan.target_error or 0)
+        running = (each for each in sampler.variants.values() if each.is_running)
+        errors = (self._options.trial_fit(each.target, each.timings()) for each in running)
+        sampler.finished = all(error is not None and error <= wanted for error in errors)
         sampler.share = 2 * sampler.spent
 
     def _take(self, name: str, reply: Reply) -> None:
@@ -372,31 +374,27 @@ class _Dispatcher:
             self._found.facts.setdefault(self._specs[name].device, reply)
             self._threads[name] = reply.threads
         elif isinstance(request, CheckRequest):
-            sampler = self._samplers[request.target]
-            sampler.fault = sampler.fault or (reply if isinstance(reply, Fault) else None)
-            if sampler.is_probing:
-                self._blocked[sampler] -= 1
+            variant = self._variants[request.target]
+            variant.fault = variant.fault or (reply if isinstance(reply, Fault) else None)
+            variant.unchecked = max(variant.unchecked - 1, 0)
         else:
             assert isinstance(reply, TimingReply)
             self._take_timings(name, request, reply)
 
     def _take_timings(self, name: str, request: TimingRequest, reply: TimingReply) -> None:
-        sampler = self._samplers[request.target]
-        if sampler.is_probing:
-            self._blocked[sampler] -= 1
-            sampler.record_probe(reply)
-            return
-        rounds = sampler.record(request, reply)
+        target = self.plan.targets[request.target]
+        rounds = self._samplers[request.target].record(request, reply)
         if not rounds:
             return
         self._samples += len(rounds)
         self._shapes += rounds.count(0)
         timings, origin = reply.timings, self._options.origin
         warm = [timing.warm for timing in timings]
+        singles = [timing.single or timing.seconds for timing in timings]
         batch = SampleBatch(
-            key=sampler.target.key,
+            key=target.key,
             worker=name,
-            dims=sampler.target.kernel.dims,
+            dims=target.kernel.dims,
             dispatch_s=reply.dispatch_seconds,
             shapes=[timing.shape for timing in timings],
             raw_s=[timing.seconds for timing in timings],
@@ -406,6 +404,7 @@ class _Dispatcher:
             at_s=[round(max(timing.ended - origin, 0), 6) for timing in timings],
             memory_s=reply.memory_seconds,
             warm_s=warm if any(warm) else [],
+            single_s=singles if any(timing.single for timing in timings) else [],
             gpu_timer=[timing.gpu_timer for timing in timings if timing.gpu_timer],
         )
         self._options.sink(batch)
@@ -419,35 +418,35 @@ class _Dispatcher:
             self._lost_seconds += waited / len(self.plan.group(self._turns.current))
         if isinstance(request, StartRequest) and not request.reference:
             fault = Fault(death.fault.code, f"its worker cannot start: {death.fault.reason}")
-            for sampler in self._samplers_of[name]:
-                sampler.fault = sampler.fault or fault
+            for index in self._targets_of[name]:
+                self._variants[index].fault = self._variants[index].fault or fault
             return
         if isinstance(request, StartRequest) or death.position == IN_REFERENCE:
             self._without_reference.add(device)
-            again.insert(0, request)
         else:
             self._blame(request, death)
         self._start(name)
-        for each in again:
-            if not isinstance(each, StartRequest) and not self._samplers[each.target].fault:
+        for each in [request, *again]:
+            if not isinstance(each, StartRequest) and not self._variants[each.target].fault:
                 self._send(name, each)
+            elif isinstance(each, TimingRequest):  # the other variants' rounds must end without it
+                self._samplers[each.target].record(each, TimingReply([], [], 0.0))
 
     def _blame(self, request: CheckRequest | TimingRequest, death: Death) -> None:
-        sampler = self._samplers[request.target]
-        if sampler.fault is not None:
+        variant = self._variants[request.target]
+        if variant.fault is not None:
             return
         shape = request.shapes[min(death.position, len(request.shapes) - 1)]
-        reason = f"at {sampler.target.describe(shape)} {death.fault.reason}"
-        sampler.fault = Fault(death.fault.code, reason)
-        is_first_call = isinstance(request, CheckRequest) and sampler.is_probing
-        if is_first_call and not sampler.target.is_built_in:
-            self.died_at_once.append(sampler.target)
+        reason = f"at {variant.target.describe(shape)} {death.fault.reason}"
+        variant.fault = Fault(death.fault.code, reason)
+        if variant.unchecked and not variant.target.is_built_in:  # it was the first call
+            self.died_at_once.append(variant.target)
 
-    def _conclude(self, sampler: Sampler) -> None:
-        key, found = sampler.target.key, self._found
-        threads = (self._threads.get(each.name) for each in self.plan.workers(sampler.target))
-        found.conditions[key] = self.plan.conditions(sampler.target, next(filter(None, threads), 0))
-        if sampler.fault is not None:
-            found.faults[key] = sampler.fault
-        if sampler.raised:
-            found.raised[key] = sampler.raised
+    def _conclude(self, variant: SampledVariant) -> None:
+        target, found = variant.target, self._found
+        threads = (self._threads.get(each.name) for each in self.plan.workers(target))
+        found.conditions[target.key] = self.plan.conditions(target, next(filter(None, threads), 0))
+        if variant.fault is not None:
+            found.faults[target.key] = variant.fault
+        if variant.raised:
+            found.raised[target.key] = list(variant.raised.values())

@@ -1,12 +1,16 @@
 """Operands for timed calls, at little cost.
 
-Built-in kernels get views of two pools of small random numbers, which are filled once. Operands
-that are only read come from one pool, and those that are written from the other, so results never
-feed back into inputs. A matrix that must be well conditioned gets ones on its diagonal meanwhile.
+Built-in kernels get views of pools of small random numbers, which are filled once. Results never
+feed back into inputs: written operands have a pool of their own, or are refilled after their call.
+A matrix that must be well conditioned gets ones on its diagonal meanwhile.
 
     warm   each call's operands lie packed at the start of the pools
-    cold   each call has operands of its own, which are in no cache (see `caches`); on a CPU they
-           are tiles of a large matrix, as in a tiled run
+    cold   each call has operands of its own, which are in no cache (see `caches`)
+
+On a CPU, cold operands are neighbouring tiles of one large matrix, as in a tiled run. The time of
+a short call depends on where they lie, so that matrix's leading dimension changes between samples.
+They must not lie right below the same operands of the call before, since the hardware would have
+prefetched them: a gemm with a small k then takes a quarter less.
 
 For an application, matrices have its leading dimension in both modes, and vectors its increment.
 
@@ -18,7 +22,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -36,8 +40,8 @@ from perfcal_runtime.models.schema import Key
 #: Entries are this small so that, with ones on its diagonal, a matrix is close to the identity.
 #: Solving, multiplying or factorising again and again then leaves all values ordinary.
 _SCALE = 2.0**-13
-#: The leading dimension of cold tiles: an odd multiple of 16, far from a power of two.
-LEADING_DIMENSION = 2128
+#: The leading dimensions of cold tiles: odd multiples of 16, and so no powers of two.
+_LEADING_DIMENSIONS = range(1616, 2656, 32)
 #: Tiles start on multiples of this many rows, and keep as many free below them for prefetchers.
 _BAND = 32
 _ALIGNMENT = 128  # elements
@@ -51,7 +55,7 @@ _DRAWN, _PLAY = 2**18, 2**14
 _KEPT_BYTES, _STAGED_BYTES = 2**28, 2**26
 
 
-#: A pool's type of element, whether its operands are written, and its cache mode.
+#: A pool's type of element, whether it is for written operands alone, and its cache mode.
 _PoolKey = tuple[DType, bool, str]
 
 
@@ -172,7 +176,7 @@ class _OperandPool:
     """A flat array of random numbers from which operands are cut, one after another."""
 
     def __init__(self, memory: Allocator, noise: _Noise, dtype: DType, size: int) -> None:
-        self.size, self.noise = size, noise
+        self.size = size
         self.values = memory.allocate((size + _ALIGNMENT,), dtype, "C")
         if isinstance(self.values, np.ndarray):  # malloc aligns to less than a cache line
             self.values = self.values[-self.values.ctypes.data % 64 // dtype.itemsize :]
@@ -181,40 +185,44 @@ class _OperandPool:
 
     def rewind(self) -> None:
         self.used = 0
-        #: By their leading dimension and width, the start and the first free row of some columns
-        #: that tiles are stacked in.
-        self._columns: dict[tuple[int, int], tuple[int, int]] = {}
+        #: The leading dimension, the start and the first free row of the columns being filled.
+        self._ld = self._start = self._row = 0
 
-    def cut(self, spec: OperandSpec, ld: int) -> _View:
+    def reserve(self, spec: OperandSpec, ld: int) -> tuple[int, int]:
+        """The start of the next operand's columns, and its first row. `used` may pass `size`."""
+        rows = int(spec.shape[0]) if len(spec.shape) == 2 else 1
+        if not ld or ld != self._ld or self._row + rows > ld:
+            self._ld, self._start, self._row = ld, self.used, 0
+        row, self._row = self._row, self._row + rows + -rows % _BAND + _BAND
+        self.used = max(self.used, self._start + _elements(spec, ld))
+        return self._start, row
+
+    def cut(self, spec: OperandSpec, ld: int, start: int, row: int) -> _View:
         """An operand with this leading dimension or increment. It is packed for 0."""
         shape = tuple(map(int, spec.shape))
         count = math.prod(shape)
         if ld:
-            rows, columns = shape if len(shape) == 2 else (1, count)
-            width = _rounded_width(columns)
-            start, row = self._columns.get((ld, width), (0, ld))
-            if row + rows > ld:
-                start, row = self._advance(ld * width), 0
-            self._columns[ld, width] = start, row + rows + -rows % _BAND + _BAND
-            block = self.values[start : start + ld * columns].reshape((ld, columns), order="F")
-            array = block[row : row + rows] if len(shape) == 2 else block[row]
-            start, step = start + row, ld + 1
+            block = self.values[start : start + ld * shape[-1]].reshape((ld, shape[-1]), order="F")
+            array = block[row : row + shape[0]] if len(shape) == 2 else block[row]
         else:
-            start, step = self._advance(count), shape[0] + 1
             array = self.values[start : start + count].reshape(shape, order="F")
         if spec.content != "dominant" or not count:
             return _View(array, None)
-        return _View(array, self.values[start : start + (min(shape) - 1) * step + 1 : step])
-
-    def _advance(self, count: int) -> int:
-        start = self.used
-        self.used += count + -count % _ALIGNMENT + _ALIGNMENT
-        return start
+        first, step = start + row, (ld or shape[0]) + 1
+        return _View(array, self.values[first : first + (min(shape) - 1) * step + 1 : step])
 
 
-def _strides(target: Target, specs: Sequence[OperandSpec]) -> list[int]:
+class _Cut(NamedTuple):
+    """Where one operand of a shape's calls comes from."""
+
+    spec: OperandSpec
+    pool: _PoolKey | None  # None for a workspace
+    ld: int
+
+
+def _strides(target: Target, specs: Sequence[OperandSpec], usual: int) -> list[int]:
     """Each operand's leading dimension or increment on a CPU, with 0 for a packed one."""
-    strides = [_leading_dimension(target, spec.shape) for spec in specs]
+    strides = [_leading_dimension(target, spec.shape, usual) for spec in specs]
     if target.increment > 1:
         vectors = [i for i, s in enumerate(specs) if len(s.shape) == 1 and s.content == "random"]
         # A table has one increment for a call. Programs swap or rotate two rows of a matrix, but
@@ -225,30 +233,24 @@ def _strides(target: Target, specs: Sequence[OperandSpec]) -> list[int]:
     return strides
 
 
-def _leading_dimension(target: Target, shape: Sequence[int]) -> int:
+def _leading_dimension(target: Target, shape: Sequence[int], usual: int) -> int:
     """A matrix is a tile if it fits in the rows of the large one, and wastes little of it."""
     if len(shape) != 2:
         return 0
     if (ld := target.leading_dimension) is not None:
         return ld if shape[0] < ld and ld * shape[1] <= _WIDEST_SPAN else 0
-    fits = shape[0] <= LEADING_DIMENSION and shape[1] <= 4096
-    return LEADING_DIMENSION if fits and target.cache == "cold" else 0
-
-
-def _rounded_width(columns: int) -> int:
-    """Tiles whose widths differ by under a half share their columns."""
-    power = 1 << max(columns - 1, 1).bit_length()
-    return power * 3 // 4 if columns <= power * 3 // 4 else power
+    ld = usual if shape[0] <= usual else _LEADING_DIMENSIONS[-1]
+    return ld if target.cache == "cold" and shape[0] <= ld and shape[1] <= 4096 else 0
 
 
 def _elements(spec: OperandSpec, ld: int) -> int:
-    """The most of a pool that cutting this operand takes."""
-    count = ld * _rounded_width(int(spec.shape[-1])) if ld else math.prod(spec.shape)
-    return int(count) + 2 * _ALIGNMENT
+    """The most of a pool that this operand takes."""
+    count = int(ld * spec.shape[-1] if ld else math.prod(spec.shape))
+    return count + -count % _ALIGNMENT + _ALIGNMENT
 
 
 def _cold_pool_count(targets: Iterable[Target]) -> int:
-    """Each precision has one pool that is read and one that is written."""
+    """The most there are: for each precision, one that is read and one that is written."""
     cold = (each for each in targets if each.cache == "cold" and uses_pools(each))
     return 2 * len({each.kernel.precision for each in cold})
 
@@ -284,6 +286,8 @@ class OperandSource:
         self._to_refill: list[tuple[_Noise, Array]] = []
         self._touched = False  # whether staging has brought cold operands into the cache
         self._sweep_buffers: list[Array] = []
+        self._random = random.Random(seed)
+        self._usual_ld = _LEADING_DIMENSIONS[0]
 
     def stage(
         self, target: Target, shape: Shape, count: int, *, must_fit: bool
@@ -323,6 +327,7 @@ class OperandSource:
         for noise, array in self._to_refill:
             noise.fill(array)
         self._to_refill.clear()
+        self._usual_ld = self._random.choice(_LEADING_DIMENSIONS)
         self._staged_bytes = 0
 
     def _from_pools(
@@ -333,74 +338,82 @@ class OperandSource:
         count: int,
         must_fit: bool,
     ) -> list[StagedCall]:
-        is_cold, modes = target.cache == "cold", target.kernel.modes
-        lds = _strides(target, specs) if isinstance(self.memory, HostMemory) else [0] * len(specs)
-        needs: dict[_PoolKey, int] = {}
-        for spec, mode, ld in zip(specs, modes, lds, strict=True):
-            if spec.content in ("random", "dominant"):
-                key = spec.dtype, mode.writes, target.cache
-                needs[key] = needs.get(key, 0) + _elements(spec, ld)
+        is_cold, on_host = target.cache == "cold", isinstance(self.memory, HostMemory)
+        lds = _strides(target, specs, self._usual_ld) if on_host else [0] * len(specs)
+        # Refilling a written operand brings it into the cache, which only a flush undoes.
+        is_shared = is_cold and self._flush_lines is not None
+        cuts, needs = [], Counter[_PoolKey]()
+        for spec, mode, ld in zip(specs, target.kernel.modes, lds, strict=True):
+            key: _PoolKey = spec.dtype, mode.writes and not is_shared, target.cache
+            is_pooled = spec.content in ("random", "dominant")
+            cuts.append(_Cut(spec, key if is_pooled else None, ld))
+            if is_pooled:
+                needs[key] += _elements(spec, ld)
+        for key, need in needs.items() if must_fit else ():
+            self._make_room(key, need, min(count, 2))
         calls: list[StagedCall] = []
-        while len(calls) < count:
-            if not self._make_room(needs, is_cold, may_rewind=must_fit and not calls):
-                break
-            calls.append(self._pooled_call(target, specs, args, lds))
+        while len(calls) < count and (views := self._views(cuts)):
+            calls.append(self._pooled_call(target, cuts, views, args))
         self._touched |= is_cold and any(spec.content == "dominant" for spec in specs)
         return calls if must_fit or len(calls) == count else []
 
-    def _make_room(self, needs: dict[_PoolKey, int], is_cold: bool, *, may_rewind: bool) -> bool:
-        """Whether each pool has so many elements left, once it is enlarged or rewound."""
-        for key, need in needs.items():
-            pool, dtype = self._pools.get(key), key[0]
-            if pool is not None and is_cold and pool.used + need <= pool.size:
+    def _make_room(self, key: _PoolKey, need: int, calls: int) -> None:
+        """Enlarge the pool for one call's `need`, and rewind it unless so many calls fit."""
+        pool, dtype, is_cold = self._pools.get(key), key[0], key[2] == "cold"
+        if pool is None or pool.size < need:
+            least = _POOL_MULTIPLE * self._cache_bytes // dtype.itemsize if is_cold else 0
+            size = max(need * 5 // 4, least, 2**16)  # with room, since refilling it takes time
+            pool = self._pools.pop(key, None)  # freed first, since both may not fit
+            del pool
+            self._pools[key] = _OperandPool(self.memory, self._noise(dtype), dtype, size)
+            self._touched |= is_cold
+        elif not is_cold or pool.used + calls * need > pool.size:
+            pool.rewind()
+
+    def _views(self, cuts: Sequence[_Cut]) -> list[_View]:
+        """The operands of one more call, or none if a pool has no room for them."""
+        views = []
+        for spec, key, ld in cuts:
+            if key is None:
+                views.append(_View(self._workspace(spec), None))
                 continue
-            if not may_rewind:
-                return False
-            if pool is None or pool.size < need:
-                least = _POOL_MULTIPLE * self._cache_bytes // dtype.itemsize if is_cold else 0
-                size = max(need, least, min(2 * pool.size, 2 * need) if pool else 2**16)
-                pool = self._pools.pop(key, None)  # freed first, since both may not fit
-                del pool
-                self._pools[key] = _OperandPool(self.memory, self._noise(dtype), dtype, size)
-                self._touched |= is_cold
-            self._pools[key].rewind()
-        return True
+            if (pool := self._pools.get(key)) is None:
+                return []
+            place = pool.reserve(spec, ld)
+            if pool.used > pool.size:
+                return []
+            views.append(pool.cut(spec, ld, *place))
+        return views
 
     def _pooled_call(
-        self, target: Target, specs: Sequence[OperandSpec], args: dict[str, Any], lds: Sequence[int]
+        self, target: Target, cuts: Sequence[_Cut], views: Sequence[_View], args: dict[str, Any]
     ) -> StagedCall:
-        operands, pooled, changed = [], [], []
-        compounds = any(spec.content == "dominant" for spec in specs)
-        is_repeated = target.cache == "warm" or target.cold_shares is not None
-        for spec, mode, ld in zip(specs, target.kernel.modes, lds, strict=True):
-            if spec.content not in ("random", "dominant"):
-                operands.append(self._workspace(spec))
+        pooled, changed = [], []
+        compounds = any(view.diagonal is not None for view in views)
+        for (_, key, _), view, mode in zip(cuts, views, target.kernel.modes, strict=True):
+            if key is None:
                 continue
-            pool = self._pools[spec.dtype, mode.writes, target.cache]
-            view = pool.cut(spec, ld)
-            operands.append(view.array)
+            noise, has_own_pool = self._noises[key[0]], key[1]
             pooled.append(view.array)
             if view.diagonal is not None:
                 self._set_diagonal(view)
-                self._to_refill.append((pool.noise, view.diagonal))
+                self._to_refill.append((noise, view.diagonal))
             if not (mode.writes and view.array.size):
                 continue
             if not target.kernel.repeatable:
-                changed.append((pool.noise, view))
+                changed.append((noise, view))
             # Short calls are looped, so their sums would grow in the same few places. Products
             # with a matrix near the identity compound, so they would overflow in a long run.
-            is_looped = view.array.size < 2**12 and (
-                is_repeated or not isinstance(self.memory, HostMemory)
-            )
-            if not target.kernel.repeatable or is_looped or compounds:
-                self._to_refill.append((pool.noise, view.array))
+            is_small = view.array.size < 2**12
+            if not (target.kernel.repeatable and has_own_pool) or is_small or compounds:
+                self._to_refill.append((noise, view.array))
 
         def renew() -> None:
             for noise, view in changed:
                 noise.fill(view.array)
                 self._set_diagonal(view)
 
-        run = partial(target.function, *operands, **args)
+        run = partial(target.function, *(view.array for view in views), **args)
         return StagedCall(run, renew if changed else None, pooled)
 
     def _set_diagonal(self, view: _View) -> None:

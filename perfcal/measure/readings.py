@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from perfcal.machine_speed import MOST_SLOWDOWN, speed_of, undisturbed_seconds
+from perfcal.machine_speed import MOST_SLOWDOWN, baseline_seconds, speed_of
 from perfcal.measure.records import LEAST_SECONDS, SampleBatch
 from perfcal_runtime import kernels
 from perfcal_runtime.models.schema import Conditions, Key, MachineSpeed
@@ -23,7 +23,7 @@ class Readings:
     """The samples of one measurement, with what can be told of each from the others.
 
     `frame` has a row for each sample: `target` and `shape` (numbers that stand for them),
-    `device`, `worker`, `at_s`, `raw_s`, `reference_s`, and
+    `device`, `worker`, `at_s`, `raw_s`, `single_s`, `reference_s`, and
 
     own_s: `raw_s` without the time in which the core ran something else.
     valid: the time is positive and finite.  settled: it is valid, and not part of a warm-up.
@@ -65,6 +65,8 @@ class Readings:
                 "memory_s": np.repeat([batch.memory_s for batch in own], list(map(len, own))),
                 "built_in": kernels.find(key.kernel) is not None,
             }
+            singles = [seconds for batch in own for seconds in batch.single_s or batch.raw_s]
+            columns["single_s"] = np.array(singles, float)
             parts.append(
                 pd.DataFrame({"shape": shapes + shape_of, "worker": workers, **labels, **columns})
             )
@@ -79,6 +81,7 @@ class Readings:
             "memory_s",
             "built_in",
             "gpu_timer",
+            "single_s",
             *_COLUMNS,
         ]
         frame = (
@@ -108,9 +111,9 @@ class Readings:
         return speed_of(rows.reference_s, rows.memory_s, _spans(rows)) if len(rows) else None
 
     def mean_drift(self, key: Key) -> float:
-        """The mean factor by which the machine's slow spells lengthened such a kernel's calls.
+        """The mean factor by which interference lengthened such a kernel's calls.
 
-        It is taken over the whole measurement, so classes that are compared get the same spells.
+        It is taken over the whole measurement, so classes that are compared get the same factor.
         """
         rows = self._pooled_with(key)
         power = self.of(key).power.iloc[0]
@@ -145,6 +148,8 @@ class Readings:
             "threads": conditions.threads,
             "busy": conditions.busy_workers,
         }
+        if (is_median := rows.single_s.ne(rows.raw_s) & rows.valid).any():
+            columns["single_s"] = _rounded(rows.single_s.where(is_median).to_numpy())
         if rows.gpu_timer.ne("").any():
             columns["gpu_timer"] = rows.gpu_timer.to_numpy()
         return pd.DataFrame(columns)
@@ -185,13 +190,13 @@ def _spans(rows: pd.DataFrame) -> pd.Series:
 
 
 def _speed(frame: pd.DataFrame) -> pd.Series:
-    """The reference's time at each sample, over its undisturbed time.
+    """The reference's time at each sample, over its baseline time.
 
     A gemm is held to its median instead, since a GPU is quickest only until it has warmed up.
     """
     read = frame[np.isfinite(frame.reference_s) & (frame.reference_s > 0)]
     levels = {
-        pool: (undisturbed_seconds if rows.memory_s.any() else np.median)(rows.reference_s)
+        pool: (baseline_seconds if rows.memory_s.any() else np.median)(rows.reference_s)
         for pool, rows in read.groupby("pool")
     }
     speed = read.reference_s / read.pool.map(levels).astype(float)

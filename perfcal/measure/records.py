@@ -122,7 +122,6 @@ class Plan:
     targets: tuple[Target, ...]
     seed: int = 0
     target_error: float | None = None
-    tiles: bool = True  # whether to mix the shapes of tiled runs into the log-uniform ones
     avoid: frozenset[tuple[Key, Shape]] = frozenset()
     cluster: Fingerprint | None = None  # where the workers are a cluster's, and not this machine's
     #: The names of the workers that are busy at once, where several such groups need the same
@@ -223,6 +222,11 @@ class Timing(NamedTuple):
     cost: float  # all that the sample took, with the preparation of its operands
     gpu_timer: GpuTimer | None = None
     warm: float = 0.0  # the seconds of the same call made again, where that was timed
+    single: float = 0.0  # of the first call, where `seconds` is the median of several
+
+    @property
+    def own_seconds(self) -> float:
+        return self.seconds - self.preempted
 
 
 class TimingReply(NamedTuple):
@@ -256,18 +260,19 @@ class SampleBatch(msgspec.Struct, frozen=True, kw_only=True):
     raw_s: list[float]
     preempted_s: list[NonNegative]
     reference_s: list[float]
-    round: list[Count]  # how often each shape had been timed before
+    round: list[Count]  # the rounds that each shape's size had before
     at_s: list[NonNegative]
     gpu_timer: list[GpuTimer] = []  # empty on a CPU
     memory_s: NonNegative = 0.0  # of the memory loop; 0 where `reference_s` is of a gemm
     warm_s: list[NonNegative] = []  # see `Timing.warm`; empty where no call was made again
+    single_s: list[float] = []  # see `Timing.single`; empty where each sample is one call
 
     def __post_init__(self) -> None:
         columns = self.shapes, self.raw_s, self.preempted_s, self.reference_s, self.round, self.at_s
         if len({len(column) for column in columns}) != 1 or not self.shapes:
             raise ValueError("the columns of a batch need one length, above 0")
-        if not {len(self.gpu_timer), len(self.warm_s)} <= {0, len(self.shapes)}:
-            raise ValueError("either each sample or none needs a GPU timer, and a warm time")
+        if not {len(self.gpu_timer), len(self.warm_s), len(self.single_s)} <= {0, len(self.shapes)}:
+            raise ValueError("either each sample or none needs each of the optional columns")
         if set(map(len, self.shapes)) != {len(self.dims)}:
             raise ValueError("each shape needs a size for each dimension")
 

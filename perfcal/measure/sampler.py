@@ -1,452 +1,446 @@
-"""The sampler of one target, which decides what its workers are asked next.
+"""The sampler, which decides what a kernel's workers time next. `rounds` defines its terms.
 
-    check a small shape ─> probe ─> time new shapes ─> check the largest ─> repeat in rounds
+    growing squares ─> a few shapes far out ─> new sizes ─> further rounds
 
-A few growing squares show roughly what shapes cost. New shapes are then drawn until timing each
-once has taken its part of the target's share. A costly scattered shape is kept only now and then,
-so that cheap ones are many. The rest of the time repeats the shapes in shuffled rounds, which
-puts the repeats of a shape at different moments and on different workers. Every shape gets three
-samples. Further ones go to the shapes with the fewest undisturbed samples, and to those in which
-an application spends most of its time.
+The squares come one at a time, and show roughly what sizes cost. New sizes are then drawn until
+their rounds would take the sampler's share of the time. A costly scattered size is kept only now
+and then, so that cheap ones are many. Rounds are repeated in shuffled passes, which puts a size's
+samples at different moments and on different workers. Every size gets three. Further ones go to
+the sizes whose quickest cell is in doubt, and to those in which an application spends most.
 
-Where the range is the default one, a few shapes far beyond it are timed too, three times each.
+Classes that take turns on the same cores, such as two libraries, are each other's *rivals*. A
+sampler begins its turn with the shapes that its rivals have just chosen, which pairs the samples:
+
+    cpu-old   | a     |       | b  c  |       | d  e  |
+    cpu-new   |       | a  b  |       | c  d  |
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from statistics import median
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from perfcal.machine_speed import DISTURBED, undisturbed_seconds
+from perfcal.measure.command import ReportedSeconds
+from perfcal.measure.cost_curve import CHEAP_SECONDS, CostCurve
 from perfcal.measure.design import (
     Design,
     Point,
     affordable_shape,
+    combinations,
     far_points,
     far_shape,
-    from_size_one,
-    shapes_up_to,
-    small_shape,
-    square,
+    growing_squares,
 )
-from perfcal.measure.records import (
-    CheckRequest,
-    Fault,
-    Plan,
-    SampleBatch,
-    TimingReply,
-    TimingRequest,
-)
+from perfcal.measure.records import CheckRequest, Plan, SampleBatch, TimingReply, TimingRequest
+from perfcal.measure.rounds import Cell, Round, SizeRecord, cost_of
+from perfcal.measure.variants import SampledVariant
+from perfcal.samples.table import growing_dims
 from perfcal_runtime.codelets import Shape
 
-#: However short the time, a target gets this many shapes, if they take under `_LEAST_SECONDS`.
-FEWEST_SHAPES, _LEAST_SECONDS = 16, 0.25
-_MOST_SHAPES = 8000
-#: The samples that every shape gets, and the rounds that the time should suffice for. More shapes
-#: with few repeats make a better model than the reverse, so the rest is for disturbed samples.
-_LEAST_SAMPLES, _ROUNDS = 3, 4.5
-#: What a disturbed sample is worth, beside an undisturbed one's 1.
-_DISTURBED_WORTH = 0.25
-#: A shape with all of an application's time gets this many times the samples of one with none.
-_FOCUS_REPEATS = 10
-#: The part of the time for new shapes that goes to large tiles, or to an application's shapes.
+#: However short the time, there are this many shapes, if they take under `_LEAST_SECONDS`.
+FEWEST_SHAPES, _FEWEST_SIZES, _LEAST_SECONDS = 16, 5, 0.25
+#: The seconds by which those may overrun where there are choices, so that every value is timed.
+_OVERTIME = 3.0
+#: New sizes end at so many shapes, without and with choices, whose fit takes the cube of their
+#: number. They do not end before so many sizes.
+_MOST_SHAPES, _MOST_CELLS, _ENOUGH_SIZES = 8000, 600, 12
+#: The samples of each such shape that a long budget aims at, by making them longer.
+_MOST_SAMPLES = 16
+#: The rounds that every size gets, and those that time is set aside for, since checks take some.
+#: More shapes with few repeats make a better model than the reverse.
+_LEAST_ROUNDS, _PLANNED_ROUNDS = 3, 3.5
+#: How many times the rounds go to a size in doubt, and to one with all of an application's time.
+_DOUBT_REPEATS, _FOCUS_REPEATS = 4, 10
+#: The part of the time for new sizes that goes to large tiles, or to an application's shapes.
 _TILE_PART, _FOCUS_PART = 0.3, 0.85
-#: The part of the share that one timing may take: of any shape, and of an application's.
-_SHAPE_PART, _FOCUS_SHAPE_PART = 1 / 30, 1 / 3
+#: The part of the share that one round may take: of any size, and with choices or a focus.
+_SIZE_PART, _WANTED_SIZE_PART = 1 / 30, 0.3
 #: The part of the share that timing each shape far out once may take.
 _FAR_PART = 1 / 18
-#: A scattered shape that costs more is kept with a chance that falls as the root of its cost.
-_CHEAP_SECONDS = 60e-6
-#: On a GPU, the chance for a shape that takes little more than a launch.
+#: On a GPU, the chance to keep a scattered shape that takes little more than a launch.
 _LAUNCH_FLOOR_CHANCE = 0.1
 #: After so many draws in a row have given nothing new, a stream counts as used up.
 _MOST_MISSES = 400
 _BATCH_SECONDS, _BATCHES_AT_LEAST = 0.04, 16
 #: With more workers the batches are longer, since one process prepares the batches of all.
 _WORKERS_AT_BATCH_SECONDS = 4
-_CHECK_SECONDS = 0.5
-#: The part of a GPU's time for a built-in kernel that one comparison on the host may take. All the
-#: smaller ones before it take about half as much again.
-_GPU_CHECK_PART = 1 / 18
-
-
-@dataclass(slots=True)
-class _ShapeRecord:
-    work: float
-    seconds: float  # of one call: the least that was seen, or an estimate
-    cost: float  # of a sample with its preparation, likewise
-    requested: int = 1
-    times: list[float] = field(default_factory=list)
-    references: list[float] = field(default_factory=list)  # beside each time
-
-
-class WorkCurve:
-    """A rough estimate of seconds from work, interpolated on a log scale."""
-
-    def __init__(self, points: list[tuple[float, float]], *, linear: bool) -> None:
-        octaves = defaultdict(list)
-        for work, seconds in points:
-            octaves[round(math.log2(work))].append((math.log(work), math.log(seconds)))
-        knots = [[*map(median, zip(*octaves[i], strict=True))] for i in sorted(octaves)]
-        self._x, self._y = np.array(knots or [[0.0, math.log(_CHEAP_SECONDS)]]).T
-        self._slope = 1.0
-        if not linear:  # work is only the product of the dimensions
-            rise = self._y[-1] - np.interp(self._x[-1] - 1, self._x, self._y)
-            self._slope = min(max(float(rise), 1), 4)
-        self.least = math.exp(self._y.min())
-        self._known: dict[int, float] = {}
-
-    def __call__(self, work: float) -> float:
-        step = round(8 * math.log(work))
-        if step not in self._known:
-            beyond = self._slope * max(step / 8 - self._x[-1], 0)
-            self._known[step] = math.exp(np.interp(step / 8, self._x, self._y) + beyond)
-        return self._known[step]
+#: For each rival, a class spends at most this many times as long on its shapes as on its own. So a
+#: slow library is not held to a quick one's sizes.
+_MOST_FOLLOWING = 1.5
+#: A rival's batch is cut at this many seconds, and forgotten after this many more for each worker.
+_FOLLOWED_SECONDS, _REMEMBERED_BATCHES = 0.1, 3
+#: A rival's new shapes are taken up to this multiple of the share, since it may end a little later.
+_FOLLOWED_SHARE = 1.125
 
 
 @dataclass
 class _Stream:
     points: Iterator[Point]
-    part: float  # of the time for new shapes
+    part: float  # of the time for new sizes
     is_thinned: bool
     spent: float = 0.0
     misses: int = 0
 
 
 class Sampler:
-    """The shapes and timings of one target."""
+    """The sizes and rounds of the targets that differ only in the values of their choices."""
 
-    def __init__(
-        self, plan: Plan, index: int, *, share: float, samples: int, references: list[float]
-    ) -> None:
-        """`share` is its worker-seconds in all, and `samples` about how many it should take.
-
-        The samplers of one device class add their readings of the reference to `references`.
-        """
-        self._references = references
-        self.target = target = plan.targets[index]
+    def __init__(self, plan: Plan, indices: Sequence[int], *, share: float, samples: int) -> None:
+        """`share` is its worker-seconds in all, and `samples` about how many it should take."""
+        self.target = target = plan.targets[indices[0]]
+        workers = plan.workers(target)
+        self._on_gpu, self._workers = workers[0].is_accelerator, len(workers)
+        self.variants = {at: SampledVariant(at, plan.targets[at], self._on_gpu) for at in indices}
         self.share = share
         self.spent = 0.0  # with the expected cost of the requests that have no reply yet
-        self.fault: Fault | None = None
         self.finished = False
-        self.raised: list[str] = []
-        self._index, self._samples_wanted = index, samples
-        self._on_gpu = plan.workers(target)[0].is_accelerator
-        self._workers = len(plan.workers(target))
+        self.rivals: list[Sampler] = []
         self._rng = random.Random(f"{plan.seed} {target.key}")
-        self._barred = {shape for key, shape in plan.avoid if key == target.key}
-        design = Design(target, plan.seed)
-        part = _FOCUS_PART if target.focus else _TILE_PART
-        self._streams = [_Stream(design.scattered, 1 - part, is_thinned=True)]
-        if plan.tiles or target.focus:
-            self._streams.append(_Stream(design.important, part, is_thinned=False))
+        most = _MOST_CELLS if target.choices else _MOST_SHAPES
+        self._samples = min(samples, _MOST_SAMPLES * most)
+        self._fewest_shapes, self._most_shapes = FEWEST_SHAPES, min(most, samples / _PLANNED_ROUNDS)
+        self._chosen = [at for at, dim in enumerate(target.kernel.dims) if dim in target.choices]
+        self._values = combinations([target.axes[at].values for at in self._chosen], self._rng)
+        self._apart: Sequence[int] = ()  # the listed dimensions that prove to be sizes
+        self._avoided = {self._size_key(shape) for key, shape in plan.avoid if key == target.key}
+        design, part = Design(target, plan.seed), _FOCUS_PART if target.focus else _TILE_PART
+        self._scattered = _Stream(design.scattered, 1 - part, is_thinned=True)
+        self._important = _Stream(design.important, part, is_thinned=False)
+        self._squares = growing_squares(target)
         self._far_points = list(far_points(target)) if target.far_bytes else []
-        self._shapes: dict[Shape, _ShapeRecord] = {}
-        self._probes: dict[Shape, _ShapeRecord] = {}
-        self._probe_size: int | None = 16  # None once probing has ended
-        self._round: list[Shape] = []
-        self._checked_work = 0.0
-        self._has_new_shapes = False  # timed since the largest was last looked for
-        self._first_spent = 0.0  # on the first sample of each shape
-        self._curve_shapes = 0
-        self._fewest = FEWEST_SHAPES
-        self._fit_curves()
-        recorded = list((target.recorded.seconds or {}).items())
-        points = [(target.work(s), _positive(t)) for s, t in recorded[:: len(recorded) // 200 + 1]]
-        self._recorded_seconds = WorkCurve(points, linear=True) if points else None
+        self._sizes: dict[Shape, SizeRecord] = {}
+        self._planned = 0.0  # for all sizes
+        self._pass: list[SizeRecord] = []
+        #: By the `id` of each request without a reply, its cells and their rounds.
+        self._open: dict[int, dict[Shape, tuple[Cell, Round]]] = {}
+        self._offered: deque[list[Shape]] = deque()  # the rivals' batches, oldest first
+        self._following_left = 0.0  # seconds
+        self._fit_curve()
 
     @property
-    def is_probing(self) -> bool:
-        return self._probe_size is not None
+    def is_ready(self) -> bool:
+        """Whether its variants have passed their first checks, but for any that failed."""
+        passed = [not each.unchecked for each in self.variants.values() if not each.fault]
+        return bool(passed) and all(passed)
 
     @property
-    def is_due_for_check(self) -> bool:
-        """Whether the design is complete, and its largest shape has not been checked."""
-        return not self._checked_work and self.spent > self.share / 2
+    def is_following(self) -> bool:
+        """Whether its next batch is one that a rival has just timed."""
+        return bool(self._offered) and self._following_left > 0
 
-    @property
-    def has_minimum(self) -> bool:
-        """Whether it has the few shapes that it gets even after the deadline."""
-        if self.is_probing:
-            return False
-        few = len(self._shapes) < self._fewest and self._first_cost() < _LEAST_SECONDS
-        return not few or all(stream.misses >= _MOST_MISSES for stream in self._streams)
-
-    def timings(self) -> dict[Shape, list[float]]:
-        """Those of the shapes within the range."""
-        timed = {shape: record.times for shape, record in self._shapes.items() if record.times}
-        return {shape: times for shape, times in timed.items() if not self.target.is_far_out(shape)}
-
-    def first_check(self) -> CheckRequest:
-        target = self.target
-        if target.is_built_in and (target.focus or self._on_gpu):  # all its shapes may be large
-            target = from_size_one(target)
-        shape = small_shape(target)
-        return CheckRequest(self._index, [] if shape is None else [shape], math.inf)
-
-    def largest_check(self) -> CheckRequest | None:
-        """A check of the largest timed shape, by way of smaller ones, unless that has been made."""
-        if not self._has_new_shapes:
-            return None
-        self._has_new_shapes = False
-        timed = sorted(self.timings(), key=lambda shape: self._shapes[shape].work)
-        if self.target.focus:  # its calls may be so long that a check would leave no time
-            timed = [shape for shape in timed if self._shapes[shape].cost < self._limit()]
-        if not timed or self._shapes[timed[-1]].work <= self._checked_work:
-            return None
-        ladder = [timed.pop()]
-        if self.target.is_built_in and self._on_gpu:
-            # Only making and copying the largest operands would take the host longer than all the
-            # kernel's timings. The check ends below that size, so it is made only once.
-            self._checked_work = math.inf
-            shapes = shapes_up_to(self.target, ladder[0])
-            allowance = _GPU_CHECK_PART * self.share / self._workers
-            return CheckRequest(self._index, shapes, allowance, runs_last=False)
-        self._checked_work = self._shapes[ladder[0]].work
-        if self.target.is_built_in:
-            return CheckRequest(self._index, ladder, math.inf)  # it costs about what the call does
-        for shape in reversed(timed):
-            if 8 * self._shapes[shape].work <= self._shapes[ladder[-1]].work:
-                ladder.append(shape)
-        return CheckRequest(self._index, ladder[::-1], max(_CHECK_SECONDS, self.share / 20))
-
-    def next_probe(self) -> TimingRequest | None:
-        """The next of some growing squares. Its reply must come before the one after is made."""
-        while self._probe_size is not None:
-            size = self._probe_size
-            is_long_vector = len(self.target.axes) == 1 and self.target.largest >= 2**14
-            self._probe_size = size * (8 if is_long_vector else 2)
-            last = max(self._probes.values(), key=lambda record: record.work, default=None)
-            if size > max(2 * self.target.largest, 16) or (last and last.cost > self._limit() / 8):
-                self._probe_size = None
-                self._fit_curves()
-            elif (shape := square(self.target, size)) and shape not in self._probes:
-                work = self.target.work(shape)
-                seconds = self._recorded_seconds(work) if self._recorded_seconds else 0.0
-                if seconds < self._limit():
-                    return TimingRequest(self._index, [shape], [max(seconds, _CHEAP_SECONDS)], 0.0)
-                # A probe gives no sample, so for a long call the recording stands in.
-                self._probes[shape] = _ShapeRecord(work, seconds, seconds)
-        return None
-
-    def next_batch(self, deadline: float, seconds_left: float) -> TimingRequest | None:
-        """New shapes or repeats, none of which is expected to take over `seconds_left`."""
+    def next_requests(
+        self, deadline: float, seconds_left: float
+    ) -> Sequence[CheckRequest | TimingRequest]:
+        """What one worker should do next, in order. There is nothing while a reply is awaited."""
+        is_owed = self._is_owed()
+        is_over = self.finished or (seconds_left <= 0 and not is_owed)
+        is_over |= not any(each.is_running for each in self.variants.values())
+        # The largest shape is checked halfway, and again at the end if a larger one has come.
+        for variant in self.variants.values():
+            if is_over or (not variant.checked_work and self.spent > self.share / 2):
+                share = self.share / len(self.variants)
+                if check := variant.largest_check(share, self._workers, _SIZE_PART * share):
+                    return [check]
+        if is_over or (self._squares and self._open):
+            return []
+        if is_owed:
+            overtime = max(-seconds_left, 0) + _OVERTIME if self.target.choices else math.inf
+            sizes = self._next_square(math.inf) or self._new_sizes(0.0, math.inf)
+            return self._begin(sizes, deadline + overtime)
+        while self.is_following:
+            if sizes := self._followed(self._offered.popleft(), seconds_left):
+                self._following_left -= sum(cost_of(size.cells) for size in sizes)
+                return self._begin(sizes, deadline)
         longest = _BATCH_SECONDS * max(self._workers / _WORKERS_AT_BATCH_SECONDS, 1)
         allowance = min(longest, self.share / _BATCHES_AT_LEAST)
-        is_owed = not self.has_minimum
-        # The shapes that it is owed come alone, since no deadline stops them.
-        shapes = self._new_shapes(0.0 if is_owed else allowance)
-        if not shapes and not is_owed:
-            shapes = self._far_shapes(seconds_left)
-        if not shapes and seconds_left > 0:
-            shapes = self._repeats(allowance, seconds_left)
-        if not shapes:
-            return None
-        return self._request(shapes, self._span(), math.inf if is_owed else deadline)
+        sizes = (
+            self._next_square(seconds_left)
+            or self._far_size(seconds_left)
+            or self._new_sizes(allowance, seconds_left)
+            or self._repeats(allowance, seconds_left)
+        )
+        for rival in self.rivals if sizes else ():
+            rival.offer([cell.shape for size in sizes for cell in size.cells])
+            self._following_left += _MOST_FOLLOWING * sum(cost_of(size.cells) for size in sizes)
+        return self._begin(sizes, deadline)
 
-    def rest_of_round(self) -> list[TimingRequest]:
-        """The requests that must follow the latest one on the same worker."""
-        return []
-
-    def _request(self, shapes: list[Shape], span: float, deadline: float) -> TimingRequest:
-        records = [self._shapes[shape] for shape in shapes]
-        self.spent += sum(record.cost for record in records)
-        expected = [record.seconds for record in records]
-        return TimingRequest(self._index, shapes, expected, span, deadline)
-
-    def _expect(self, shape: Shape, seconds: float, cost: float) -> _ShapeRecord:
-        """The shape's record, which starts with these estimates if it is new."""
-        if shape not in self._shapes:
-            work = self.target.work(shape)
-            self._shapes[shape] = _ShapeRecord(work, _positive(seconds), _positive(cost))
-        return self._shapes[shape]
-
-    def record_probe(self, reply: TimingReply) -> None:
-        for timing in reply.timings:
-            seconds = _positive(timing.seconds - timing.preempted)
-            # A first sample also pays for loading code and filling memory, which later ones do not.
-            cost = min(_positive(timing.cost), 4 * seconds + _CHEAP_SECONDS)
-            cost = cost if self.target.is_built_in else _positive(timing.cost)
-            self._probes[timing.shape] = _ShapeRecord(self.target.work(timing.shape), seconds, cost)
-            self.spent += timing.cost
-        if reply.raised and self._probes:
-            self._probe_size = 2 * self.target.largest + 17  # nothing larger is tried
+    def offer(self, shapes: list[Shape]) -> None:
+        """Note a batch that a rival has chosen."""
+        self._offered.append(shapes)
+        if len(self._offered) > _REMEMBERED_BATCHES * self._workers * len(self.rivals):
+            self._offered.popleft()
 
     def record(self, request: TimingRequest, reply: TimingReply) -> list[int]:
-        """Take in a reply, and give for each timing how many its shape had before."""
-        self.spent -= sum(self._shapes[s].cost for s in request.shapes if s in self._shapes)
-        self.spent += sum(timing.cost for timing in reply.timings)
-        rounds = [
-            self._add(each.shape, each.seconds - each.preempted, each.cost, each.reference)
-            for each in reply.timings
-        ]
-        self._references += [each.reference for each in reply.timings[::4] if each.reference]
+        """Take in a reply, and give the number of each timing's round."""
+        variant, begun = self.variants[request.target], self._open.pop(id(request))
+        self.spent += sum(each.cost for each in reply.timings)
+        self.spent -= cost_of([cell for cell, _ in begun.values()])
+        for timing in reply.timings:
+            (cell, own), seconds, cost = begun[timing.shape], timing.own_seconds, timing.cost
+            if self._squares and self.target.is_built_in:
+                # The first samples also pay for loading code and filling memory.
+                cost = min(cost, 4 * seconds + CHEAP_SECONDS)
+            variant.has_new_shapes |= not cell.times
+            cell.add(seconds, cost)
+            own.times[cell] = cell.times[-1]
         for shape, error in reply.raised:
-            if shape not in self._barred:
-                self.raised.append(f"{self.target.describe(shape)} raised {error}")
-            self._barred.add(shape)
-            self._shapes.pop(shape, None)
-        self.finished |= len(self.raised) > 50 + len(self._shapes)
-        return rounds
+            variant.raised.setdefault(shape, f"{variant.target.describe(shape)} raised {error}")
+            if variant.cells.pop(shape, None):
+                cell, own = begun[shape]
+                own.size.cells.remove(cell)
+        for _, own in begun.values():
+            own.waiting -= 1
+            if not own.waiting:
+                self._end(own.size, own.times)
+        return [begun[timing.shape][1].number for timing in reply.timings]
 
-    def recall(self, batch: SampleBatch) -> None:
+    def recall(self, index: int, batch: SampleBatch) -> None:
         """Take in samples that an interrupted measurement has paid for."""
-        for shape, raw, preempted in zip(batch.shapes, batch.raw_s, batch.preempted_s, strict=True):
-            cost = _positive(raw) + _CHEAP_SECONDS
-            self.spent += cost
-            self.share += cost
-            self._add(shape, raw - preempted, cost, 0.0)
-            self._shapes[shape].requested = len(self._shapes[shape].times)
-        self._fewest = len(self._shapes) + FEWEST_SHAPES  # resuming always adds something
+        variant = self.variants[index]
+        rounds: dict[SizeRecord, dict[Cell, float]] = defaultdict(dict)
+        for shape, raw, preempted, number in zip(
+            batch.shapes, batch.raw_s, batch.preempted_s, batch.round, strict=True
+        ):
+            size = self._sizes.get(self._size_key(shape)) or self._add_size(shape)
+            if cell := variant.cells.get(shape):
+                cell.add(raw - preempted, raw + CHEAP_SECONDS)
+                size.rounds, rounds[size][cell] = max(size.rounds, number + 1), cell.times[-1]
+                self.spent += cell.cost
+                self.share += cell.cost
+        for size, times in rounds.items():
+            self._end(size, times)
+        variant.has_new_shapes = True
+        self._fewest_shapes = self._shapes() + FEWEST_SHAPES  # resuming always adds something
 
-    def _add(self, shape: Shape, seconds: float, cost: float, reference: float) -> int:
-        seconds, cost = _positive(seconds), _positive(cost)
-        record = self._expect(shape, seconds, cost)
-        record.seconds = min(record.seconds, seconds) if record.times else seconds
-        record.cost = min(record.cost, cost) if record.times else cost
-        self._has_new_shapes |= not record.times
-        record.times.append(seconds)
-        record.references.append(reference)
-        self._first_spent += cost if len(record.times) == 1 else 0.0
-        return len(record.times) - 1
+    def _begin(self, sizes: Sequence[SizeRecord], deadline: float) -> list[TimingRequest]:
+        """The requests for a round of each size, with one for each run of a variant's cells."""
+        begun = []
+        for size in sizes:
+            cells = self._running(size.contenders or size.cells)
+            if len(cells) > 1:
+                order = self._rng.sample(list(self.variants), len(self.variants))
+                self._rng.shuffle(cells)
+                cells.sort(key=lambda cell: order.index(cell.target))
+            own = Round(size, size.rounds, len(cells))
+            begun += [(cell, own) for cell in cells]
+            size.rounds += 1
+            self.spent += cost_of(cells)
+        requests = []
+        for index, run in itertools.groupby(begun, lambda each: each[0].target):
+            by_shape = {cell.shape: (cell, own) for cell, own in run}
+            expected = [cell.seconds for cell, _ in by_shape.values()]
+            requests.append(TimingRequest(index, [*by_shape], expected, self._span(), deadline))
+            self._open[id(requests[-1])] = by_shape
+        return requests
 
-    def _fit_curves(self) -> None:
-        timed = [record for record in self._shapes.values() if record.times]
-        points, linear = [*self._probes.values(), *timed], self.target.kernel.flops is not None
-        self._seconds = WorkCurve([(each.work, each.seconds) for each in points], linear=linear)
-        self._cost = WorkCurve([(each.work, each.cost) for each in points], linear=linear)
-        self._curve_shapes = len(timed)
+    def _end(self, size: SizeRecord, times: dict[Cell, float]) -> None:
+        is_first = not size.contenders
+        if is_first and times and all(axis.low == axis.high for axis in self.target.size_axes):
+            shapes = np.array([cell.shape for cell in times], float)
+            self._apart = growing_dims(shapes, np.array([*times.values()]))
+        size.cells = self._running(size.cells)
+        size.end_round(times, self._apart)
+        if is_first:
+            self._plan(size)
 
-    def _first_cost(self) -> float:
-        """What one round of all the shapes costs."""
-        return sum([record.cost for record in self._shapes.values()])
+    def _plan(self, size: SizeRecord) -> None:
+        """Set time aside for the size's rounds, in place of an earlier estimate."""
+        later = (_PLANNED_ROUNDS - 1) * cost_of(size.contenders or size.cells)
+        self._planned += cost_of(size.cells) + later - size.planned
+        size.planned = cost_of(size.cells) + later
+
+    def _running(self, cells: Sequence[Cell]) -> list[Cell]:
+        return [cell for cell in cells if self.variants[cell.target].fault is None]
+
+    def _shapes(self) -> int:
+        return sum(len(each.cells) for each in self.variants.values())
+
+    def _streams(self) -> list[_Stream]:
+        return [each for each in (self._scattered, self._important) if each.misses < _MOST_MISSES]
+
+    def _is_owed(self) -> bool:
+        """Whether it still lacks the few shapes that it gets even after the deadline."""
+        is_few = self._shapes() < self._fewest_shapes or len(self._sizes) < _FEWEST_SIZES
+        return is_few and self._planned < _PLANNED_ROUNDS * _LEAST_SECONDS and bool(self._streams())
 
     def _span(self) -> float:
-        """A long budget lengthens the samples, so that their number stays manageable."""
-        return 0.5 * self.share / self._samples_wanted
+        """A long budget lengthens the samples, so that their number stays manageable.
 
-    def _limit(self) -> float:
-        return self.share * _SHAPE_PART
+        A program times itself, and repeats its kernel if that needs it.
+        """
+        is_program = isinstance(self.target.function, ReportedSeconds)
+        return 0.0 if is_program else 0.5 * self.share / self._samples
 
-    def _new_shapes(self, allowance: float) -> list[Shape]:
-        most = min(_MOST_SHAPES, int(self._samples_wanted / _ROUNDS))
-        streams = [stream for stream in self._streams if stream.misses < _MOST_MISSES]
-        if len(self._shapes) >= most or not streams:
-            return []
-        if len(self._shapes) >= 2 * self._curve_shapes + FEWEST_SHAPES:
-            self._fit_curves()
-        first_cost, cost = self._first_cost(), 0.0
-        shapes: list[Shape] = []
-        while streams and len(self._shapes) < most:
-            is_few = len(self._shapes) < self._fewest and first_cost + cost < _LEAST_SECONDS
-            # What was really spent counts too, since a shape's cost is the least that it has had.
-            has_time = (
-                cost < allowance
-                and max(first_cost, self._first_spent) + cost < self.share / _ROUNDS
-            )
-            if not (is_few or has_time):
+    def _fit_curve(self) -> None:
+        self._curve = CostCurve(self._sizes.values(), linear=self.target.kernel.flops is not None)
+
+    def _cost(self, shape: Shape) -> float:
+        return self._curve.cost(self.target.work(shape))
+
+    def _limit(self, seconds_left: float, *, is_wanted: bool = False) -> float:
+        """The most that the first round of a new size may cost."""
+        part = _WANTED_SIZE_PART if is_wanted or self.target.choices else _SIZE_PART
+        return max(min(part * self.share, seconds_left), 3 * self._curve.least_cost)
+
+    def _size_key(self, shape: Shape) -> Shape:
+        return tuple([size for at, size in enumerate(shape) if at not in self._chosen])
+
+    def _is_new(self, shape: Shape) -> bool:
+        key = self._size_key(shape)
+        return key not in self._sizes and key not in self._avoided
+
+    def _with(self, point: Point, values: Shape) -> Point:
+        chosen = dict(zip(self._chosen, values, strict=True))
+        return [chosen.get(at, size) for at, size in enumerate(point)]
+
+    def _valid_shape(self, point: Point, is_affordable: Callable[[Shape], bool]) -> Shape | None:
+        """Near the point, for the greatest values, which suit the fewest sizes, or the least."""
+        for values in dict.fromkeys((max(self._values), min(self._values))):
+            if shape := affordable_shape(self.target, self._with(point, values), is_affordable):
+                return shape
+        return None
+
+    def _add_size(self, shape: Shape) -> SizeRecord:
+        """Add the size of this shape, with a cell for every valid combination of choices."""
+        shapes = [tuple(map(int, self._with(shape, values))) for values in self._values]
+        running = [each for each in self.variants.values() if each.is_running]
+        valid = [(each, s) for each in running for s in shapes if each.target.accepts(s)]
+        work = self.target.work(shape)
+        size = SizeRecord(work, [], self.target.is_far_out(shape))
+        for variant, own in valid:
+            seconds, cost = self._curve.seconds(work), self._curve.cost(work)
+            cost = max(cost / len(valid), self._span())
+            variant.cells[own] = Cell(variant.index, own, seconds / len(valid), cost)
+            size.cells.append(variant.cells[own])
+        self._sizes[self._size_key(shape)] = size
+        self._plan(size)
+        return size
+
+    def _next_square(self, seconds_left: float) -> list[SizeRecord]:
+        """The next of the growing squares, or one near it. They end at the first too costly."""
+        while self._squares:
+            self._fit_curve()
+            point = self._squares.pop(0)
+            shape = self._valid_shape(point, bool)
+            if shape and self._size_key(shape) in self._avoided:
+                shape = self._valid_shape([x * self._rng.uniform(0.7, 1.3) for x in point], bool)
+            if shape and self._cost(shape) > self._limit(seconds_left):
+                self._squares.clear()
+            elif shape and self._is_new(shape):
+                self._important.spent += self._cost(shape)
+                return [self._add_size(shape)]
+        return []
+
+    def _new_sizes(self, allowance: float, seconds_left: float) -> list[SizeRecord]:
+        if len(self._sizes) >= 2 * self._curve.count + FEWEST_SHAPES or self.target.choices:
+            self._fit_curve()
+        sizes: list[SizeRecord] = []
+        while streams := self._streams():
+            is_full = self._shapes() >= self._most_shapes and len(self._sizes) >= _ENOUGH_SIZES
+            has_time = allowance > 0 and self._planned < self.share and not is_full
+            if not ((is_owed := self._is_owed()) or has_time):
                 break
             # Until there are enough shapes for a fit, cheap ones are worth more than large ones.
             stream = min(streams, key=lambda each: each.spent / each.part)
-            stream = streams[0] if is_few and stream.spent else stream
-            if shape := self._draw(stream):
-                shapes.append(shape)
-                cost += self._shapes[shape].cost
-                stream.spent += self._shapes[shape].cost
-            streams = [stream for stream in streams if stream.misses < _MOST_MISSES]
-        self._rng.shuffle(shapes)
-        return shapes
+            stream = streams[0] if is_owed and stream.spent else stream
+            if size := self._draw(stream, seconds_left):
+                sizes.append(size)
+                allowance -= cost_of(size.cells)
+                stream.spent += cost_of(size.cells)
+        self._rng.shuffle(sizes)
+        return sizes
 
-    def _far_shapes(self, seconds_left: float) -> list[Shape]:
+    def _draw(self, stream: _Stream, seconds_left: float) -> SizeRecord | None:
+        """Add the size at the stream's next point, if it is new, affordable and kept."""
+        is_wanted = bool(self.target.focus) and not stream.is_thinned
+        limit = self._limit(seconds_left, is_wanted=is_wanted)
+        shape = self._valid_shape(next(stream.points), lambda each: self._cost(each) <= limit)
+        if shape is None or not self._is_new(shape):
+            stream.misses += 1
+            return None
+        if stream.is_thinned and stream.spent and self._rng.random() > self._chance(shape):
+            return None
+        stream.misses = 0
+        return self._add_size(shape)
+
+    def _chance(self, shape: Shape) -> float:
+        """To keep a scattered shape. Past the cost of a cheap one, it falls as the root of that."""
+        seconds, work = self._curve.seconds, self.target.work(shape)
+        if self._on_gpu and seconds(work) < 1.5 * seconds.least:
+            return _LAUNCH_FLOOR_CHANCE
+        cheap = max(CHEAP_SECONDS, self._span() * len(self._values), 2 * self._curve.least_cost)
+        return math.sqrt(cheap / self._curve.cost(work))
+
+    def _far_size(self, seconds_left: float) -> list[SizeRecord]:
         """The next shape far out. There is none unless the time suffices for the whole range."""
-        target = self.target
         if not self._far_points:
             return []
-        self._fit_curves()
-        if self._cost(target.work(tuple(axis.high for axis in target.axes))) > self._limit():
+        self._fit_curve()
+        if self._cost(tuple(axis.high for axis in self.target.axes)) > _SIZE_PART * self.share:
             self._far_points.clear()
-        spent = sum(each.cost for shape, each in self._shapes.items() if target.is_far_out(shape))
-        left = min(self.share * _FAR_PART - spent, seconds_left / _LEAST_SAMPLES)
+        spent = sum(cost_of(size.cells) for size in self._sizes.values() if size.is_far_out)
+        left = min(self.share * _FAR_PART - spent, seconds_left / _LEAST_ROUNDS)
 
         def is_affordable(shape: Shape) -> bool:
             """Those that are still to come keep a third of what is left."""
-            return self._cost(target.work(shape)) <= left * (2 / 3 if self._far_points else 1)
+            return self._cost(shape) <= left * (2 / 3 if self._far_points else 1)
 
         while self._far_points:
-            shape = far_shape(target, self._far_points.pop(0), is_affordable)
-            if shape and shape not in self._shapes and shape not in self._barred:
-                work = target.work(shape)
-                self._expect(shape, self._seconds(work), self._cost(work))
-                return [shape]
+            shape = far_shape(self.target, self._far_points.pop(0), is_affordable)
+            if shape and self._is_new(shape):
+                return [self._add_size(shape)]
         return []
 
-    def _draw(self, stream: _Stream) -> Shape | None:
-        """Take the stream's next point into the design, if it is new, affordable and kept."""
-        is_focus = self.target.focus and not stream.is_thinned
-        limit = self.share * _FOCUS_SHAPE_PART if is_focus else self._limit()
-        limit = max(limit, 3 * self._cost.least)
-        shape = affordable_shape(
-            self.target, next(stream.points), lambda s: self._cost(self.target.work(s)) <= limit
-        )
-        if shape is None or shape in self._shapes or shape in self._barred:
-            stream.misses += 1
-            return None
-        work = self.target.work(shape)
-        # The curve begins with the probes, whose samples are not lengthened to the span.
-        record = _ShapeRecord(work, self._seconds(work), max(self._cost(work), self._span()))
-        if stream.is_thinned and self._shapes and self._rng.random() > self._chance(record):
-            return None
-        stream.misses = 0
-        self._shapes[shape] = record
-        return shape
+    def _repeats(self, allowance: float, seconds_left: float) -> list[SizeRecord]:
+        """The next sizes of the current pass that fit in the time that is left."""
+        if not self._pass:
+            self._pass = self._next_pass(seconds_left)
+            self._rng.shuffle(self._pass)
+        sizes: list[SizeRecord] = []
+        while self._pass and (allowance > 0 or not sizes):
+            size = self._pass.pop()
+            if size.contenders and (cost := cost_of(size.contenders)) <= seconds_left:
+                allowance -= cost
+                sizes.append(size)
+        return sizes
 
-    def _chance(self, record: _ShapeRecord) -> float:
-        if self._on_gpu and record.seconds < 1.5 * self._seconds.least:
-            return _LAUNCH_FLOOR_CHANCE
-        cheap = max(_CHEAP_SECONDS, self._span(), 2 * self._cost.least)
-        return math.sqrt(cheap / record.cost)
-
-    def _repeats(self, allowance: float, seconds_left: float) -> list[Shape]:
-        """The next shapes of the current round that fit in the time that is left."""
-        if not self._round:
-            self._round = self._next_round(seconds_left)
-            self._rng.shuffle(self._round)
-        shapes: list[Shape] = []
-        while self._round and (allowance > 0 or not shapes):
-            record = self._shapes.get(shape := self._round.pop())
-            if record is not None and record.cost <= seconds_left:
-                record.requested += 1
-                allowance -= record.cost
-                shapes.append(shape)
-        return shapes
-
-    def _next_round(self, seconds_left: float) -> list[Shape]:
-        """The shapes that lack their least samples, or else those that are known least well."""
-        fitting = {s: each for s, each in self._shapes.items() if each.cost <= seconds_left}
-        fewest = min((record.requested for record in fitting.values()), default=0)
-        if fewest < _LEAST_SAMPLES:
-            return [shape for shape, each in fitting.items() if each.requested == fewest]
-        fitting = {s: each for s, each in fitting.items() if not self.target.is_far_out(s)}
-        is_known = self._references and not self._on_gpu  # a GPU's clock falls as it warms up
-        limit = DISTURBED * undisturbed_seconds(self._references) if is_known else math.inf
+    def _next_pass(self, seconds_left: float) -> list[SizeRecord]:
+        """The sizes that lack their least rounds, or else those that are known least well."""
         shares = dict(self.target.focus)
+        fitting = {
+            key: size
+            for key, size in self._sizes.items()
+            if self._running(size.contenders) and cost_of(size.contenders) <= seconds_left
+        }
+        fewest = min((size.rounds for size in fitting.values()), default=0)
+        if fewest < _LEAST_ROUNDS:
+            return [size for size in fitting.values() if size.rounds == fewest]
 
-        def worth(shape: Shape) -> float:
-            disturbed = sum(reading > limit for reading in fitting[shape].references)
-            samples = fitting[shape].requested - (1 - _DISTURBED_WORTH) * disturbed
-            return samples / (1 + (_FOCUS_REPEATS - 1) * math.sqrt(shares.get(shape, 0)))
+        def turn(key: Shape, size: SizeRecord) -> float:
+            weight = 1 + (_FOCUS_REPEATS - 1) * math.sqrt(shares.get(key, 0))
+            return size.rounds / (weight * (1 if size.is_clear else _DOUBT_REPEATS))
 
-        worths = {shape: worth(shape) for shape in fitting}
-        least = min(worths.values(), default=0)
-        return [shape for shape, each in worths.items() if each < least + 0.5]
+        turns = {size: turn(key, size) for key, size in fitting.items() if not size.is_far_out}
+        least = min(turns.values(), default=0)
+        return [size for size, each in turns.items() if each < least + 0.5]
 
-
-def _positive(seconds: float) -> float:
-    """A time that is safe to plan with. Impossible ones are judged later, from the samples."""
-    return seconds if 1e-9 < seconds < math.inf else 1e-9
+    def _followed(self, shapes: Sequence[Shape], seconds_left: float) -> list[SizeRecord]:
+        """The cheapest of a rival's shapes, in its order. They join this sampler's sizes."""
+        total, taken = 0.0, {}
+        for shape in sorted(shapes, key=self.target.work):
+            size = self._sizes.get(shape)
+            cost = cost_of(size.cells) if size else self._cost(shape)
+            if total > _FOLLOWED_SECONDS or cost > seconds_left:
+                break
+            has_room = self._planned + _PLANNED_ROUNDS * cost <= _FOLLOWED_SHARE * self.share
+            if has_room and self._is_new(shape) and cost <= _SIZE_PART * self.share:
+                size = self._add_size(shape)
+            if size and size.cells:
+                total, taken[shape] = total + cost, size
+        return [taken[shape] for shape in shapes if shape in taken]

@@ -61,14 +61,12 @@ from perfcal_runtime.devices.base import BlockingBackend
 from perfcal_runtime.devices.cpu.threads import thread_variables
 from perfcal_runtime.errors import ModelWarning
 
-#: The part of the time that goes to the reference. Disturbances come and go within a millisecond,
-#: so most samples need readings of their own.
+#: The part of the time that goes to the reference. Interference comes and goes within a
+#: millisecond, so most samples need readings of their own.
 _REFERENCE_PART = 0.1
-#: After a longer pause, such as another class's turn, the core is brought back to its speed.
-_IDLE_SECONDS = 2e-3
 _WARM_UP_CALLS = 16
-#: What Python spends around each call, roughly.
-_CALL_OVERHEAD = 25e-6
+#: What Python spends on each call, roughly. A cold one needs operands of its own.
+_CALL_OVERHEAD = {"cold": 1e-4, "warm": 25e-6}
 _MOST_CALLS = 1024
 #: A shorter call notices whether its code (cold) or its data (warm) is in the caches, and so
 #: follows a call that is not counted.
@@ -180,6 +178,7 @@ class MeasuringWorker:
         self._loops = None if self._spec.is_accelerator else reference_loops()
         self._reference = self._loops.arithmetic if self._loops else None
         self._reading = self._due = 0.0
+        self._busy_until = 0.0  # the last reading's end, plus the built-in kernels' time since
         self._reading_cost = self._quickest = float("inf")
         self._limited: set[Target] = set()
         self._gpu_timers: defaultdict[Target, GpuTimerChoice] = defaultdict(
@@ -223,6 +222,7 @@ class MeasuringWorker:
                 break
             self._timer.time(gemm)
             calls += 1
+        self._read_reference()  # later ones are held to this reading of a core that is at speed
         least, dispatches, launches = self._gemm(1).run, [], []
         for _ in range(15):
             dispatches.append(self._timer.time(least).dispatch)
@@ -300,8 +300,6 @@ class MeasuringWorker:
             staged, position = self._stage(target, request, position, reply)
             if target.cache == "cold":
                 self._operands.flush(call for _, calls in staged for call in calls)
-            if self._loops and time.perf_counter() > self._due + _IDLE_SECONDS:
-                self._loops.wake(self._quickest)
             staging = (time.perf_counter() - began) / max(len(staged), 1)
             for index, calls in staged:
                 if time.perf_counter() < request.deadline:
@@ -316,7 +314,7 @@ class MeasuringWorker:
         """The calls of a sample that are not counted, and those that are."""
         # A GPU's libraries choose and load their code when they first meet a shape.
         is_short = self._spec.is_accelerator or seconds < _SHORT_CALL[target.cache]
-        counted = int(span / (seconds + _CALL_OVERHEAD))
+        counted = int(span / (seconds + _CALL_OVERHEAD[target.cache]))
         return int(is_short and bool(target.kernel.modes)), min(max(counted, 1), _MOST_CALLS)
 
     def _stage(
@@ -376,12 +374,14 @@ class MeasuringWorker:
             return
         middle = sorted(times)[(counted - 1) // 2]
         dispatches.append(middle.dispatch)
+        if target.is_built_in:
+            self._busy_until += counted * middle.seconds
         reference = (before + self._read_reference()) / 2
         ended = time.perf_counter()
         cost = staging + ended - began
-        reply.timings.append(
-            Timing(shape, middle.seconds, middle.preempted, reference, ended, cost, gpu_timer, warm)
-        )
+        timing = Timing(shape, middle.seconds, middle.preempted, reference, ended, cost)
+        single = times[0].seconds if counted > 1 else 0.0
+        reply.timings.append(timing._replace(gpu_timer=gpu_timer, warm=warm, single=single))
 
     def _time_warm(self, target: Target, call: StagedCall, expected: float) -> float:
         """The seconds of a call whose operands have just been used."""
@@ -404,15 +404,22 @@ class MeasuringWorker:
             yield call.run
 
     def _read_reference(self) -> float:
-        """The reference's time: a new reading where one is due, or else the last."""
-        began = time.perf_counter()
-        if self._reference is not None and began >= self._due:
+        """The reference's time: a new reading where one is due, or else the last.
+
+        A program's calls follow each other, while Python runs between ours. So the vector units
+        are first brought to their speed, for the reading and for the call after it.
+        """
+        if self._reference is not None and (now := time.perf_counter()) >= self._due:
             self._progress.begin(IN_REFERENCE)
+            if self._loops:
+                self._loops.ramp_up(self._quickest, now - self._busy_until)
+            began = time.perf_counter()
             self._reading = self._reference()
+            self._busy_until = time.perf_counter()
             self._quickest = min(self._quickest, self._reading)
             # The next reading is spaced by the cost of the quickest one so far. Spacing it by a
-            # disturbed one would leave that slow reading in use for longer than the others.
-            self._reading_cost = min(self._reading_cost, time.perf_counter() - began)
+            # slow one would leave that reading in use for longer than the others.
+            self._reading_cost = min(self._reading_cost, self._busy_until - began)
             self._due = began + self._reading_cost / _REFERENCE_PART
         return self._reading
 

@@ -37,7 +37,7 @@ FAR_OUT = "far_out"
 #: separate code for those, which may take many times as long.
 STRIDED = "strided"
 #: The columns that hold numbers, beside the dimensions.
-NUMBERS = ("time_s", "raw_s", "round", "at_s", "drift", "threads", "busy")
+NUMBERS = ("time_s", "raw_s", "single_s", "round", "at_s", "drift", "threads", "busy")
 #: The table's own columns, which no dimension or flag of a kernel may be named after.
 RESERVED = frozenset(
     {

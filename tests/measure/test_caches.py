@@ -106,7 +106,7 @@ def test_the_flushed_bytes_are_those_of_the_operand(index):
 
 
 @pytest.mark.parametrize(
-    ("shape", "calls"), [((32, 32, 32), 12), ((2, 1000, 1000), 6)], ids=["many fit", "one fits"]
+    ("shape", "calls"), [((32, 32, 32), 12), ((2600, 1000, 2), 6)], ids=["many fit", "one fits"]
 )
 def test_every_cold_call_finds_its_operands_flushed_since_their_last_use(monkeypatch, shape, calls):
     flushed, found = set(), []
@@ -124,7 +124,7 @@ def test_every_cold_call_finds_its_operands_flushed_since_their_last_use(monkeyp
     progress = worker.Progress(mmap.mmap(-1, worker.Progress.BYTES))
     with open_backend(spec) as backend:
         parts = timer.Timer(spec, backend), OperandSource(HugeCache(), 0), progress
-        request = TimingRequest(0, [shape] * 3, [1e-6] * 3, 1e-4)
+        request = TimingRequest(0, [shape] * 3, [1e-6] * 3, 4e-4)
         worker.MeasuringWorker(setup, *parts).answer(request, None)
     assert found == [True] * calls
 

@@ -9,7 +9,7 @@ import pytest
 
 import perfcal
 from perfcal.fit.choices import MOST_CELLS
-from perfcal.measure.paired_sampler import MOST_COMBINATIONS
+from perfcal.measure.design import MOST_COMBINATIONS
 from perfcal.measure.records import Fault
 from perfcal_runtime import InputError, ModelWarning, codelet
 from support.fake_workers import FakeWorkers
@@ -28,8 +28,8 @@ def valley(bs, bottom=32):
     return (bottom / bs + bs / bottom + 2) / 4
 
 
-def slow_spells(seed=0):
-    """The machine is 20% to 50% slower for a third of the time, in spells of 3 ms to 3 s."""
+def interference(seed=0):
+    """The machine is 20% to 50% slower for a third of the time, in periods of 3 ms to 3 s."""
     rng, ends, factors = random.Random(seed), [0.0], [1.0]
 
     def slowdown(workers, worker, target):
@@ -100,8 +100,8 @@ def test_every_value_is_timed_at_every_size_and_the_rest_goes_to_the_close_ones(
     ],
     ids=["valley", "cliff", "falling", "one-good-value", "no-effect"],
 )
-def test_any_effect_is_found_through_noise_and_slow_spells(tune, effect, best):
-    model, _ = tune(lambda n, bs: 3e-9 * n * n * effect(bs), noise=0.02, slowdown=slow_spells())
+def test_any_effect_is_found_through_noise_and_interference(tune, effect, best):
+    model, _ = tune(lambda n, bs: 3e-9 * n * n * effect(bs), noise=0.02, slowdown=interference())
     for n in 400, 1500:
         found = winners(model, n=n)
         assert found[0] in best
@@ -113,7 +113,7 @@ def test_the_best_value_may_change_at_powers_of_two(tune):
     def truth(n, bs):
         return 5e-9 * n * n * (2 * valley(bs, 8) if n % 1024 == 0 else valley(bs, 64))
 
-    model, _ = tune(truth, noise=0.02, slowdown=slow_spells())
+    model, _ = tune(truth, noise=0.02, slowdown=interference())
     found = [winners(model, n=n)[0] for n in (1000, 1024, 2000, 2047, 2048, 2304)]
     assert found == [64, 8, 64, 64, 8, 64]
     assert model.predict("mine", n=2048, bs=8) > 1.5 * model.predict("mine", n=2047, bs=64)

@@ -9,8 +9,9 @@ from perfcal.measure import checking
 from perfcal.measure.kernel_spec import choose
 from perfcal.measure.operands import operand_specs
 from perfcal.measure.plan import make_targets
-from perfcal.measure.records import Fault, Plan, Timing, TimingReply, TimingRequest
-from perfcal.measure.sampler import Sampler
+from perfcal.measure.records import Fault, Plan
+from perfcal.measure.rounds import Cell
+from perfcal.measure.variants import SampledVariant
 from perfcal_runtime.devices import plan_workers
 from support.gpu_double import fake_gpus
 
@@ -42,13 +43,13 @@ def faults(gpus=1, ranges=None):
     found, weights = [], sum(target.weight for target in plan.targets)
     for index, target in enumerate(plan.targets):
         share = SECONDS * gpus * target.weight / weights
-        sampler = Sampler(plan, index, share=share, samples=2000, references=[])
-        requests = [sampler.first_check()]
+        variant = SampledVariant(index, target, on_gpu=True)
+        requests = [variant.first_check()]
         for size in (7136, 8192):
             shape = tuple(32 if dim in ("ib", "l") else size for dim in target.kernel.dims)
-            reply = TimingReply([Timing(shape, 0.02, 0, 0, 0, 0.02)], [], 0)
-            sampler.record(TimingRequest(index, [shape], [0.02], 0), reply)
-            requests.append(sampler.largest_check())
+            variant.cells[shape] = Cell(index, shape, 0.02, 0.02, [0.02])
+            variant.has_new_shapes = True
+            requests.append(variant.largest_check(share, gpus, math.inf))
         checked = (checking.check_results(target, r, None, None, int) for r in requests if r)
         found.append((target.key, next(filter(None, checked), None)))
     return found

@@ -29,7 +29,7 @@ TILE = {"m": 300, "n": 300, "k": 300}
 TRUTH = 2e-6 + 2 * 300**3 / 50e9
 
 
-def spells(now):
+def interference(now):
     return 1.5 if now % 1.3 < 0.6 else 1.0
 
 
@@ -49,11 +49,11 @@ def test_libraries_and_thread_counts_never_oversubscribe_the_cores():
     assert cores[0] and cores[:4] == [cores[0]] * 4
 
 
-def test_classes_take_short_turns_so_that_slow_spells_leave_their_ratio(monkeypatch):
+def test_classes_take_short_turns_so_that_interference_leaves_their_ratio(monkeypatch):
     def seconds(target, shape):
         return plain_seconds(target, shape) * (1.1 if target.key.device == "cpu-a" else 1)
 
-    fake = FakeWorkers(seconds, noise=0.01, drift=spells).install(monkeypatch)
+    fake = FakeWorkers(seconds, noise=0.01, drift=interference).install(monkeypatch)
     workers = {"cpu-a": 1, "cpu-b": 1}
     model = calibrate(**QUICK | {"budget": 8}, blas=libraries(), workers=workers)
     spans = sorted(fake.spans, key=lambda span: span[1:])
@@ -67,20 +67,18 @@ def test_classes_take_short_turns_so_that_slow_spells_leave_their_ratio(monkeypa
     assert [entry.conditions.busy_workers for entry in model.file.entries] == [1, 1]
 
 
-def test_a_model_gives_the_undisturbed_time_and_its_mean_allows_for_slow_spells(monkeypatch):
-    FakeWorkers(noise=0.01, drift=spells).install(monkeypatch)
+def test_a_model_gives_the_baseline_time_and_its_mean_allows_for_interference(monkeypatch):
+    FakeWorkers(noise=0.01, drift=interference).install(monkeypatch)
     model = calibrate(**QUICK | {"budget": 8})
     (entry,) = model.file.entries
-    mean = 1 + 0.5 * 0.6 / 1.3
+    means = [1 + (factor - 1) * 0.6 / 1.3 for factor in (1.5, 1.5**0.6)]  # the loop's, the kernel's
     assert model.predict("dgemm", **TILE) == pytest.approx(TRUTH, rel=0.02)
     assert entry.speed.arithmetic_seconds == pytest.approx(5e-6, rel=0.02)
-    assert (entry.speed.mean_slowdown, entry.mean_over_median) == pytest.approx(
-        [mean] * 2, rel=0.05
-    )
-    assert model.estimate("dgemm", **TILE).high > 1.45 * TRUTH
+    assert (entry.speed.mean_slowdown, entry.mean_over_median) == pytest.approx(means, rel=0.05)
+    assert model.estimate("dgemm", **TILE).high > 1.45**0.6 * TRUTH
 
 
-def test_a_whole_calibration_in_a_slow_spell_is_noticed_and_can_be_taken_out(monkeypatch, cli):
+def test_a_whole_calibration_on_a_slowed_machine_is_noticed_and_can_be_taken_out(monkeypatch, cli):
     fake = FakeWorkers(noise=0.005).install(monkeypatch)
     quiet = calibrate(**QUICK, out="quiet")
     fake.drift = lambda now: 1.4
@@ -104,6 +102,16 @@ def test_a_users_kernel_neither_sets_nor_is_held_to_the_known_speed(monkeypatch)
     fake.drift = lambda now: 1.4
     (entry,) = calibrate(**QUICK | {"kernels": mine}, out="slow").file.entries
     assert "slow-machine" not in entry.warning_codes
+
+
+def test_the_interval_holds_single_calls_though_samples_are_medians_of_several(monkeypatch):
+    FakeWorkers(noise=0.15).install(monkeypatch).calls_in_sample = 9
+    model = calibrate(**QUICK | {"budget": 8}, out="model")
+    _, low, high, _ = model.estimate("dgemm", m=20, n=20, k=20)
+    calls = (2e-6 + 2 * 20**3 / 50e9) * np.random.default_rng(0).lognormal(0, 0.15, 4000)
+    assert np.mean((low < calls) & (calls < high)) == pytest.approx(0.9, abs=0.04)
+    refitted = fit_tables("model/samples.csv").model.file.entries[0]
+    assert refitted.interval == pytest.approx(model.file.entries[0].interval, rel=0.03)
 
 
 def test_a_model_that_no_hardware_could_follow_is_refused(monkeypatch):

@@ -135,24 +135,49 @@ def test_shapes_that_raise_are_left_out(run):
     assert len(samples) > 100
 
 
-def test_drift_is_taken_out(run):
+def waves(now):
+    return math.exp(0.15 * math.sin(3 * now))
+
+
+def errors_of(run, fake):
+    """The samples' raw and corrected times, over the truth."""
     plan = make_plan()
-    fake = FakeWorkers(noise=0.005, drift=lambda now: math.exp(0.15 * math.sin(3 * now)))
     samples, _ = run(plan, fake, 8)
-    frame = fake.frame
-    truth = [plain_seconds(plan.targets[0], s.shape) for s in samples]
-    raw, corrected = frame.raw_s / truth, frame.raw_s / frame.drift / truth
-    assert raw.std() > 0.08
+    raw = fake.frame.raw_s / [plain_seconds(plan.targets[0], s.shape) for s in samples]
+    return raw, raw / fake.frame.drift
+
+
+@pytest.mark.parametrize("sensitivity", [0, 0.3, 0.6, 1, 1.2])
+def test_drift_is_taken_out_by_as_much_as_the_kernel_feels_it(run, sensitivity):
+    fake = FakeWorkers(noise=0.005, drift=waves)
+    fake.sensitivity = sensitivity
+    raw, corrected = errors_of(run, fake)
+    assert raw.std() > 0.08 * sensitivity
     assert corrected.std() < 0.02
-    assert corrected.median() == pytest.approx(
-        raw.quantile(0.15), rel=0.02
-    )  # the undisturbed speed
+    assert fake.frame.power.iloc[0] == pytest.approx(sensitivity, abs=0.03)
+    assert corrected.median() == pytest.approx(raw.quantile(0.15), rel=0.02)  # the baseline speed
 
 
-def test_a_kernel_that_does_not_feel_the_drift_is_not_corrected(run):
-    fake = FakeWorkers(drift=lambda now: math.exp(0.15 * math.sin(3 * now)))
-    fake.slowdown = lambda fake, worker, target: 1 / fake.drift(fake.at)
-    assert frame_of(run, make_plan(), fake, 8).drift.std() < 0.01
+@pytest.mark.parametrize(
+    ("drift", "slowdown"),
+    [
+        (waves, lambda fake, worker, target: waves(0.37 * fake.at)),
+        (lambda now: 1.4 if math.sin(4e4 * now) > 0.5 else 1, None),
+    ],
+    ids=["the kernel has a drift of its own too", "the drift changes within a call"],
+)
+def test_a_reference_that_tells_only_a_part_leaves_less_scatter_than_there_was(
+    run, drift, slowdown
+):
+    raw, corrected = errors_of(run, FakeWorkers(noise=0.005, drift=drift, slowdown=slowdown))
+    assert corrected.std() < 0.95 * raw.std()
+
+
+def test_a_reference_that_is_only_noise_adds_none(run):
+    fake = FakeWorkers(noise=0.02)
+    fake.reference_noise = 0.2
+    raw, corrected = errors_of(run, fake)
+    assert corrected.std() < 1.02 * raw.std()
 
 
 def test_slow_first_calls_of_most_workers_are_discarded(run):
@@ -180,14 +205,10 @@ def test_equal_steady_workers_bring_no_warning(run):
     assert device_warnings(frame) == {"cpu": []}
 
 
-def test_each_shape_gets_three_samples_and_a_disturbed_one_gets_more(run):
-    fake = FakeWorkers(noise=0.01, drift=lambda now: 1.4 if now % 0.7 < 0.35 else 1, overhead=4e-4)
-    frame = frame_of(run, make_plan(), fake, 4)
-    by_shape = frame.assign(disturbed=frame.speed > 1.2).groupby("shape").disturbed
-    counts, unlucky = by_shape.size(), by_shape.agg(lambda each: each[:3].all())
-    assert counts.min() >= 3
-    assert counts[unlucky].mean() > counts[~unlucky].mean() + 1
-    assert by_shape.all().mean() < unlucky.mean() / 2
+def test_each_shape_gets_three_samples_and_few_get_more(run):
+    counts = list(shapes_of(run(make_plan(), FakeWorkers(overhead=4e-4), 4)[0]).values())
+    assert min(counts) == 3
+    assert np.mean(counts) < 4
 
 
 def test_time_that_the_samples_will_need_afterwards_is_left(run):

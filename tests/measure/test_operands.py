@@ -3,10 +3,12 @@
 import dataclasses
 import itertools
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from perfcal import machine_speed
 from perfcal.measure import operands, timer, worker
 from perfcal.measure.design import nearest_valid, small_shape, square
 from perfcal.measure.operands import (
@@ -59,6 +61,33 @@ def test_cold_tiles_are_strided_and_overlap_neither_each_other_nor_the_last_call
     assert {tile.strides[1] // 4 % 32 for tile in tiles} == {16}
 
 
+def test_cold_tiles_are_neighbours_in_a_matrix_whose_height_changes_between_samples():
+    require("cc")
+    (target,) = make_plan("dgemm").targets
+    source, heights = OperandSource(SmallCache(), 0), set()
+    for _ in range(20):
+        first, second = source.stage(target, (64, 64, 8), 2, must_fit=True)
+        heights.add(first.operands[0].strides[1] // 8)
+        for before, after in zip(first.operands, second.operands, strict=True):
+            assert abs(after.ctypes.data - before.ctypes.data) >= 3 * 64 * 8
+        source.release()
+    assert len(heights) > 8
+
+
+@pytest.mark.parametrize("kernel", ["sgemm:NN0", "sgemm", "ssyrk", "sgemv"])
+def test_results_never_become_inputs(kernel):
+    """A product of small numbers would soon be denormal, and slow."""
+    plan, rng = make_plan(kernel, max_size=96), np.random.default_rng(0)
+    (target,), source = plan.targets, OperandSource(SmallCache(), 0)
+    with open_backend(plan.machine.workers[0]):
+        for _ in range(300):
+            shape = tuple(rng.integers(70, 97, len(target.axes)))
+            for call in source.stage(target, shape, 2, must_fit=True):
+                assert np.mean(abs(call.operands[0]) < operands._SCALE / 100) < 0.03
+                call.run()
+            source.release()
+
+
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_every_kernel_passes_its_check_and_runs_at_all_sizes(answers, cache):
     plan = make_plan("all", precisions="sz", max_size=40, cache=cache)
@@ -84,7 +113,7 @@ def test_operands_stay_random_finite_and_normal_when_repeated_in_place(answers, 
         target.function(*arrays, **args)
 
     plan = dataclasses.replace(plan, targets=(dataclasses.replace(target, function=spy),))
-    answers(plan, [TimingRequest(0, [small_shape(target)] * 4, [1e-6] * 4, 1e-3)] * 2)
+    answers(plan, [TimingRequest(0, [small_shape(target)] * 4, [1e-6] * 4, 3e-3)] * 2)
     assert len(seen) >= 200
     for operand in seen:
         rest = operand[~np.eye(*operand.shape, dtype=bool)] / operands._SCALE
@@ -113,7 +142,7 @@ def test_a_users_kernel_meets_its_own_inputs_at_every_call(answers, cache):
         x /= 2
 
     answers(
-        make_plan([halve], max_size=64, cache=cache), [TimingRequest(0, [(64,)], [1e-6], 2e-4)] * 2
+        make_plan([halve], max_size=64, cache=cache), [TimingRequest(0, [(64,)], [1e-6], 8e-4)] * 2
     )
     assert len(firsts) > 10
     assert set(firsts) == {1}
@@ -218,3 +247,20 @@ def test_a_sample_is_timed_again_on_the_same_operands_where_that_is_asked(answer
     ]
     timed = [[each.warm > 0 for each in reply.timings] for reply in answers(plan, requests)]
     assert timed == [[True, False], [True, False], [False, False]]
+
+
+def test_the_vector_units_are_ramped_up_for_no_longer_than_they_were_idle(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(machine_speed, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def seconds_of_ramp(slow_until, idle):
+        def arithmetic():
+            clock.now += 1e-5
+            return 6e-6 if clock.now < slow_until else 5e-6
+
+        clock.now = 0.0
+        machine_speed.ReferenceLoops(arithmetic, None).ramp_up(5e-6, idle)
+        return clock.now
+
+    found = [seconds_of_ramp(*each) for each in [(0, 1), (1e-3, 1), (9, 2e-4), (9, 1)]]
+    assert found == pytest.approx([1e-5, 1e-3, 2e-4, 6e-3], abs=1.1e-5)

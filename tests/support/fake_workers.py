@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import statistics
 import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -30,15 +31,17 @@ def plain_seconds(target, shape):
 class FakeWorkers:
     """`seconds(target, shape)` is the truth. `slowdown(self, worker, target)` multiplies it.
 
-    The reference kernel feels `drift(now)`, and so does everything else. Each sample also costs
-    `overhead`, whose default keeps the samples few and the tests quick.
+    The reference loop feels `drift(now)`, at the moments before and after a call. The kernel feels
+    its mean over the call, to the power `sensitivity`, which perfcal has to find out. A sample is
+    the median of `calls_in_sample`, each with its own noise. It also costs `overhead`, whose
+    default keeps the samples few and the tests quick.
     """
 
     def __init__(
         self, seconds=plain_seconds, *, noise=0.0, drift=None, slowdown=None, overhead=4e-3
     ):
         self.seconds, self.noise, self.overhead = seconds, noise, overhead
-        self.reference_noise = 0.01
+        self.reference_noise, self.sensitivity, self.calls_in_sample = 0.01, 0.6, 1
         self.fault = lambda target, shapes: None
         self.drift = drift or (lambda now: 1.0)
         self.slowdown = slowdown or (lambda workers, worker, target: 1.0)
@@ -80,23 +83,29 @@ class FakeWorkers:
         for shape in request.shapes:
             if self.at >= request.deadline:
                 break
-            drift = self.drift(self.at)
             try:
                 seconds = self.seconds(target, shape) * self.slowdown(self, worker, target)
             except ValueError as error:
                 self.at += 1e-4
                 reply.raised.append((shape, f"ValueError: {error}"))
                 continue
-            seconds *= drift * self._rng.lognormvariate(0, self.noise)
+            drifts = [self.drift(self.at + seconds * step / 4) for step in range(5)]
+            drift = statistics.fmean(drifts) ** self.sensitivity
+            calls = [
+                seconds * drift * self._rng.lognormvariate(0, self.noise)
+                for _ in range(self.calls_in_sample)
+            ]
+            seconds = statistics.median_low(calls)
             preempted = self.preempted(seconds)
             seconds += preempted
             cost = self.overhead + max(seconds, 0)
             self.calls[worker, target.key] += 1
             self.at += cost
-            reference = 5e-6 * drift * self._rng.lognormvariate(0, self.reference_noise)
+            reference = 5e-6 * (drifts[0] + drifts[-1]) / 2
+            reference *= self._rng.lognormvariate(0, self.reference_noise)
             warm = 0 if target.cold_shares is None else self.warm(target, shape) * drift
             timing = Timing(shape, seconds, preempted, reference, self.at, cost, warm=warm)
-            reply.timings.append(timing)
+            reply.timings.append(timing._replace(single=calls[0] if len(calls) > 1 else 0))
         return reply
 
     def install(self, monkeypatch):

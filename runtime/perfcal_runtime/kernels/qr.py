@@ -32,6 +32,7 @@ from perfcal_runtime.kernels.define import (
 )
 
 _INNER_BLOCKS = (8, 16, 24, 32, 32, 48, 64, 64, 96, 128)
+_SKETCH_WIDTH = 16
 
 
 def along(m: Any, n: Any, side: str) -> tuple[Any, Any]:
@@ -401,10 +402,20 @@ def apply_q(v: Array, t: Array, c: Array, ib: int | None, left: bool, adjoint: b
     return c
 
 
+def _sketch(c: Array, left: bool = True) -> Array:
+    """A few random combinations of c's columns, or of its rows if Q comes from the right.
+
+    Q commutes with taking them, and they keep a relative error (Freivalds' method). Applying Q to
+    all of c in NumPy would take ten times as long as the kernel.
+    """
+    weights = np.random.default_rng(0).standard_normal((c.shape[1 if left else 0], _SKETCH_WIDTH))
+    return wide(c) @ weights if left else weights.T @ wide(c)
+
+
 def check_geqrt(before: Arrays, after: Arrays, ib: int | None = None) -> float:
     a, t = after[:2]
-    product = apply_q(unit_lower(a), t, np.triu(a), ib, left=True, adjoint=False)
-    return relative_error(product, before[0])
+    product = apply_q(unit_lower(a), t, _sketch(np.triu(a)), ib, left=True, adjoint=False)
+    return relative_error(product, _sketch(before[0]))
 
 
 def check_tpqrt(before: Arrays, after: Arrays, l: int = 0, ib: int | None = None) -> float:
@@ -412,15 +423,16 @@ def check_tpqrt(before: Arrays, after: Arrays, l: int = 0, ib: int | None = None
     n = b.shape[1]
     r = np.vstack([np.triu(a[:n]), np.zeros_like(b)])
     original = np.vstack([np.triu(before[0][:n]), pentagon(before[1], l)[n:]])
-    return relative_error(apply_q(pentagon(b, l), t, r, ib, left=True, adjoint=False), original)
+    product = apply_q(pentagon(b, l), t, _sketch(r), ib, left=True, adjoint=False)
+    return relative_error(product, _sketch(original))
 
 
 def check_gemqrt(
     before: Arrays, after: Arrays, side: str = "L", trans: str = "C", ib: int | None = None
 ) -> float:
-    v, t, c = before[:3]
-    expected = apply_q(unit_lower(v), t, c, ib, side.upper() == "L", trans.upper() != "N")
-    return relative_error(after[2], expected)
+    (v, t, c), left = before[:3], side.upper() == "L"
+    expected = apply_q(unit_lower(v), t, _sketch(c, left), ib, left, trans.upper() != "N")
+    return relative_error(_sketch(after[2], left), expected)
 
 
 def check_tpmqrt(
@@ -435,7 +447,7 @@ def check_tpmqrt(
     left, k = side.upper() == "L", v.shape[1]
 
     def joined(a: Array, b: Array) -> Array:
-        return np.vstack([a[:k], b]) if left else np.hstack([a[:, :k], b])
+        return _sketch(np.vstack([a[:k], b]) if left else np.hstack([a[:, :k], b]), left)
 
     expected = apply_q(pentagon(v, l), t, joined(*before[2:4]), ib, left, trans.upper() != "N")
     return relative_error(joined(*after[2:4]), expected)
