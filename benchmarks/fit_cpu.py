@@ -1,4 +1,4 @@
-"""Prediction error on this CPU, against the C timer in a later pass.
+"""Prediction error of warm models on one core, against the C timer in a later pass.
 
 perfcal calibrates in a fresh process. `timer.c` then times other, log-uniform shapes in 8..1024.
 A shared machine changes speed within and between the passes, so there are two errors:
@@ -29,12 +29,7 @@ from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
 
 WARM = "--cache warm --workers cpu=1 --budget 5 --no-report"
-#: The kernels, whether they are cold, and the options.
-CASES = {
-    "dgemm": (["dgemm"], False, f"--kernels dgemm {WARM}"),
-    "dtrsm": (["dtrsm"], False, f"--kernels dtrsm {WARM}"),
-    "default": ([p + f for f in c_timer.DIMS for p in "sd"], True, ""),
-}
+KERNELS = ("dgemm", "dtrsm")
 ROUNDS = 16
 BASELINES = {"a*bytes^b": baselines.power_of_bytes, "classic": baselines.classic}
 
@@ -54,10 +49,10 @@ def figures(ratios: np.ndarray) -> tuple[float, float]:
     return tuple(np.quantile(np.abs(ratios - 1), [0.5, 0.95]))
 
 
-def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[str, tuple]:
-    shapes = c_timer.log_uniform_shapes(kernel, 200 if kernel.endswith("potrf") else 400, seed + 99)
+def judge(kernel: str, folders: dict[str, Path], seed: int) -> dict[str, tuple]:
+    shapes = c_timer.log_uniform_shapes(kernel, 400, seed + 99)
     with SpeedMonitor() as monitor:
-        rounds = c_timer.time_shapes(kernel, shapes, cold=cold, rounds=ROUNDS)
+        rounds = c_timer.time_shapes(kernel, shapes, cold=False, rounds=ROUNDS)
     sizes, truth = {dim: shapes[dim].to_numpy() for dim in shapes}, np.median(rounds, axis=0)
     model, quiet = load_model(folders["ours"]), c_timer.at_baseline(rounds)
     seconds, low, high, _ = model.estimate(kernel, **sizes)
@@ -78,11 +73,10 @@ def judge(kernel: str, cold: bool, folders: dict[str, Path], seed: int) -> dict[
         ),
     }
     others = {name: load_model(each).predict(kernel, **sizes) for name, each in folders.items()}
-    if not cold:
-        fitted = read_samples(folders["ours"]).groupby(list(shapes), as_index=False).time_s.median()
-        known = fitted[list(shapes)].astype(float), fitted.time_s.to_numpy()
-        for name, baseline in BASELINES.items():
-            others[name] = baseline(kernel[1:], *known, shapes.astype(float))
+    fitted = read_samples(folders["ours"]).groupby(list(shapes), as_index=False).time_s.median()
+    known = fitted[list(shapes)].astype(float), fitted.time_s.to_numpy()
+    for name, baseline in BASELINES.items():
+        others[name] = baseline(kernel[1:], *known, shapes.astype(float))
     for name, each in others.items():
         found[f"{name}, less a common factor"] = figures(each / quiet / np.median(each / quiet))
     return found
@@ -101,24 +95,22 @@ def level(folder: Path, kernel: str) -> tuple[float, float]:
 
 
 def accuracy(case: str, release: Path | None, trials: int, scratch: Path) -> None:
-    kernels, cold, options = CASES[case]
+    options = f"--kernels {case} {WARM}"
     versions = {"ours": None} | ({"release": release} if release else {})
     rows, levels = [], []
     for seed in range(trials):
         folders = {name: scratch / f"{case}-{name}-{seed}" for name in versions}
         for name in list(versions)[:: -1 if seed % 2 else 1]:
             calibrate(options, folders[name], seed, versions[name])
-        judged = [judge(kernel, cold, folders, seed) for kernel in kernels]
-        rows.append(
-            {name: np.nanmean([each[name] for each in judged], axis=0) for name in judged[0]}
-        )
-        levels.append(level(folders["ours"], kernels[0]))
+        rows.append(judge(case, folders, seed))
+        levels.append(level(folders["ours"], case))
         entries = load_model(folders["ours"]).file.entries
         line = "; ".join(f"{n} {baselines.percentages(rows[-1][n])}" for n in list(rows[-1])[:3])
-        spells = entries[0].speed.mean_slowdown - 1
+        interference = entries[0].speed.mean_slowdown - 1
         shapes = sum(entry.shapes for entry in entries)
         print(
-            f"{case}, seed {seed}: {line}; {shapes} shapes; slow spells {spells:+.0%}", flush=True
+            f"{case}, seed {seed}: {line}; {shapes} shapes; interference {interference:+.0%}",
+            flush=True,
         )
     print(f"{case}, the medians of {trials} trials (median / p95 over the shapes):")
     for name in rows[0]:
@@ -153,11 +145,11 @@ def all_kernels(scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = [*CASES, "rate", "all"]
+    parts = [*KERNELS, "rate", "all"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", type=Path, help="a checkout of the release to compare with")
     parser.add_argument("--only", default=",".join(parts), help=f"some of {', '.join(parts)}")
-    parser.add_argument("--trials", type=int, default=8, help="the default calibration gets two")
+    parser.add_argument("--trials", type=int, default=8)
     parser.add_argument("--extrap", action="store_true", help="install Extra-P as a baseline too")
     parser.add_argument("--keep", type=Path, help="a folder to leave the calibrations in")
     options = parser.parse_args()
@@ -171,8 +163,7 @@ def main() -> None:
             elif part == "all":
                 all_kernels(Path(name))
             else:
-                trials = min(options.trials, 2) if part == "default" else options.trials
-                accuracy(part, options.release, trials, options.keep or Path(name))
+                accuracy(part, options.release, options.trials, options.keep or Path(name))
 
 
 if __name__ == "__main__":
