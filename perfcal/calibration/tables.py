@@ -18,7 +18,7 @@ from perfcal.calibration.links import link_ends, link_of, read_transfers
 from perfcal.fit.diagnostics import NOISY, POOR
 from perfcal.fit.entries import fit_entries
 from perfcal.fit.summaries import Summary, summarise
-from perfcal.fit.unused_columns import UNUSED_COLUMN, explain_spread
+from perfcal.fit.unused_columns import UNUSED_COLUMN, unused_column_warning
 from perfcal.formats.folder import Folder, publish, require_compatible
 from perfcal.messages import Remark
 from perfcal.record.mkl_log import is_mkl_log, read_mkl_log
@@ -128,7 +128,6 @@ def fit_tables(
     samples = _joined(read, codelets)
     left_out = [remark for each in read for remark in each.left_out]
     doubts = {name: each.doubt for each in read if each.doubt for name in each.kernels}
-    settings = {title for each in read for title in each.settings}
     titles = {title for each in read for title in each.titles}
     del read, timings  # a million rows are worth holding only once
     if left_out:
@@ -145,7 +144,7 @@ def fit_tables(
     for name, rows in samples.groupby("kernel", sort=False):
         # A column that is a flag of one kernel may be a mere remark beside another.
         for entry in fit_entries(rows, codelets=codelets, flags=further_flags(rows)):
-            entries.append(_with_table_warnings(entry, rows, doubts.get(name), settings, titles))
+            entries.append(_with_table_warnings(entry, rows, doubts.get(name), titles))
     file = _with_gpus(file_of_entries(entries))
     model = Model(file) if out is None else publish(out, file, samples)
     _warn_of_pooled_entries(model, entries)
@@ -280,20 +279,16 @@ def _quickest(samples: pd.DataFrame, codelets: Mapping[str, Codelet]) -> pd.Data
 
 
 def _with_table_warnings(
-    entry: Entry,
-    samples: pd.DataFrame,
-    doubt: str | None,
-    settings: Collection[str],
-    titles: Collection[str],
+    entry: Entry, samples: pd.DataFrame, doubt: str | None, titles: Collection[str]
 ) -> Entry:
     """The entry with what is amiss in its table ahead of the fit's own warnings."""
     found = [Diagnostic("total-time", doubt)] if doubt else []
     own = diagnostics_of(entry)
     if entry.samples > entry.shapes:
         rows = samples[rows_of(samples, [entry])]
-        if len(rows) and (spread := explain_spread(rows, entry, settings, titles)):
+        if len(rows) and (spread := unused_column_warning(rows, entry, titles)):
             found.insert(0, spread)
-            # Those would blame the machine, or ask for more shapes.
+            # Those would blame the machine alone, or ask for more shapes.
             own = [each for each in own if each.code not in (NOISY.word, POOR.word)]
     bare = msgspec.structs.replace(entry, source="table", warnings=(), warning_codes=())
     return with_warnings(bare, [*found, *own])
@@ -318,7 +313,7 @@ def _warn_of_pooled_entries(model: Model, entries: Sequence[Entry]) -> None:
         if pooled and entry.kernel in refitted and Key.of(entry) not in keys:
             message = (
                 f"{model.folder} keeps an earlier model of {entry.kernel} on {entry.device} that "
-                "pools unlike rows, and predictions may use it; fit into a new folder"
+                "may pool unlike rows, and predictions may use it; fit into a new folder"
             )
             warnings.warn(message, ModelWarning, stacklevel=3)
 

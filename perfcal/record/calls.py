@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 
 from perfcal.record.libraries import stored_path
 from perfcal.record.mkl_log import is_mkl_log, read_mkl_log
+from perfcal.samples.cell_numbers import map_cells, numbers_of
 from perfcal.samples.columns import BLAS_DIMS, Rows, Source, Table, described, rows_by_label
-from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of
+from perfcal.samples.csv_dialect import column_name
 from perfcal.samples.table import FLAGS, METADATA, RESERVED, STRIDED
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG, Codelet
@@ -320,7 +321,9 @@ class _CallReader:
 
     def _runs(self) -> pd.DataFrame:
         """Joined tables are runs that follow each other. Each has its header, id or length."""
-        runs = pd.DataFrame({"wall_s": self._numbers("wall_s"), "part": self._parts()})
+        cells = self._table.cells
+        parts = np.searchsorted(cells.repeated_headers, cells.frame.index)
+        runs = pd.DataFrame({"wall_s": self._numbers("wall_s"), "part": parts})
         if self._has("run"):
             runs["run"] = map_cells(self._table["run"], str)
         return runs.assign(startup_s=self._numbers("startup_s")).drop_duplicates(list(runs))
@@ -337,17 +340,6 @@ class _CallReader:
             )
             warnings.warn(message, ModelWarning, stacklevel=2)
         return seconds
-
-    def _parts(self) -> NDArray[np.intp]:
-        """For each row, how often the header has been repeated above it."""
-        cells = self._table.cells
-        lines = cells.frame.index.to_numpy()
-        if cells.header_line is None or (np.diff(lines) == 1).all():
-            return np.zeros(len(lines), dtype=np.intp)
-        path = Path(cells.source)
-        text = path.read_text("utf-8", "replace") if path.is_file() else ""
-        repeats = [n for n, line in enumerate(text.split("\n"), 1) if "wall_s" in line.casefold()]
-        return np.asarray(np.searchsorted(repeats, lines))
 
     def _finish(self, rows: Rows, used: Collection[str]) -> None:
         """Refuse bad rows, and name the columns that say something of these rows to no effect."""

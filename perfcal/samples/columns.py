@@ -16,16 +16,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from perfcal.messages import Remark
-from perfcal.samples.csv_dialect import (
-    Cells,
-    Known,
-    cells_of_frame,
-    column_name,
-    decimal_mark,
-    map_cells,
-    numbers_of,
-    require_unambiguous,
-)
+from perfcal.samples.cell_numbers import decimal_mark, map_cells, numbers_of, require_unambiguous
+from perfcal.samples.csv_dialect import Cells, Known, cells_of_frame, column_name
 from perfcal.samples.table import FLAGS
 from perfcal.samples.table_files import read_cells
 from perfcal.samples.tools import BATCH_COLUMNS, CBLAS_FLAGS, TRANSPOSE_COLUMNS, number_type

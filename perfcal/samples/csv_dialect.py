@@ -1,47 +1,41 @@
-"""Tables in text, as people save them and programs print them.
+"""Finds the header and the rows of a table in text, as people save it or a program prints it.
 
-That covers separators, titles and other lines among the rows, decimal marks and grouped digits.
+The csv module splits the lines. Titles, comments, rules and messages may stand among them.
 """
 
 from __future__ import annotations
 
 import csv
-import itertools
-import math
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from statistics import mode
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from perfcal.samples.tools import UNKNOWN_TOOL, Tool
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.records import unescape_cell
-
-if TYPE_CHECKING:
-    from _csv import Reader
-
 
 MAX_BYTES = 250_000_000
 MAX_LINES = 2_000_000
 MAX_CELLS = 50_000_000
 MAX_COLUMNS = 1000
 _HEADER_WITHIN = 100  # lines
-_SEPARATORS = ",;\t| "
-_CHUNK = 20_000  # rows held as Python lists at a time
-_MOST_VOTES = 20_000  # of one column
-_PEEKED_ROWS = 100
 
 #: The separator of printed columns whose titles have blanks in them, such as `ref time (s)`.
 _WIDE = "  "
-_WIDE_GAP = re.compile(r"\s{2,}|\t")
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?")
+_BLANKS = (_WIDE, " ")
+#: In order of preference. A comma beside one of the first three is part of a number.
+_SEPARATORS = (";", "\t", "|", ",", *_BLANKS)
+_NUMBER = re.compile(r"\s*[-+]?\d+(?:[.,]\d{3})*(?:[.,]\d*)?(?:[eE][-+]?\d+)?\s*")
 _WORD_GAP = re.compile(r"[\s,;|]+")
 _RULE = re.compile(r"[\s:+|]*[-=]{3}[-=\s:+|]*")
 _LINE_COUNTER = re.compile(r"^\s*\[\d+\]:")
@@ -60,9 +54,8 @@ class Cells:
     separator: str = ","
     overlong: tuple[int, ...] = ()  # lines with more cells than the header, not in `frame`
     heading: str = ""  # the text above the header
-    #: Where the file says so: the titles of the problem's sizes, and of what else was varied.
-    sizes: tuple[str, ...] = ()
-    settings: tuple[str, ...] = ()
+    repeated_headers: tuple[int, ...] = ()  # their lines, as in files joined end to end
+    sizes: tuple[str, ...] = ()  # the titles of the problem's sizes, where the file tells them
     tool: Tool = UNKNOWN_TOOL
 
     @property
@@ -80,13 +73,8 @@ class _Header(NamedTuple):
     separator: str
     titles: list[str]
     known: int  # how many of the titles name a column that is looked for
-    commented: bool
-    matches_rows: bool  # whether the next row of numbers has a cell for each title
-
-    @property
-    def delimited(self) -> bool:
-        """Whether a separator other than spaces sets it apart from a title line."""
-        return self.separator not in (" ", _WIDE) and self.known > 1
+    commented: bool = False
+    rank: tuple[int, ...] = ()  # the highest of all possible headers is taken
 
 
 def column_name(title: str) -> str:
@@ -114,165 +102,58 @@ def cells_of_frame(frame: pd.DataFrame, source: str = "the DataFrame") -> Cells:
 def cells_of_text(
     path: Path, text: str, is_known: Known, wanted: str, names: Sequence[str] = ()
 ) -> Cells:
-    """Read a table whose header is `names`, or the early line with the most known column names."""
-    early = list(itertools.islice(_lines(text), 2 * _HEADER_WITHIN))
-    cause = "there is no header that names each cell of the rows" if text.strip() else "it is empty"
-    no_header = InputError(f"cannot read {path}: {cause}; it needs a header with {wanted}")
+    """Read a table whose header is `names`, or an early line with known column names."""
     if not text.strip():
-        raise no_header
+        raise InputError(f"cannot read {path}: it is empty; it needs a header with {wanted}")
+    early = list(islice(_lines(text), 2 * _HEADER_WITHIN))
     header = _given_header(path, early, names) if names else _find_header(early, is_known)
-    # Only the first titles of a line are looked at, so a table may be too wide to show its header.
-    named = header.titles if header and len(header.titles) > 1 else _WORD_GAP.split(early[-1])
-    require_within_limits(path, text.count("\n"), len(named))
     if header is None:
-        raise no_header
+        raise InputError(
+            f"cannot read {path}: there is no header that names each cell of the rows; "
+            f"it needs a header with {wanted}"
+        )
+    require_within_limits(path, text.count("\n"), len(header.titles))
     heading = early[: max(header.line - 1, 0)]
     for number, line in enumerate(heading, 1):
-        above = _cells_of_line(line, header.separator)
-        if above and not line.startswith("#"):
-            _check_header(path, number, above, header, is_known)
+        if not line.startswith("#"):
+            _is_header(path, number, _split(line, header.separator), header, is_known)
 
     titles = header.titles
-    peeked = [row for _, row in itertools.islice(_rows(path, text, header, is_known), _PEEKED_ROWS)]
-    if header.separator == " " and max(map(len, peeked), default=len(titles)) < len(titles) - 1:
-        raise no_header
-    if not names and _starts_with_index(peeked, len(titles)):
+    first = [row for _, row in islice(_rows(path, text, header, is_known, []), _HEADER_WITHIN)]
+    if not names and _starts_with_index(first, len(titles)):
         titles = ["", *titles]
         message = f"{path}: each row has one cell more than the header; the first is its row index"
         warnings.warn(message, ModelWarning, stacklevel=2)
-
-    numbers: list[int] = []
-    overlong: list[int] = []
-    width = len(titles)
-
-    def full_rows() -> Iterator[list[str]]:
-        for number, row in _rows(path, text, header, is_known):
-            if len(row) > width and any(map(str.strip, row[width:])):
-                overlong.append(number)
-                continue
-            numbers.append(number)
-            yield row if len(row) == width else (row + [""] * width)[:width]
-
-    columns = _columns(full_rows(), width)
+    repeated: list[int] = []
+    frame, overlong = _frame(_rows(path, text, header, is_known, repeated), len(titles))
     return Cells(
         source=str(path),
-        frame=pd.DataFrame(dict(enumerate(columns)), index=numbers, dtype=object),
+        frame=frame,
         titles=tuple(unescape_cell(_LINE_COUNTER.sub("", title).strip()) for title in titles),
         header_line=header.line,
         separator=header.separator,
         overlong=tuple(overlong),
         heading="".join(heading),
+        repeated_headers=tuple(repeated),
     )
 
 
-def _rows(
-    path: Path, text: str, header: _Header, is_known: Known
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows under the header, with their line numbers. Other lines are skipped."""
-    model: Sequence[str] = ()  # the latest row that had a cell for each title
-    for number, row in _records(path, text, header.line, header.separator):
-        comment = bool(row) and row[0].startswith("#")
-        if not any(map(str.strip, row)) or (comment and not header.commented):
-            continue
-        repeated = _check_header(path, number, row, header, is_known)
-        if repeated or comment or _RULE.fullmatch("".join(row)):
-            continue
-        if len(row) == len(header.titles):
-            model = row
-        elif _is_prose(row, model, header.separator):
-            continue
-        yield number, row
-
-
-def _is_prose(row: Sequence[str], model: Sequence[str], separator: str) -> bool:
-    """Whether a line is a program's message: mostly words, also where a `model` row has numbers."""
-    words = _WORD_GAP.split(" ".join(row).strip())
-    if separator == " " and model:
-        placed = [cell for cell, own in zip(row, model, strict=False) if _is_number(own)]
-        like_a_row = 2 * sum(map(_is_number, placed)) >= max(len(placed), 1)
-    else:
-        like_a_row = len(words) == len(row) > 1 or any(map(_is_number, row))
-    return not like_a_row and 2 * sum(map(_is_number, words)) < len(words)
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.strip()))
-
-
-def _starts_with_index(rows: Sequence[list[str]], width: int) -> bool:
-    """Whether the rows start with a label that has no title, as R writes them."""
-    if len(rows) < 2 or any(len(row) != width + 1 for row in rows):
-        return False
-    labels = {row[0].strip() for row in rows}
-    # Without a decimal point anywhere, the further cell may come from a decimal comma.
-    has_point = any("." in cell and _NUMBER.fullmatch(cell) for row in rows for cell in row)
-    distinct = len(labels) == len(rows) and all(map(str.isdecimal, labels))
-    return has_point and distinct and any(row[-1].strip() for row in rows)
-
-
 def _lines(text: str) -> Iterator[str]:
+    """Unlike `str.splitlines`, this makes no copy of the text, and breaks at line ends only."""
     return (match[0] for match in re.finditer(r".*\n|.+", text))
 
 
-def _find_header(lines: Sequence[str], is_known: Known) -> _Header | None:
-    lines = [line[: csv.field_size_limit()] for line in lines]
-    numeric = [
-        number
-        for number, line in enumerate(lines, 1)
-        if not line.startswith("#") and any(map(_NUMBER.fullmatch, _WORD_GAP.split(line)))
-    ]
-    readings = []
-    for number, line in enumerate(lines[:_HEADER_WITHIN], 1):
-        below = next((lines[later - 1] for later in numeric if later > number), "")
-        readings.append(_as_header(number, line, below, is_known))
-
-    def rank(each: _Header) -> tuple[bool, bool, int, bool]:
-        plausible = each.delimited or (each.matches_rows and each.line not in numeric)
-        return each.delimited and not each.commented, plausible, each.known, not each.commented
-
-    best = max((each for each in readings if each.known), key=rank, default=None)
-    if best and best.line in numeric:
-        # A word that other lines of numbers have too, such as a unit, is a cell and not a title.
-        words = {title for title in best.titles if is_known(column_name(title))}
-        others = {lines[number - 1] for number in numeric} - {lines[best.line - 1]}
-        if any(words <= set(_WORD_GAP.split(line)) for line in others):
-            return None
-    return best
+def _split(line: str, separator: str) -> list[str]:
+    line = line[: csv.field_size_limit()]
+    if separator == _WIDE:
+        line, separator = re.sub(r"\s{2,}", "\t", line.strip()), "\t"
+    elif separator == " ":  # columns are lined up with spaces and tabs alike
+        line = line.replace("\t", " ").strip()
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _given_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> _Header:
-    """`names`, with the first separator that gives most lines of numbers a cell for each."""
-    numeric = [line for line in lines if not line.startswith("#") and re.search(r"\d", line)]
-    for separator in ";\t|, ":  # a comma beside one of the others is part of a number
-        widths = Counter(len(_cells_of_line(line.strip(), separator)) for line in numeric)
-        if (width := max(widths, key=widths.__getitem__, default=0)) >= len(names):
-            if width > len(names):
-                message = f"{path}: --header names only the first {len(names)} of {width} columns"
-                warnings.warn(message, ModelWarning, stacklevel=2)
-            titles = [*names, *[""] * (width - len(names))]
-            return _Header(0, separator, titles, len(names), commented=False, matches_rows=True)
-    raise InputError(f"--header names {len(names)} columns, but the rows of {path} have fewer")
-
-
-def _as_header(number: int, line: str, below: str, is_known: Known) -> _Header:
-    """The line under the separator that suits it best. `below` is the next row of numbers."""
-    text = line.lstrip("#").strip("\n")
-    readings = []
-    for separator in _SEPARATORS:
-        if separator == " " and _has_wide_gaps(text, below):
-            separator = _WIDE
-        titles = _titles(_cells_of_line(text, separator), separator)
-        known = sum(is_known(column_name(title)) for title in titles[:MAX_COLUMNS])
-        matches = len(titles) == len(_cells_of_line(below.strip(" \n"), separator)) > 1
-        readings.append(_Header(number, separator, titles, known, line.startswith("#"), matches))
-    return max(readings, key=lambda each: (each.delimited, each.known, each.matches_rows))
-
-
-def _has_wide_gaps(header: str, row: str) -> bool:
-    """Whether single blanks lie inside the titles, and wider gaps between them."""
-    titles, cells = (_WIDE_GAP.split(line.strip()) for line in (header, row))
-    joins_numbers = any(" " in cell and re.search(r"\d", cell) for cell in cells)
-    return 1 < len(titles) == len(cells) and len(titles) < len(header.split()) and not joins_numbers
+def _count_numbers(cells: Iterable[str]) -> int:
+    return sum(map(bool, map(_NUMBER.fullmatch, cells)))
 
 
 def _titles(cells: list[str], separator: str) -> list[str]:
@@ -281,36 +162,118 @@ def _titles(cells: list[str], separator: str) -> list[str]:
     for cell in cells:
         if separator == " " and titles and re.fullmatch(r"\(.*\)|\[.*\]", cell):
             titles[-1] += f" {cell}"
-        elif cell or separator != " ":
+        else:
             titles.append(cell)
     return titles
 
 
-def _cells_of_line(line: str, separator: str) -> list[str]:
-    return next(_reader([line[: csv.field_size_limit()]], separator), [])
+def _find_header(lines: Sequence[str], is_known: Known) -> _Header | None:
+    found = (each for separator in _SEPARATORS for each in _headers(lines, separator, is_known))
+    return max(found, key=lambda each: each.rank, default=None)
 
 
-def _reader(lines: Iterable[str], separator: str) -> Reader:
-    if separator == _WIDE:
-        return csv.reader((_WIDE_GAP.sub("\t", line.strip()) for line in lines), delimiter="\t")
-    if separator == " ":  # columns that are lined up with spaces and tabs alike
-        lines = (line.replace("\t", " ").strip() for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _headers(lines: Sequence[str], separator: str, is_known: Known) -> Iterator[_Header]:
+    """The lines that may be the header under a separator.
+
+    Best is a line outside comments with several known names between real separators. Next count a
+    row below with as many cells, and the number of known names. The rest of a rank breaks ties.
+    """
+    rows = [_split(line.lstrip("#"), separator) for line in lines]
+    numbers = list(map(_count_numbers, rows))
+    data = [at for at, line in enumerate(lines) if numbers[at] and not line.startswith("#")]
+    # A word that several rows of numbers have, such as a unit, is a cell and not a title.
+    in_rows = Counter(cell for row in {frozenset(rows[at]) for at in data} for cell in row)
+    for at, row in enumerate(rows[:_HEADER_WITHIN]):
+        titles, commented = _titles(row, separator), lines[at].startswith("#")
+        names = {column_name(each) for each in titles if not numbers[at] or in_rows[each] < 2}
+        known, words = sum(map(is_known, names)), len(" ".join(titles).split())
+        if not known or (separator == _WIDE and words == len(titles)):
+            continue
+        misfits = {below: abs(len(rows[below]) - len(titles)) for below in data if below > at}
+        misfit = min(misfits.values(), default=1)
+        if len(titles) == 1:
+            possible = separator == "," and (misfit == 0 or words == 1)
+        else:  # any sentence splits at blanks, so there the rows must have about as many cells
+            possible = separator not in _BLANKS or misfit <= 1
+        if possible:
+            plain = separator not in _BLANKS and known > 1 and not commented
+            most = max((numbers[below] for below in misfits if not misfits[below]), default=0)
+            rank = (plain, misfit == 0, known, not commented, not numbers[at], most, -words)
+            yield _Header(at + 1, separator, titles, known, commented, rank)
 
 
-def _check_header(
-    path: Path, number: int, row: list[str], header: _Header, is_known: Known
-) -> bool:
+def _given_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> _Header:
+    """`names`, with the first separator that gives most lines of numbers a cell for each."""
+    numeric = [line for line in lines if not line.startswith("#") and re.search(r"\d", line)]
+    for separator in (each for each in _SEPARATORS if each != _WIDE):
+        width = mode([len(_split(line.strip(), separator)) for line in numeric] or [0])
+        if width > len(names):
+            message = f"{path}: --header names only the first {len(names)} of {width} columns"
+            warnings.warn(message, ModelWarning, stacklevel=2)
+        if width >= len(names):
+            return _Header(0, separator, [*names, *[""] * (width - len(names))], len(names))
+    raise InputError(f"--header names {len(names)} columns, but the rows of {path} have fewer")
+
+
+def _rows(
+    path: Path, text: str, header: _Header, is_known: Known, repeated: list[int]
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows under the header, with their lines. Those of its repeats are added to `repeated`."""
+    model: Sequence[str] = ()  # the latest row that had a cell for each title
+    for number, row in _records(path, text, header):
+        comment = bool(row) and row[0].startswith("#")
+        joined = "".join(row).strip()
+        if not joined or _RULE.fullmatch(joined) or (comment and not header.commented):
+            continue
+        if _is_header(path, number, row, header, is_known):
+            repeated.append(number)
+        elif not comment:
+            model = row if len(row) == len(header.titles) else model
+            if model is row or not _is_prose(row, model, header.separator):
+                yield number, row
+
+
+def _records(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Except between blanks, a quoted cell may hold line ends, but no line that is like a row."""
+    separator, number = header.separator, header.line + 1
+    lines = islice(_lines(text), header.line, None)
+    if separator in _BLANKS:
+        yield from enumerate((_split(line, separator) for line in lines), number)
+        return
+    try:
+        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
+            further = "".join(row).split("\n")[1:]
+            if any(line.count(separator) >= max(len(row) - 1, 1) for line in further):
+                raise csv.Error("a quotation mark opens a cell that swallows the next rows")
+            yield number, row
+            number += 1 + len(further)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: {error}; close or remove the quote") from error
+
+
+def _is_prose(row: Sequence[str], model: Sequence[str], separator: str) -> bool:
+    """Whether a line is a program's message: mostly words, also where a `model` row has numbers."""
+    words = _WORD_GAP.split(" ".join(row).strip())
+    if separator == " " and model:
+        placed = [cell for cell, own in zip(row, model, strict=False) if _NUMBER.fullmatch(own)]
+        like_a_row = 2 * _count_numbers(placed) >= max(len(placed), 1)
+    else:
+        like_a_row = len(words) == len(row) > 1 or _count_numbers(row) > 0
+    return not like_a_row and 2 * _count_numbers(words) < len(words)
+
+
+def _is_header(path: Path, number: int, row: list[str], header: _Header, is_known: Known) -> bool:
     """Whether the row repeats the header, as in files joined end to end.
 
     Another header is refused, since the cells under it mean something else.
     """
     if any(cell[:1].isdigit() for cell in row):
         return False
-    names, own = (_names(titles) for titles in (_titles(row, header.separator), header.titles))
+    both = (_titles(row, header.separator), header.titles)
+    names, own = (list(filter(None, map(column_name, titles))) for titles in both)
     if names == own:
         return True
-    prose = header.separator in (" ", _WIDE) or row[0].startswith("#")
+    prose = header.separator in _BLANKS or "".join(row).startswith("#")
     if prose and len(names) != len(own):
         return False
     if 2 * sum(map(is_known, names)) <= max(header.known, 2):
@@ -324,121 +287,28 @@ def _check_header(
     )
 
 
-def _names(titles: Iterable[str]) -> list[str]:
-    return [name for title in titles if (name := column_name(title))]
+def _starts_with_index(rows: Sequence[list[str]], width: int) -> bool:
+    """Whether the rows start with a label that has no title, as R writes them."""
+    if len(rows) < 2 or any(len(row) != width + 1 for row in rows):
+        return False
+    labels = {row[0].strip() for row in rows}
+    # Without a decimal point anywhere, the further cell may come from a decimal comma.
+    has_point = any("." in cell and _NUMBER.fullmatch(cell) for row in rows for cell in row)
+    distinct = len(labels) == len(rows) and all(map(str.isdecimal, labels))
+    return has_point and distinct and any(row[-1].strip() for row in rows)
 
 
-def _records(path: Path, text: str, after: int, separator: str) -> Iterator[tuple[int, list[str]]]:
-    lines = itertools.islice(_lines(text), after, None)
-    reader = _reader(lines, separator)
-    number = after + 1
-    unclosed = "a quotation mark opens a cell that swallows the next rows; close or remove it"
-    try:
-        for row in reader:
-            last = after + reader.line_num
-            if last > number and _swallows_rows(row, separator):
-                raise InputError(f"{path}, line {number}: {unclosed}")
-            yield number, row
-            number = last + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {number}: {error}; look for an open quote") from error
-
-
-def _swallows_rows(row: list[str], separator: str) -> bool:
-    """Whether an open quotation mark has taken later rows into one cell."""
-    inner = (line for cell in row for line in cell.split("\n")[1:])
-    return any(line.count(separator) >= max(len(row) - 1, 1) for line in inner)
-
-
-def _columns(rows: Iterator[list[str]], width: int) -> list[NDArray[Any]]:
-    parts: list[list[NDArray[Any]]] = [[np.empty(0, dtype=object)] for _ in range(width)]
-    while chunk := list(itertools.islice(rows, _CHUNK)):
-        for part, column in zip(parts, np.array(chunk, dtype=object).T, strict=True):
-            # Equal cells share one string, which keeps a million rows small.
-            codes, cells = pd.factorize(column)
-            part.append(
-                np.array([unescape_cell(cell.strip()) for cell in cells], dtype=object)[codes]
-            )
-    return [np.concatenate(part) for part in parts]
-
-
-def map_cells(column: pd.Series, convert: Callable[[str], object]) -> NDArray[Any]:
-    """Convert each distinct cell once. A missing one is an empty string."""
-    codes, cells = pd.factorize(column)
-    converted = np.array([*(convert(str(cell).strip()) for cell in cells), convert("")], object)
-    return np.asarray(converted[codes])
-
-
-_GROUPED = {
-    ",": re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
-    ".": re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
-}
-_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_SPACED = re.compile(r"(?<=\d)['\u2019\s](?=\d{3}(?!\d))")
-
-
-def split_unit(cell: str) -> tuple[str, str]:
-    """`1.5` and `ms` for `1.5 ms`. The unit is empty where a cell does not end in one of time."""
-    match = re.fullmatch(r"(.*\d) ?([^\W\d]*s(?:ec)?)", cell)
-    return (match[1], match[2]) if match else (cell, "")
-
-
-def decimal_mark(cells: Cells, columns: Iterable[pd.Series]) -> tuple[str, bool]:
-    """The table's decimal mark, and whether numbers that read in one way only have shown it."""
-    votes = {".": 0, ",": 0}
-    either: tuple[object, str] | None = None
-    for column in columns:
-        if pd.api.types.is_numeric_dtype(column):
-            continue
-        distinct = column.drop_duplicates().items()
-        marked = ((at, c) for at, c in distinct if isinstance(c, str) and not c.isdigit())
-        for place, cell in itertools.islice(marked, _MOST_VOTES):
-            number = split_unit(cell)[0]
-            marks = {mark for mark in ".," if not math.isnan(parse_number(number, mark))}
-            if len(marks) == 1:
-                votes[marks.pop()] += 1
-            elif marks and "," in cell:
-                either = either or (place, cell)
-    if any(votes.values()):
-        return max(votes, key=votes.__getitem__), True
-    if either is None:
-        return ".", False
-    if cells.separator == ";":
-        return ",", False
-    raise _ambiguous(cells, *either)
-
-
-def require_unambiguous(cells: Cells, column: pd.Series) -> None:
-    """For sizes where the decimal mark is a guess, since `1.000` is a whole number either way."""
-    for place, cell in column.drop_duplicates().items():
-        if isinstance(cell, str) and _EITHER.fullmatch(cell):
-            raise _ambiguous(cells, place, cell)
-
-
-def _ambiguous(cells: Cells, place: object, cell: str) -> InputError:
-    mark = "comma" if "," in cell else "point"
-    return InputError(
-        f"{cells.source}, {cells.unit} {place}: the {mark} in {cell!r} may mark decimals "
-        "or thousands; save the numbers with no grouping, and any fraction after a point"
-    )
-
-
-def parse_number(cell: str, mark: str) -> float:
-    """NaN for what is not a number under this decimal mark."""
-    group = "," if mark == "." else "."
-    if group in cell:
-        if not _GROUPED[group].fullmatch(cell):
-            return math.nan
-        cell = cell.replace(group, "")
-    try:
-        return float(cell.replace(mark, "."))
-    except ValueError:
-        joined = _SPACED.sub("", cell)
-        return math.nan if joined == cell else parse_number(joined, mark)
-
-
-def numbers_of(column: pd.Series, mark: str) -> NDArray[np.float64]:
-    """A column's numbers, with NaN for the other cells."""
-    if pd.api.types.is_numeric_dtype(column):
-        return np.array(column.to_numpy(dtype=float, na_value=np.nan), dtype=float)
-    return map_cells(column, lambda cell: parse_number(cell, mark)).astype(float)
+def _frame(rows: Iterable[tuple[int, list[str]]], width: int) -> tuple[pd.DataFrame, list[int]]:
+    """The rows by their lines, and the lines of those that have too many cells."""
+    # Equal cells share one string, which keeps a million rows small.
+    clean = lru_cache(maxsize=100_000)(lambda cell: unescape_cell(cell.strip()))
+    cells: list[str] = []
+    lines, overlong = [], []
+    for number, row in rows:
+        if any(map(str.strip, row[width:])):
+            overlong.append(number)
+        else:
+            lines.append(number)
+            cells += map(clean, row[:width] + [""] * (width - len(row)))
+    grid = np.array(cells, dtype=object).reshape(-1, width)
+    return pd.DataFrame(grid, index=lines, dtype=object, copy=False), overlong

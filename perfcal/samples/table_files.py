@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from pandas.io.common import get_handle
 
-from perfcal.files import read_text
+from perfcal.files import decode, read_text, require_size
 from perfcal.samples.csv_dialect import (
     MAX_BYTES,
     MAX_LINES,
@@ -25,7 +25,6 @@ from perfcal.samples.csv_dialect import (
     require_within_limits,
 )
 from perfcal.samples.tools import TOOLS, ToolResults, tool_of
-from perfcal.units import format_bytes
 from perfcal_runtime.errors import InputError, ModelWarning
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
@@ -50,19 +49,16 @@ def read_cells(path: Path, is_known: Known, wanted: str, header: Sequence[str] =
     tool = tool_of(cells.titles)
     if not tool.name or cells.frame.empty or len(set(cells.titles)) < len(cells.titles):
         return cells
-    frame, sizes, settings = tool.read(cells.frame.set_axis(list(cells.titles), axis=1))
+    frame, sizes = tool.read(cells.frame.set_axis(list(cells.titles), axis=1))
     numbered = frame.set_axis(range(frame.shape[1]), axis=1)
-    return replace(
-        cells, frame=numbered, titles=tuple(frame), sizes=sizes, settings=settings, tool=tool
-    )
+    return replace(cells, frame=numbered, titles=tuple(frame), sizes=sizes, tool=tool)
 
 
 @contextmanager
 def _reading(path: Path, kind: str) -> Iterator[None]:
     """Turn whatever a library raises for a damaged file into one message."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise _too_large(path)
+        require_size(path, path.stat().st_size, MAX_BYTES)
         yield
     except InputError:
         raise
@@ -76,21 +72,12 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"cannot read {path} as {kind} ({error}); save it again") from error
 
 
-def _too_large(path: Path) -> InputError:
-    return InputError(f"{path} is past the limit of {format_bytes(MAX_BYTES)}; split or thin it")
-
-
 def _decompress(path: Path) -> str:
     with (
         _reading(path, "compressed text"),
-        get_handle(path, "r", compression="infer", encoding="utf-8-sig", errors="replace") as file,
+        get_handle(path, "rb", compression="infer", is_text=False) as file,
     ):
-        text: str = file.handle.read(MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
-        raise _too_large(path)
-    if "\0" in text:
-        raise InputError(f"{path} does not hold UTF-8 text; unpack it, and give the table inside")
-    return re.sub(r"\r\n?", "\n", text)
+        return decode(file.handle, path, MAX_BYTES)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -170,4 +157,4 @@ def _cells(path: Path, results: ToolResults) -> Cells:
     for position in cells.frame.select_dtypes(include=[object], exclude=["string"]):
         # A cell may be a list, which could not be compared with other cells.
         cells.frame[position] = cells.frame[position].map(str, na_action="ignore")
-    return replace(cells, sizes=results.sizes, settings=results.settings)
+    return replace(cells, sizes=results.sizes)

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from perfcal.samples.cell_numbers import map_cells, numbers_of, parse_number, split_unit
 from perfcal.samples.columns import BLAS_DIMS, Rows, Table
-from perfcal.samples.csv_dialect import column_name, map_cells, numbers_of, parse_number, split_unit
+from perfcal.samples.csv_dialect import column_name
 from perfcal.samples.tools import is_gpu
 from perfcal_runtime.errors import InputError, ModelWarning
 
@@ -122,17 +123,12 @@ def find_time(table: Table, option: str | None, flops: FlopCounter) -> TimeColum
         raise _several(table, with_unit)
     if with_unit:
         return _with_calls(table, with_unit[0], _unit_in(names[with_unit[0]]) or "s", flops)
-    bare = [at for at in about_kernel if _TIMELIKE.fullmatch(names[at]) and _varies(table, at)]
-    if bare:
+    varying = [at for at in about_kernel if _varies(table, at)]
+    if bare := [at for at in varying if _TIMELIKE.fullmatch(names[at])]:
         return _without_unit(table, _preferred(table, bare), flops)
     if rates := _rates(table):
-        # One rate may be given in two units, each rounded in its own way.
-        given = np.array([_rate(table, at) for at in rates])
-        units = {_rate_unit(names[at]) for at in rates}
-        slack = _RATE_AGREEMENT if len(units) == len(rates) else 1
-        if np.mean(given.max(axis=0) > slack * given.min(axis=0)) > 0.5:
-            raise _several(table, rates)
-        return _beside_rate(table, rates[0], flops)
+        others = [at for at in varying if names[at] not in BLAS_DIMS and at not in rates]
+        return _beside_rate(table, rates, others, flops)
     titles = [title for at, title in enumerate(table.cells.titles) if title and _varies(table, at)]
     raise InputError(
         f"{table.cells.header}: no column holds the time; name it {TIME_COLUMNS}, or give "
@@ -277,61 +273,62 @@ def _with_calls(table: Table, position: int, unit: str, flops: FlopCounter) -> T
     return TimeColumn(position, unit, doubt=doubt)
 
 
-def _beside_rate(table: Table, rate: int, flops: FlopCounter) -> TimeColumn:
+def _agreeing(table: Table, positions: Sequence[int], flops: FlopCounter) -> dict[int, TimeColumn]:
+    """The columns from which the table's rate follows, each in the unit that makes it so."""
+    readings = (TimeColumn(at, unit) for at in positions for unit in _PER_SECOND)
+    return {each.position: each for each in readings if _rate_agrees(table, each, flops)}
+
+
+def _beside_rate(
+    table: Table, rates: Sequence[int], others: Sequence[int], flops: FlopCounter
+) -> TimeColumn:
     """The time of a table in which only a rate has a known title.
 
-    Another column is the time if the rate follows from it, in some unit. Rates are rounded more,
-    and tools count flops in their own ways. Where there was a choice, a warning names the result.
+    One of the `others` is the time if the rate follows from it. Rates are rounded more, and tools
+    count flops in their own ways. Where there was a choice, a warning names the result.
     """
-    titles, names = table.cells.titles, table.names
-    others = [
-        at
-        for at, name in enumerate(names)
-        if name not in BLAS_DIMS and not _RATE.fullmatch(name) and _varies(table, at)
-    ]
-    readings = [TimeColumn(at, unit) for at in others for unit in _PER_SECOND]
-    agreeing = {
-        each.position: each
-        for each in readings
-        if not _ASIDE.search(names[each.position]) and _rate_agrees(table, each, flops)
-    }
-    if agreeing:
+    # One rate may be given in two units, each rounded in its own way.
+    given = np.array([_rate(table, at) for at in rates])
+    units = [_rate_unit(table.names[at]) for at in rates]
+    slack = _RATE_AGREEMENT if len(set(units)) == len(rates) else 1
+    if np.mean(given.max(axis=0) > slack * given.min(axis=0)) > 0.5:
+        raise _several(table, rates)
+    titles, time, remark = table.cells.titles, TimeColumn(rates[0], units[0]), ""
+    if agreeing := _agreeing(table, others, flops):
         time = agreeing[_preferred(table, list(agreeing))[0]]
-        _warn(
-            f"{table.cells.source}: {titles[time.position]} is taken as the time, in {time.unit}, "
-            f"since {titles[rate]} agrees with that; --time COLUMN:UNIT chooses another"
+        remark = (
+            f"{titles[time.position]} is taken as the time, in {time.unit}, "
+            f"since {titles[rates[0]]} agrees with that; --time COLUMN:UNIT chooses another"
         )
-        return time
-    if possible := [titles[at] for at in others if _may_be_time(table, at)]:
-        _warn(
-            f"{table.cells.source}: the times are computed from {titles[rate]}; if "
+    elif possible := [titles[at] for at in others if _is_numeric(table, at)]:
+        remark = (
+            f"the times are computed from {titles[rates[0]]}; if "
             f"{' or '.join(possible)} is the time, give --time COLUMN:UNIT"
         )
-    return TimeColumn(rate, _rate_unit(names[rate]))
+    if remark:
+        warnings.warn(f"{table.cells.source}: {remark}", ModelWarning, stacklevel=2)
+    return time
 
 
-def _may_be_time(table: Table, position: int) -> bool:
-    values = table.numbers(position)
-    is_number = np.mean(values > 0) > 0.5
-    return bool(is_number or (_stated_seconds(table, table.cells.frame[position]) > 0).any())
+def _is_numeric(table: Table, position: int) -> bool:
+    return bool(np.mean(table.numbers(position) > 0) > 0.5) or _has_units(table, position)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, ModelWarning, stacklevel=2)
+def _has_units(table: Table, position: int) -> bool:
+    return bool((_stated_seconds(table, table.cells.frame[position][:_CHECKED_ROWS]) > 0).any())
 
 
 def _without_unit(table: Table, positions: Sequence[int], flops: FlopCounter) -> TimeColumn:
     """A time whose title has no unit. Its cells, another column or the rate may tell it."""
     position = positions[0]
     if len(positions) == 1:
-        if (_stated_seconds(table, table.cells.frame[position][:_CHECKED_ROWS]) > 0).any():
+        if _has_units(table, position):
             return TimeColumn(position, "")
         for name in _UNIT_COLUMNS:
-            if name in table and any(map(_plain_unit, table.distinct(name))):
+            if any(map(_plain_unit, table.distinct(name))):
                 return TimeColumn(position, name)
-    for reading in (TimeColumn(at, unit) for at in positions for unit in _PER_SECOND):
-        if _rate_agrees(table, reading, flops):
-            return reading
+    for reading in _agreeing(table, positions, flops).values():
+        return reading
     rows = _checked_rows(table, position)
     best = np.nanmax(flops(rows) / table.numbers(position)[rows], initial=0)
     advice = " or ".join(_option(table, at, "UNIT") for at in positions) + " with s, ms, us or ns"

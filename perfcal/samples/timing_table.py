@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 
 from perfcal.messages import Remark
 from perfcal.samples import time_column, tools
+from perfcal.samples.cell_numbers import map_cells, numbers_of, parse_number
 from perfcal.samples.columns import BLAS_DIMS, Rows, Source, Table, described, rows_by_label
-from perfcal.samples.csv_dialect import Cells, column_name, map_cells, numbers_of, parse_number
+from perfcal.samples.csv_dialect import Cells, column_name
 from perfcal.samples.table import COMPARED_BY, FLAGS, FURTHER_FLAGS, METADATA, NUMBERS, RESERVED
 from perfcal.samples.time_column import TIME, TIME_COLUMNS, TimeColumn
 from perfcal_runtime import kernels
@@ -62,7 +63,6 @@ class TimingTable:
     kernels: dict[str, Codelet]
     left_out: list[Remark]
     doubt: str | None = None  # a warning that the times may be totals of several calls
-    settings: tuple[str, ...] = ()  # the columns that the tool says it varied
     titles: tuple[str, ...] = ()  # all its columns, as the user's options must name them
 
 
@@ -116,7 +116,7 @@ def read_timings(
     _require_meanings(options.columns, samples)
     samples = samples.assign(**_other_columns(table, samples, time)).reset_index(drop=True)
     left_out = sorted([*failures, *table.left_out()], key=lambda fault: fault.places)
-    return TimingTable(samples, found, left_out, time.doubt, table.cells.settings, titles)
+    return TimingTable(samples, found, left_out, time.doubt, titles)
 
 
 def _built_in(table: Table, name: str, dims: Sequence[str]) -> Codelet | None:
@@ -146,8 +146,7 @@ def _open(source: Source | Cells, options: TableOptions, codelets: Mapping[str, 
             if column_name(title) not in known and (asked or not options.time):
                 table.rename(title, match[1])
                 title = match[1]
-            sizes, settings = (*table.cells.sizes, title), (*table.cells.settings, title)
-            table.cells = replace(table.cells, sizes=sizes, settings=settings)
+            table.cells = replace(table.cells, sizes=(*table.cells.sizes, title))
     return table
 
 

@@ -114,11 +114,10 @@ def is_gpu(device: str) -> bool:
 
 
 class ToolResults(NamedTuple):
-    """A row for each timing. Where the tool tells: which columns are sizes, and all it varied."""
+    """A row for each timing. Where the tool tells them, the columns that are sizes."""
 
     frame: pd.DataFrame
     sizes: tuple[str, ...] = ()
-    settings: tuple[str, ...] = ()
 
 
 class Tool(NamedTuple):
@@ -154,7 +153,7 @@ def _nvbench(document: Record) -> ToolResults:
                 | {"status": "skipped" if state["is_skipped"] else "ok"}
             )
     sizes = tuple(name for name, kind in axis_types.items() if kind == "int64")
-    return ToolResults(pd.DataFrame(records), sizes, tuple(axis_types))
+    return ToolResults(pd.DataFrame(records), sizes)
 
 
 def _by_name(values: Iterable[Record]) -> Record:
@@ -172,7 +171,7 @@ def _kernel_tuner_cache(document: Record) -> ToolResults:
         common | {name: result[name] for name in tunables} | _tuned_time(result.get("time"))
         for result in document["cache"].values()
     ]
-    return ToolResults(pd.DataFrame(records), tuple(sizes), tunables)
+    return ToolResults(pd.DataFrame(records), tuple(sizes))
 
 
 def _kernel_tuner_results(document: Record) -> ToolResults:
@@ -182,7 +181,7 @@ def _kernel_tuner_results(document: Record) -> ToolResults:
         for result in document["results"]
     ]
     tunables = tuple(document["results"][0]["configuration"]) if records else ()
-    return ToolResults(pd.DataFrame(records), tunables, tunables)
+    return ToolResults(pd.DataFrame(records), tunables)
 
 
 def _tuned_time(milliseconds: object) -> Record:
@@ -205,10 +204,9 @@ def _google_benchmark(runs: pd.DataFrame) -> ToolResults:
     parsed = pd.DataFrame(map(_parse_run_name, runs.to_dict("records")), index=runs.index)
     if "threads" in parsed:
         parsed["threads"] = parsed["threads"].fillna("1")
-    arguments = tuple(title for title in parsed if title not in ("benchmark", "status"))
     counters = runs[[title for title in runs if title not in _NOT_COUNTERS and title not in parsed]]
-    sizes = tuple(title for title in arguments if title != "threads")
-    return ToolResults(pd.concat([parsed, counters], axis=1), sizes, arguments)
+    sizes = tuple(title for title in parsed if title not in ("benchmark", "status", "threads"))
+    return ToolResults(pd.concat([parsed, counters], axis=1), sizes)
 
 
 def _parse_run_name(run: Mapping[str, Any]) -> Record:
@@ -250,13 +248,13 @@ def _hyperfine(runs: pd.DataFrame) -> ToolResults:
     runs = runs.assign(
         command=commands, status=["failed" if set(each) - {0} else "ok" for each in codes]
     )
-    return ToolResults(runs.drop(columns="times", errors="ignore"), settings=("command",))
+    return ToolResults(runs.drop(columns="times", errors="ignore"))
 
 
 def _pytest_benchmark(runs: pd.DataFrame) -> ToolResults:
     """The benchmark of `test_sort[64]` is `test_sort`."""
     runs = runs.assign(benchmark=runs["name"].str.partition("[")[0])
-    return ToolResults(runs.drop(columns="stats.data", errors="ignore"), settings=("benchmark",))
+    return ToolResults(runs.drop(columns="stats.data", errors="ignore"))
 
 
 def _cutlass(runs: pd.DataFrame) -> ToolResults:

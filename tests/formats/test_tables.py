@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import warnings
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfcal import fit_tables, predict
+from perfcal.record.calls import read_calls
 from perfcal.samples import csv_dialect, timing_table
 from perfcal.samples.table import read_samples
 from perfcal_runtime.codelets import RW, codelet
@@ -72,6 +74,32 @@ def test_columns_may_be_lined_up_with_tabs_and_spaces_alike(tmp_path):
     text = "#kernel device  m n\tk time_ms\ndgemm\tcpu\t\t10 20\t 30\t4\n"
     samples = read_timings(saved(text, tmp_path)).samples
     assert samples.to_numpy().tolist() == [["dgemm", "cpu", 10, 20, 30, 0.004]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"Rows","Time (us)"\n"8","1.5"\n"90","20"\n',
+        "Rows;Time (us);\n8;1,5;\n90;20;\n",
+        "Time of rows, by size\nRows,Time (us)\n8,1.5\n90,20\n",
+        "Rows,Time (us),2024\n8,1.5,x\n90,20,x\n",
+        'Rows Time (us)\n8 1.5\n"warming up again\n90 20\n',
+    ],
+)
+def test_the_time_may_be_the_only_known_title(text, tmp_path):
+    timings = read_timings(saved(text, tmp_path), kernel="mine", device="cpu")
+    assert timings.samples[["rows", "time_s"]].to_numpy().tolist() == [[8, 1.5e-6], [90, 2e-5]]
+
+
+def test_joined_runs_of_equal_length_are_told_apart_in_a_compressed_table(tmp_path):
+    run = b"kernel,n,count,time_s,wall_s\ndpotrf,8,3,0.5,4\n"
+    (tmp_path / "calls.csv.gz").write_bytes(gzip.compress(run * 2))
+    assert read_calls(tmp_path / "calls.csv.gz").wall_seconds == 8
+
+
+def test_a_table_of_shapes_may_have_one_column(tmp_path):
+    calls = read_calls(saved("Orders of the run\nn\n8\n2000\n", tmp_path), kernel="dpotrf")
+    assert calls.table.n.tolist() == [8, 2000]
 
 
 @pytest.mark.parametrize(

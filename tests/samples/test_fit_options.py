@@ -29,8 +29,8 @@ def test_the_first_warning_names_the_column_and_its_options_settle_it(cli):
     table = mixed("Tile Size", {"a": 3, "b": 1, "c": 6})
     table.assign(run=range(30), gflops=1 / table.time_s).to_csv("t.csv", index=False)
     first = cli("fit", "t.csv", "--kernel", "sgemm", "--out", "pooled").err.splitlines()[0]
-    assert "column Tile Size, whose 3 values change the time up to 6.0-fold" in first
-    options = re.findall(r"--best|--\w+ '.*?'", first)
+    assert "up to 6.0-fold in time, and also in the unused column Tile Size;" in first
+    options = re.findall(r"--best|--\w+ '.*?'", first.replace("VALUE", "b"))
     assert options == ["--by 'Tile Size'", "--where 'Tile Size=b'", "--best"]
     for option, flags in zip(options, [{"tile_size": "b"}, {}, {}], strict=True):
         out = option.split()[0].strip("-")
@@ -42,25 +42,25 @@ def test_the_first_warning_names_the_column_and_its_options_settle_it(cli):
     assert "keeps an earlier model of sgemm" in again.err
 
 
-@pytest.mark.parametrize(
-    ("column", "factors", "option"),
-    [
-        ("B", {1: 1, 8: 8, 32: 32}, "--columns batch=B"),
-        ("gfx", {"gfx942": 1, "gfx90a": 3}, "--columns device=gfx"),
-        ("fmt", {"half": 1, "float": 3}, "--columns dtype=fmt"),
-    ],
-)
-def test_a_column_whose_values_have_a_meaning_is_offered_that(column, factors, option):
-    (entry,) = fit_tables(mixed(column, factors), **ON_GPU).model.file.entries
+def test_every_unused_column_that_varies_within_a_shape_is_named_and_no_cell():
+    table = mixed("lib", {"secret-a": 1, "secret-b": 3})
+    table.insert(0, "uuid", table.index * 7)
+    table.assign(area=table.m * table.n, host="x").to_csv("t.csv", index=False)
+    (entry,) = fit_tables("t.csv", out="a", **ON_GPU).model.file.entries
     assert entry.warning_codes[0] == "unused-column"
     assert "noisy" not in entry.warning_codes
-    assert f"give {option} " in entry.warnings[0]
+    assert "columns lib, uuid; unless that is noise, give --by COLUMN" in entry.warnings[0]
+    stored = Path("a/model.json").read_text()
+    assert entry.warnings[0] in stored
+    assert "secret" not in stored
 
 
-def test_noise_is_not_blamed_on_a_column():
-    table = mixed("node", dict.fromkeys("abcd", 1))
+def test_no_column_is_named_where_repeats_agree_or_differ_in_nothing_else():
+    (entry,) = fit_tables(mixed("node", {"a": 1, "b": 1.02}), **ON_GPU).model.file.entries
+    assert "unused-column" not in entry.warning_codes
+    table = mixed("run", dict.fromkeys(range(4), 1))
     table["time_s"] *= np.exp(np.random.default_rng(1).normal(0, 0.4, len(table)))
-    (entry,) = fit_tables(table.assign(uuid=table.index * 7), **ON_GPU).model.file.entries
+    (entry,) = fit_tables(table.assign(area=table.m * table.n), **ON_GPU).model.file.entries
     assert "noisy" in entry.warning_codes
     assert "unused-column" not in entry.warning_codes
 
@@ -143,15 +143,6 @@ def test_a_batch_and_a_type_are_predicted_from_a_table_of_shapes():
     )
     batched = predict(model, shapes=shapes.assign(batch_count=8))
     assert batched[0].seconds == pytest.approx(8 * one, rel=0.02)
-
-
-def test_a_label_that_holds_the_sizes_is_named_too():
-    table = mixed("label", {"quick": 1, "slow": 5})
-    table["label"] += "/" + table.m.astype(str)
-    (summary,) = fit_tables(table, **ON_GPU).summaries
-    assert "column label, whose 2 values" in summary.warnings[0]
-    assert "'quick/*'" in summary.warnings[0]
-    assert "--by" not in summary.warnings[0]
 
 
 def test_times_that_are_all_equal_are_no_fit():

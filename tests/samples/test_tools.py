@@ -122,7 +122,7 @@ def pytest_benchmark(tests):
 def test_pytest_benchmark_needs_no_option():
     path = pytest_benchmark({"test_sort": 1e-6, "test_sum": 3e-6})
     assert fit_tables(path).model.predict("test_sum", n=100) == pytest.approx(3e-4, rel=0.01)
-    assert "column benchmark" in fit_tables(path, kernel="both").summaries[0].warnings[0]
+    assert "columns benchmark, name;" in fit_tables(path, kernel="both").summaries[0].warnings[0]
 
 
 def test_options_may_still_name_a_parameter_by_its_title():
@@ -157,7 +157,7 @@ def test_hyperfines_programs_are_told_apart_and_its_failures_left_out():
     ]
     path = saved({"results": runs})
     fitted = fit_tables(path, kernel="job")
-    assert "column command, whose 2 values" in fitted.summaries[0].warnings[0]
+    assert "unused column command;" in fitted.summaries[0].warnings[0]
     assert len(fitted.left_out[0].places) == len(SIZES)
     model = fit_tables(path, kernel="job", by="command").model
     (result,) = predict(model, "job", {"n": 100, "command": "./b {n}"})

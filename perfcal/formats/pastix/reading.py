@@ -24,9 +24,9 @@ from perfcal.formats.pastix.formulas import (
     is_low_rank,
 )
 from perfcal.messages import Remarks
+from perfcal.samples.cell_numbers import numbers_of, parse_number
 from perfcal.samples.columns import Table
 from perfcal.samples.csv_dialect import MAX_BYTES as MAX_LOG_BYTES
-from perfcal.samples.csv_dialect import numbers_of, parse_number
 from perfcal_runtime.codelets import IMPLEMENTATION_FLAG
 from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.errors import InputError
