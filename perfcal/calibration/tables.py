@@ -85,8 +85,10 @@ def fit_tables(
     kernel, device: stand in for missing columns. A codelet also brings its dimensions, flags,
         terms and flops.
     dims: the columns that are the dimensions of a kernel that is not built in.
-    time: the time's column and unit, as in `"Runtime:ms"`. `"total/calls:s"` divides by a column.
-    columns: for each of our names, the column that holds it, as in `{"batch": "B"}`.
+    time: the time's column and unit, as in `"Runtime:ms"`: s, ms, us, ns, or a rate in mflops,
+        gflops or tflops. `"total/calls:s"` divides by a column.
+    columns: for each of our names, the column that holds it, as in `{"batch": "B"}`, or `""` if
+        none does. `where` and `by` use the file's titles; `dims`, `terms` and `time` the new names.
     where: keep the rows that have this value, or one in this list, in each of these columns.
     by: columns that give a variant for each of their values.
     best: keep only the quickest row of each shape and variant.

@@ -129,7 +129,10 @@ def _built_in(table: Table, name: str, dims: Sequence[str]) -> Codelet | None:
 
 
 def _open(source: Source | Cells, options: TableOptions, codelets: Mapping[str, Codelet]) -> Table:
-    """The table, in which a tool's parameter such as `params.n` is the size `n`."""
+    """The table, in which a tool's parameter such as `params.n` is the size `n`.
+
+    Under `--time` it keeps its title, unless another option or the kernel asks for `n`.
+    """
     times = [options.time or "", *(tool.time for tool in tools.TOOLS)]
     named = [*options.dims, *options.term_dims, *options.columns.values(), *options.where]
     for title in (time.rsplit(":", 1)[0] for time in times):
@@ -141,7 +144,6 @@ def _open(source: Source | Cells, options: TableOptions, codelets: Mapping[str, 
     table = Table(source, lambda n: n in known or time_column.is_timing(n), wanted, options.header)
     for title in table.cells.titles if table.cells.tool.parameters else ():
         if match := re.fullmatch(table.cells.tool.parameters, title):
-            # Options that were written for the file's own titles get those.
             asked = column_name(match[1]) in known
             if column_name(title) not in known and (asked or not options.time):
                 table.rename(title, match[1])
@@ -311,7 +313,7 @@ def _flops(
 
 
 def _devices(table: Table, stand_in: str | None, known: Collection[str]) -> NDArray[np.object_]:
-    """Each row's device. A GPU's number is no name, and one GPU's name yields to `stand_in`."""
+    """Each row's device. One GPU's name yields to `stand_in`, and numbers give `cuda-0` and on."""
     cells = table.distinct("device")
     numbered = all(cell.removesuffix(".0").isdecimal() for cell in cells)
     if stand_in and len(cells) == 1:
@@ -447,6 +449,7 @@ def _candidates(whole: Sizes) -> str:
 
 
 def _evident_dims(table: Table, kernel: str, options: TableOptions, whole: Sizes) -> list[str]:
+    """More than three columns, a row counter, or `m`, `n` or `k` among others are not evident."""
     sizes = set(map(column_name, [*table.cells.sizes, *options.columns, *options.term_dims]))
     if table.cells.sizes and (stated := [name for name in whole if name in sizes]):
         return stated
