@@ -84,10 +84,11 @@ def test_what_an_earlier_release_stored_is_not_passed_on(cli):
     perfcal.fit_tables(table, out="old")
     document = json.loads(Path("old/model.json").read_text())
     document["fingerprint"]["hardware"] = {"StarPU host": SECRET}
-    document["entries"][0]["warning_codes"] = ["failed-shapes", "slow-worker"]
+    document["entries"][0]["warning_codes"] = ["failed-shapes", "slow-worker", "unused-column"]
     document["entries"][0]["warnings"] = [
         f"1 shape(s) were left out; the first, n=8 raised CommandError: `./prog`\n{SECRET}",
         f"node1@{SECRET}.example takes 20% longer than the other cpu workers",
+        f"rows of one shape are not repeats; give --by lib, --where lib={SECRET} to keep one",
     ]
     failure = {"kernel": "mine", "variant": {}, "device": "cpu", "code": "raised"}
     document["failures"] = [failure | {"reason": f"at n=8 SystemExit: {SECRET}"}]
@@ -112,7 +113,7 @@ def test_a_tables_folders_hosts_and_command_lines_are_not_stored(cli):
     slow = quick.assign(library=f"~/{SECRET}/libslow.so", time_s=3 * quick.time_s)
     table = pd.concat([quick, slow]).assign(Hostname=SECRET, command=f"./bench --key {SECRET}")
     done = cli("fit", saved(table), "--kernel", "dgemm", "--device", "cpu", "--out", "out")
-    assert f"--where 'library=/home/{SECRET} x/lib/libquick.so'" in done.err
+    assert "--where library=VALUE" in done.err
     assert SECRET not in text_of("out")
     samples = pd.read_csv("out/samples.csv")
     assert set(samples.library) == {"libquick.so", "libslow.so"}
