@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from perfcal.formats.importing import import_model
     from perfcal.prediction.calls import predict
     from perfcal.record.recording import record_calls
-    from perfcal.report.page import write_report
     from perfcal.report.plotting import plot
+    from perfcal.report.writing import write_report
     from perfcal.speedup import speed_up
     from perfcal.workloads.execution import run, simulate
     from perfcal.workloads.tune import tune
@@ -52,7 +52,7 @@ _HOMES = {
     "speed_up": "speedup",
     "tune": "workloads.tune",
     "validate": "calibration.commands",
-    "write_report": "report.page",
+    "write_report": "report.writing",
 }
 
 

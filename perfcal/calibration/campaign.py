@@ -28,7 +28,8 @@ from perfcal.measure.measurement import Measurement, MeasurementOptions, measure
 from perfcal.measure.records import Plan, SampleBatch
 from perfcal.messages import MeasurementError
 from perfcal.record.calls import RecordedCalls
-from perfcal.report.page import require_page, write_report
+from perfcal.report.page import require_page
+from perfcal.report.writing import write_report
 from perfcal.samples.table import format_samples
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
