@@ -41,8 +41,7 @@ def trend_of(model: Model, factors: np.ndarray, rng: np.random.Generator) -> Com
         samples = pd.DataFrame({"n": sizes, "time_s": timed, "round": rounds})
         sides.append(Side(str(place), model, [Series(model, entry, samples)]))
     timelines, steps = follow(sides, None)
-    nothing = dict.fromkeys(("sides", "differences", "left_out", "warnings"), ())
-    return Comparison(changes=tuple(steps), timelines=tuple(timelines), **nothing)
+    return Comparison(changes=tuple(steps), timelines=tuple(timelines))
 
 
 def main() -> None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -46,14 +45,9 @@ class LenientStderr:
         return getattr(self._stream, name)
 
 
-# Remarks on the lines of a user's file, and the merging of like warnings into one line.
+# Remarks on the lines of a user's file.
 
 _SHOWN_PLACES = 10
-#: A merged line names this many subjects, which keeps it near the width of a terminal.
-_SHOWN_SUBJECTS = 3
-#: A figure that stands alone, or a range of two. The digits in a name such as `cpu-t2` are none.
-_FIGURE = re.compile(r"(?<![\w.=-])\d+(?:\.\d+)?%?(?: to \d+(?:\.\d+)?%?)?")
-_PERCENTAGE = re.compile(r"(\d+(?:\.\d+)?)%")
 
 
 @dataclass(frozen=True)
@@ -88,25 +82,44 @@ class Remarks:
         return [Remark(at, tuple(sorted(lines)), why) for (at, why), lines in self._places.items()]
 
 
-def without_figures(text: str) -> str:
-    """What two warnings have in common if they are alike."""
-    return _FIGURE.sub("#", text)
+# Lines of output, of which short output merges those of one kind.
+
+#: A merged line names this many subjects, which keeps it near the width of a terminal.
+_SHOWN_SUBJECTS = 3
 
 
-def merge_alike(lines: Iterable[str]) -> list[str]:
-    """Lines such as `subject: text`, with one for all whose texts differ in figures alone."""
-    alike: dict[str, list[tuple[str, str]]] = {}
-    for line in dict.fromkeys(lines):
-        subject, _, text = line.partition(": ")
-        alike.setdefault(without_figures(text) or line, []).append((subject, text))
-    return [merged_line(each) for each in alike.values()]
+@dataclass(frozen=True)
+class Message:
+    """A line of output, `subject: text`."""
+
+    subject: str  # may be empty
+    text: str
+    #: Equal for messages of which any one can stand for the others. Without it, the text must be.
+    kind: Hashable = None
+    severity: float = 0.0  # the greatest of a kind is the one that is shown
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.text}" if self.subject else self.text
 
 
-def merged_line(said: list[tuple[str, str]]) -> str:
-    """One line for some subjects and their like texts. The greatest percentage leads."""
-    said = sorted(said, key=lambda each: -max(map(float, _PERCENTAGE.findall(each[1])), default=0))
-    subjects, text = list(dict.fromkeys(subject for subject, _ in said)), said[0][1]
-    joint = " and " if all(own == text for _, own in said) else " and, likewise, "
-    first, *others = subjects
-    rest = ", ".join(others) if len(subjects) <= _SHOWN_SUBJECTS else f"{len(others)} others"
-    return ": ".join(filter(None, [first + joint + rest if others else first, text]))
+def by_kind(messages: Iterable[Message]) -> list[list[Message]]:
+    """The messages of each kind, without repeats, and the most severe first."""
+    kinds: dict[Hashable, list[Message]] = {}
+    for each in dict.fromkeys(messages):
+        kinds.setdefault(each.kind or each.text, []).append(each)
+    return [sorted(alike, key=lambda each: -each.severity) for alike in kinds.values()]
+
+
+def merged_line(alike: Sequence[Message]) -> str:
+    """One line for the messages of one kind, with the text of the first."""
+    lead, others = alike[0], list(dict.fromkeys(each.subject for each in alike))[1:]
+    if not others:
+        return str(lead)
+    joint = "and" if all(each.text == lead.text for each in alike) else "and, likewise,"
+    rest = ", ".join(others) if len(others) < _SHOWN_SUBJECTS else f"{len(others)} others"
+    return f"{lead.subject} {joint} {rest}: {lead.text}"
+
+
+def lines_of(messages: Iterable[Message], *, verbose: bool) -> list[str]:
+    """A line for each kind of message or, if `verbose`, for each message."""
+    return list(map(str, messages) if verbose else map(merged_line, by_kind(messages)))

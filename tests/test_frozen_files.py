@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ import pytest
 
 import perfcal
 from perfcal.calibration.builds import builds_of
+from perfcal.calibration.checkpoint import Journal
 from perfcal.calibration.planning import make_plan
 from perfcal.calibration.settings import checked
 from perfcal.formats.folder import publish
@@ -17,6 +19,7 @@ from perfcal.measure.kernel_spec import choose
 from perfcal.record.calls import read_calls
 from perfcal.samples.table import read_samples
 from perfcal_runtime import load_model
+from perfcal_runtime.models.schema import VERSION
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -43,6 +46,36 @@ def test_a_model_keeps_every_field_and_predicts_the_same(frozen):
     assert holds(json.loads(msgspec.json.encode(model.file)), stored)
     for kernel, device, dims, seconds in json.loads((frozen / "predictions.json").read_text()):
         assert model.predict(kernel, device=device, **dims) == pytest.approx(seconds, rel=1e-9)
+
+
+@versions_with("model.json")
+def test_a_model_is_of_the_current_format_once_it_is_loaded(frozen):
+    file, stored = load_model(frozen).file, json.loads((frozen / "model.json").read_text())
+    assert file.version == VERSION
+    for entry, fields in zip(file.entries, stored["entries"], strict=True):
+        assert entry.built_in is (entry.kernel != "mine")
+        assert len(entry.warning_codes) == len(entry.warnings)
+        if fields.get("noise") and not fields.get("noise_floor"):
+            assert entry.noise_floor.median == fields["noise"]["median"] / 2
+
+
+def test_an_entry_that_lists_all_its_shapes_gets_their_region(tmp_path):
+    stored = json.loads((FROZEN / "v1/model.json").read_text())
+    exact = [{"shape": [size] * 3, "seconds": 1e-3} for size in (64, 128)]
+    stored["entries"][1] |= {"exact": exact, "shapes": 2}
+    (tmp_path / "model.json").write_text(json.dumps(stored))
+    unlisted, listed, _ = load_model(tmp_path).file.entries
+    assert unlisted.region is None
+    assert (listed.region.work.low, listed.region.work.high) == (64**3, 128**3)
+
+
+@versions_with("interrupted")
+def test_a_journals_header_says_what_its_format_did_not_record(frozen, tmp_path):
+    (path,) = shutil.copytree(frozen / "interrupted", tmp_path / "old").iterdir()
+    with closing(Journal(path)) as journal:
+        header = journal.header()
+    assert (header.builds is None, header.warm is None) == (header.version < 4, header.version > 2)
+    assert header.own == ()
 
 
 @versions_with("samples.csv")

@@ -4,16 +4,20 @@ import pandas as pd
 import pytest
 
 from perfcal.calibration import results
+from perfcal.cli.summary import print_summaries
 from perfcal.fit.diagnostics import GOOD, verdict_of
-from perfcal.messages import merge_alike
+from perfcal.fit.summaries import summarise
+from perfcal.fit.warning_kinds import IMPOSSIBLE_RATE, MISSING_NUMBER_TYPE, POOR_FIT, SLOW_WORKER
+from perfcal.measure.quality import too_noisy
 from perfcal.report.summary import verdict_sentence
 from perfcal_runtime import load_model
 from perfcal_runtime.devices.cpu.core_types import OldKernels
 from perfcal_runtime.devices.cpu.library import SciPyLibrary
+from perfcal_runtime.models import Model
 from perfcal_runtime.models.classic import Macros
-from perfcal_runtime.models.schema import Diagnostic
+from perfcal_runtime.models.schema import Diagnostic, FailedKernel, Spread, with_warnings
 from support.fake_workers import FakeWorkers
-from support.made_up import calibration, entry
+from support.made_up import calibration, entry, model_file
 
 QUICK = ("--workers", "cpu=1", "--no-report", "--out", "box")
 GENERIC = OldKernels(
@@ -46,7 +50,7 @@ def test_all_default_kernels_on_a_troubled_machine_fit_a_terminal(cli, monkeypat
     assert list(map(float, printed)) == pytest.approx(written, rel=0.01)
 
 
-def test_old_kernels_are_stored_and_do_not_make_a_model_bad(cli, monkeypatch):
+def test_an_outdated_core_type_is_stored_and_does_not_make_a_model_bad(cli, monkeypatch):
     FakeWorkers(noise=0.01).install(monkeypatch)
     monkeypatch.setattr(SciPyLibrary, "old_kernels", lambda library: GENERIC)
     result = cli("calibrate", "--kernels", "dpotrf", "--budget", 2, "--verbose", *QUICK)
@@ -58,22 +62,56 @@ def test_old_kernels_are_stored_and_do_not_make_a_model_bad(cli, monkeypatch):
 
 def test_kernels_that_noise_made_unusable_share_a_line(cli, monkeypatch):
     FakeWorkers(noise=0.01).install(monkeypatch)
-    reasons = iter([None, *(f"repeats differ by {share}%" for share in range(60, 65))])
-    monkeypatch.setattr(results, "too_noisy", lambda noise: next(reasons))
+    floors = iter([None, *(Spread(median=share / 100, p95=1) for share in range(60, 65))])
+    monkeypatch.setattr(results, "too_noisy", lambda noise: too_noisy(next(floors)))
     result = cli("calibrate", "--kernels", "potrf,syrk,trsm", "--budget", 2, *QUICK)
     (line,) = [line for line in result.err.splitlines() if "no new model" in line]
-    assert line.endswith("and, likewise, 4 others: repeats differ by 64%")
+    assert "and, likewise, 4 others: its noise floor is 60%; stop other work" in line
 
 
-def test_lines_merge_only_where_figures_alone_differ():
-    lines = ["a: off by 5%", "b: off by 7.5% to 9%", "c: not in v1", "d: not in v2", "e: not in v1"]
-    assert merge_alike([*lines, "no subject 1", "no subject 2"]) == [
-        "b and, likewise, a: off by 7.5% to 9%",
-        "c and e: not in v1",
-        "d: not in v2",
-        "no subject 1",
-        "no subject 2",
+def short_warnings(capsys, *entries):
+    print_summaries(summarise(entries), Model(model_file(entries)), as_json=True)
+    return [line.removeprefix("warning: ") for line in capsys.readouterr().err.splitlines()]
+
+
+def test_the_worst_warning_of_a_kind_stands_for_the_others(capsys):
+    entries = [
+        with_warnings(entry(name, error=Spread(median=error, p95=1)), [POOR_FIT.warning(finding)])
+        for name, error, finding in [("a", 0.2, "bad"), ("b", 0.4, "worst"), ("c", 0.3, "worse")]
     ]
+    assert short_warnings(capsys, *entries) == [
+        f"b on cpu and, likewise, c on cpu, a on cpu: worst; {POOR_FIT.advice}"
+    ]
+
+
+def test_warnings_of_one_code_stay_apart_if_they_name_other_things_or_advise_otherwise(capsys):
+    workers = [SLOW_WORKER.warning(f"worker {number} takes longer") for number in (1, 2)]
+    rates = [kind.warning("too quick") for kind in (IMPOSSIBLE_RATE, MISSING_NUMBER_TYPE)]
+    entries = [with_warnings(entry(name), [*workers, rates[name == "b"]]) for name in "ab"]
+    assert short_warnings(capsys, *entries) == [
+        "every model on cpu: worker 1 takes longer",
+        "every model on cpu: worker 2 takes longer",
+        f"a on cpu: {rates[0].text}",
+        f"b on cpu: {rates[1].text}",
+    ]
+
+
+def test_warnings_are_in_the_order_of_their_rank(capsys):
+    found = [Diagnostic(code, code) for code in ("few-shapes", "unheard-of", "old-kernels")]
+    lines = short_warnings(capsys, with_warnings(entry(), found))
+    assert [line.split()[-1] for line in lines] == ["old-kernels", "unheard-of", "few-shapes"]
+
+
+def test_predict_gives_one_line_to_kernels_that_failed_alike(cli, tmp_path):
+    failures = tuple(
+        FailedKernel(kernel="mine", variant={}, device=device, code="unusable", reason=reason)
+        for device, floor in (("cpu-a", 0.3), ("cpu-b", 0.5))
+        for reason in [too_noisy(Spread(median=floor, p95=1))]
+    )
+    folder = calibration(tmp_path / "c", [entry("mine")], failures=failures)
+    short, full = (cli("predict", folder, "mine", "n=9", *more).err for more in ((), ["--verbose"]))
+    assert (short.count("noise floor"), full.count("noise floor")) == (1, 2)
+    assert "cpu-a" in short and "cpu-b" in short
 
 
 def test_fit_merges_warnings_and_keeps_polynomials_for_verbose(cli):

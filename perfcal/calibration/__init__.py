@@ -1,1 +1,1 @@
-"""`calibrate`, `validate` and `fit`: the budget, the checkpoint and the calibration folder."""
+"""`calibrate`, `validate` and `fit`: their plans, budgets, checkpoints and results."""

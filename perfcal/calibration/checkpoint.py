@@ -3,14 +3,7 @@
 One file for each job, `journal-ID.jsonl` in the calibration folder: a `Header` line, then one
 `SampleBatch` a line. A running job holds a lock on its journal, so `--resume` takes only those of
 jobs that have ended. The file is removed once its samples have been published.
-
-Format history:
-
-1. One sample a line.
-2. A batch of samples a line. A journal of version 1 that was resumed has lines of both kinds.
-3. A batch may have warm times too, and the header no longer lists the kernels that ran warm.
-4. The header has `builds`. A cluster's node is known by a digest of its host's name, and its
-   faults are stored without the text of exceptions.
+`journal_migrations.py` has the history of the format.
 """
 
 from __future__ import annotations
@@ -28,6 +21,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from perfcal.calibration.builds import builds_of
+from perfcal.calibration.journal_migrations import header_fields, record_fields
 from perfcal.calibration.settings import Settings, checked
 from perfcal.measure.command import command_digest
 from perfcal.measure.kernel_spec import Choice
@@ -38,7 +32,6 @@ from perfcal_runtime.devices.fingerprints import Fingerprint
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.locks import InUseError, exclusive_use
 from perfcal_runtime.models.schema import Key
-from perfcal_runtime.records import Count, NonNegative
 
 _ENCODER = msgspec.json.Encoder()
 Record = TypeVar("Record", bound=msgspec.Struct)
@@ -52,37 +45,13 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     keys: tuple[Key, ...]
     cpus: tuple[int, ...]
     fingerprint: Fingerprint
-    warm: tuple[Key, ...] = ()  # in version 2, the kernels of a table of calls that ran warm
+    #: If no sample was taken both warm and cold: the kernels of a table of calls that ran warm.
+    warm: tuple[Key, ...] | None = None
     own: tuple[Key, ...] = ()  # of users' kernels, which may have the names of built-in ones
     #: The digest of `--command`, or empty without one. None in journals that did not record it.
     command_digest: str | None = None
-    builds: tuple[str, ...] = ()  # the digests of the programs, libraries and codelets it times
-
-
-class _Version1Sample(msgspec.Struct, frozen=True, kw_only=True):
-    key: Key
-    dims: dict[str, Count]
-    raw_s: float
-    stolen_s: NonNegative = 0.0
-    dispatch_s: NonNegative
-    reference_s: float
-    round: Count
-    at_s: NonNegative
-    worker: str
-
-    def as_batch(self) -> SampleBatch:
-        return SampleBatch(
-            key=self.key,
-            worker=self.worker,
-            dims=tuple(self.dims),
-            dispatch_s=self.dispatch_s,
-            shapes=[tuple(self.dims.values())],
-            raw_s=[self.raw_s],
-            preempted_s=[self.stolen_s],
-            reference_s=[self.reference_s],
-            round=[self.round],
-            at_s=[self.at_s],
-        )
+    #: The digests of the programs, libraries and codelets that it times, if it recorded them.
+    builds: tuple[str, ...] | None = None
 
 
 class Journal:
@@ -115,23 +84,22 @@ class Journal:
     def header(self) -> Header:
         with self.path.open("rb") as file:
             try:
-                return msgspec.json.decode(file.readline(), type=Header)
+                return msgspec.convert(header_fields(file.readline()), Header)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise InputError(f"line 1 is damaged ({error}); remove the file") from error
 
     def samples(self) -> list[SampleBatch]:
-        singles = [sample.as_batch() for sample in self.records(_Version1Sample) if sample.dims]
-        return singles + self.records(SampleBatch)
+        return self.records(SampleBatch)
 
     def records(self, kind: type[Record]) -> list[Record]:
         """Every whole record of this kind. Appending may go on afterwards."""
         text = self.path.read_bytes()
         if not text.endswith(b"\n"):
             self._file.write(b"\n")
-        records, decoder = [], msgspec.json.Decoder(kind)
+        records = []
         for line in text.splitlines()[1:]:
             with suppress(msgspec.DecodeError, UnicodeDecodeError):  # cut short by a kill
-                records.append(decoder.decode(line))
+                records.append(msgspec.convert(record_fields(line), kind))
         return records
 
     def close(self) -> None:
@@ -217,7 +185,7 @@ def find_resumable(
             warnings.warn(message, ModelWarning, stacklevel=2)
             journal.remove()
             journal = Journal.create(folder, new)
-        elif old.version < 3 and not merged.cache:
+        elif old.warm is not None and not merged.cache:
             plan = _in_one_mode_each(plan, old.warm)
         return journal, merged, plan
     if refusals:
@@ -227,14 +195,14 @@ def find_resumable(
 
 def _changed_build(header: Header, journal: Path, plan: Plan) -> str | None:
     """The name of some code that is not what the journal's samples were taken with."""
-    if header.version < 4:  # it has no digests
+    if header.builds is None:
         written = journal.stat().st_mtime
         return next((each.name for each in builds_of(plan) if each.modified > written), None)
     return next((each.name for each in builds_of(plan) if each.digest not in header.builds), None)
 
 
 def _in_one_mode_each(plan: Plan, warm: Sequence[Key]) -> Plan:
-    """The plan of an older journal, whose samples were each taken either warm or cold."""
+    """The plan of a journal whose samples were each taken either warm or cold."""
     targets = [
         dataclasses.replace(each, cache="warm" if each.key in warm else "cold", cold_shares=None)
         for each in plan.targets
@@ -242,23 +210,11 @@ def _in_one_mode_each(plan: Plan, warm: Sequence[Key]) -> Plan:
     return dataclasses.replace(plan, targets=tuple(targets))
 
 
-def _own_keys(header: Header) -> set[Key]:
-    """The keys of users' kernels. In version 1, only the main families were built in."""
-    if header.version > 1:
-        return set(header.own)
-    found = {key: kernels.find(key.kernel) for key in header.keys}
-    return {
-        key
-        for key, kernel in found.items()
-        if not kernel or kernel.family not in kernels.MAIN_FAMILIES
-    }
-
-
 def _choices(header: Header) -> list[Choice]:
     choices = {}
     for key in header.keys:
         kernel = kernels.find(key.kernel)
-        if kernel is None or key in _own_keys(header):
+        if kernel is None or key in header.own:
             raise InputError(
                 f"it measures your kernel {key.kernel}; give --kernels or --command as before"
             )
@@ -292,7 +248,7 @@ def _require_same(old: Header, new: Header) -> None:
         key = min(different, key=str)
         verb = "measures" if key in old.keys else "does not measure"
         raise InputError(f"it {verb} {key}; give --kernels and --precisions as before")
-    if swapped := _own_keys(old) ^ _own_keys(new):
+    if swapped := set(old.own) ^ set(new.own):
         raise InputError(
             f"it measures another kernel called {min(swapped, key=str).kernel}; "
             "give --kernels as before"

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import msgspec
 
+from perfcal.fit.warning_kinds import INTERFERENCE, SLOW_MACHINE
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.schema import (
     Diagnostic,
@@ -58,15 +59,9 @@ def against_known_speeds(entries: Sequence[Entry], hardware: Mapping[str, str]) 
 def _warnings(speed: MachineSpeed, known: Sequence[MachineSpeed]) -> list[Diagnostic]:
     slowdown = speed.arithmetic_seconds / min(each.arithmetic_seconds for each in known)
     if slowdown > _SLOWER:
-        text = (
-            f"the machine ran {slowdown - 1:.0%} slower than it is known to run, and the models "
-            "with it; calibrate again when it is quiet, or compare with --same-speed"
-        )
-        return [Diagnostic("slow-machine", text)]
+        ran = f"the machine ran {slowdown - 1:.0%} slower than it is known to run"
+        return [SLOW_MACHINE.warning(f"{ran}, and the models with it")]
     if speed.mean_slowdown > _UNSTEADY:
-        text = (
-            f"interference added {speed.mean_slowdown - 1:.0%} to the mean time; the models give "
-            "the time without it, and their intervals and totals allow for it"
-        )
-        return [Diagnostic("drift", text)]
+        added = speed.mean_slowdown - 1
+        return [INTERFERENCE.warning(f"interference added {added:.0%} to the mean time")]
     return []

@@ -14,9 +14,15 @@ from msgspec.structs import replace
 
 from perfcal.calibration.cold_shares import blended, solved_conditions
 from perfcal.calibration.known_speeds import against_known_speeds
-from perfcal.fit.diagnostics import FAILED_SHAPES, OLD_KERNELS
 from perfcal.fit.entries import LONGEST_TAIL
 from perfcal.fit.intervals import widened
+from perfcal.fit.warning_kinds import (
+    FAILED_SHAPES,
+    NOT_COLD,
+    OUTDATED_CORE_TYPE,
+    SHORT_RANGE,
+    TOO_NOISY,
+)
 from perfcal.measure.measurement import Measurement
 from perfcal.measure.quality import device_warnings, impossible, too_noisy, unusable
 from perfcal.measure.readings import Readings
@@ -39,7 +45,7 @@ from perfcal_runtime.models.schema import (
 
 Fit = Callable[[Mapping[Key, pd.DataFrame]], list[Entry]]
 #: The code of a failure that is the machine's, and not the kernel's.
-UNUSABLE = "unusable"
+UNUSABLE = TOO_NOISY.code
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ def conclude(plan: Plan, batches: Sequence[SampleBatch], found: Measurement, fit
             speed=readings.machine_speed(key),
             mean_over_median=readings.mean_drift(key) * _mean(targets[key], entry, tables[key]),
         )
-        remarks = [*_old_kernels(plan, targets[key]), *_remarks(targets[key], entry, found)]
+        remarks = [*_core_type_warning(plan, targets[key]), *_remarks(targets[key], entry, found)]
         entries.append(with_warnings(widened(entry), remarks))
     entries = against_known_speeds(entries, _hardware(plan))
     fitted = pd.concat([readings.frame[:0], *(readings.of(Key.of(entry)) for entry in entries)])
@@ -139,7 +145,7 @@ def _joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return table[[*(name for name in table if name not in measured), *measured]]
 
 
-def _old_kernels(plan: Plan, target: Target) -> list[Diagnostic]:
+def _core_type_warning(plan: Plan, target: Target) -> list[Diagnostic]:
     """A warning for a built-in kernel whose BLAS does not use what this machine's CPU has."""
     worker = plan.workers(target)[0]
     if (
@@ -149,24 +155,19 @@ def _old_kernels(plan: Plan, target: Target) -> list[Diagnostic]:
     ):
         return []
     found = load_library(worker.blas).old_kernels()
-    return [Diagnostic(OLD_KERNELS, str(found))] if found else []
+    return [OUTDATED_CORE_TYPE.warning(str(found))] if found else []
 
 
 def _remarks(target: Target, entry: Entry, found: Measurement) -> list[Diagnostic]:
     remarks = []
     if raised := found.raised.get(target.key):
         text = f"{len(raised)} shape(s) were left out; the first, {raised[0]}"
-        remarks.append(Diagnostic(FAILED_SHAPES, text))
+        remarks.append(FAILED_SHAPES.warning(text))
     if max(high for _, high in entry.range.values()) < target.largest / 2:
-        text = f"the budget did not reach sizes near {target.largest}; raise --budget"
-        remarks.append(Diagnostic("short-range", text))
+        remarks.append(SHORT_RANGE.warning(f"the budget did not reach sizes near {target.largest}"))
     facts = found.facts.get(target.key.device)
     if facts and not facts.is_cold and target.cache == "cold" and target.kernel.modes:
-        text = (
-            "cold operands may have stayed in the cache; raise --budget, free some memory or, "
-            "for a CPU, install a C compiler"
-        )
-        remarks.append(Diagnostic("not-cold", text))
+        remarks.append(NOT_COLD.warning("cold operands may have stayed in the cache"))
     return remarks
 
 

@@ -118,7 +118,7 @@ def fit_command(
             print(
                 verdict_sentence(fitted.model.file.entries, fitted.model.file.failures), end="\n\n"
             )
-        print_summaries(fitted.summaries, json, polynomials=verbose, verbose=verbose)
+        print_summaries(fitted.summaries, fitted.model, json, polynomials=verbose, verbose=verbose)
 
 
 def _print_link(link: "Link") -> None:
@@ -178,7 +178,7 @@ def import_command(
         found = {"format": done.format, "devices": file.devices, "read": done.read}
         print_json(found | {"left_out": done.left_out, "suspect": done.suspect})
     else:
-        print_summaries(done.read, as_json=False)
+        print_summaries(done.read, done.model, as_json=False)
         workers = ", ".join(f"{device.workers} {device.name}" for device in file.devices)
         print(f"Imported from {done.format} into {out}: {workers}; {len(file.links)} links.")
     for label, remarks in (("left out", done.left_out), ("warning", done.suspect)):

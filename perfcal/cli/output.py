@@ -13,7 +13,7 @@ from typing import TextIO
 import typer
 
 from perfcal.address_space import address_space
-from perfcal.messages import MeasurementError, Notice, merge_alike
+from perfcal.messages import MeasurementError, Message, Notice, lines_of
 
 #: While standard output is reserved: the stream that leads to it, and the steps that restore it.
 _json_stream: TextIO | None = None
@@ -106,7 +106,7 @@ def print_advice(sentences: Iterable[str]) -> None:
 
 @contextmanager
 def warnings_last(verbose: bool) -> Iterator[None]:
-    """Print Python's warnings after the result. Unless `verbose`, merge like ones."""
+    """Print Python's warnings after the result. Unless `verbose`, merge those of one kind."""
     held: list[warnings.WarningMessage] = []
     try:
         with warnings.catch_warnings(record=True) as held:
@@ -114,8 +114,15 @@ def warnings_last(verbose: bool) -> Iterator[None]:
     finally:
         for notice in (each.message for each in held if each.category is Notice):
             print(notice, file=sys.stderr)
-        lines = [str(each.message) for each in held if each.category is not Notice]
-        print_warnings(lines if verbose else merge_alike(lines))
+        messages = [_message_in(each.message) for each in held if each.category is not Notice]
+        print_warnings(lines_of(messages, verbose=verbose))
+
+
+def _message_in(warning: Warning | str) -> Message:
+    match warning:
+        case Warning(args=(Message() as message,)):
+            return message
+    return Message("", str(warning))
 
 
 @contextmanager

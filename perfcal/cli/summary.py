@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
 from string import ascii_uppercase
 from typing import TYPE_CHECKING
 
 from perfcal.cli.output import print_json, print_table, print_warnings
-from perfcal.fit.diagnostics import FAILED_SHAPES, NOISY, OLD_KERNELS, POOR
 from perfcal.fit.summaries import Summary, summarise
+from perfcal.fit.warning_kinds import failure_message, kind_of, warning_message
 from perfcal.formats.code.header import macros_warning
 from perfcal.formats.folder import header_fits
-from perfcal.messages import merge_alike, merged_line, without_figures
+from perfcal.messages import by_kind, lines_of, merged_line
 from perfcal.record.libraries import library_of
 from perfcal.report.summary import verdict_sentence
 from perfcal.report.totals import MINOR_SHARE
 from perfcal.report.workload import read_workload
 from perfcal.samples.series import kernel_title
 from perfcal.units import counted, format_fraction
-from perfcal_runtime.models.schema import Key
+from perfcal_runtime.models.schema import Diagnostic, Key
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -49,9 +48,12 @@ _MOST_WARNINGS = 4
 def print_calibration(model: Calibration, out: Path, *, as_json: bool, verbose: bool) -> None:
     """Print the result of `calibrate`. Unless `verbose`, a default one fits a terminal."""
     summaries = summarise(model.measured)
-    failed = [f"no new model of {Key.of(each)}: {each.reason}" for each in model.failed]
-    failed = failed if verbose else merge_alike(failed)
-    warnings = [*failed, *_warnings(summaries, verbose)]
+    failures = [
+        failure_message(f"no new model of {Key.of(each)}", each.code, each.reason)
+        for each in model.failed
+    ]
+    failed = lines_of(failures, verbose=verbose)
+    warnings = [*failed, *_warnings(summaries, model, verbose)]
     if as_json:
         print_json(summaries)
         print_warnings(warnings)
@@ -77,14 +79,19 @@ def print_calibration(model: Calibration, out: Path, *, as_json: bool, verbose: 
 
 
 def print_summaries(
-    summaries: Sequence[Summary], as_json: bool, *, polynomials: bool = True, verbose: bool = False
+    summaries: Sequence[Summary],
+    model: Model,
+    as_json: bool,
+    *,
+    polynomials: bool = True,
+    verbose: bool = False,
 ) -> None:
     """Print the error, noise and rate of each model. Warnings go to stderr."""
     if as_json:
         print_json(summaries)
     elif summaries:
         _print_models(summaries, summaries, polynomials=polynomials)
-    print_warnings(_warnings(summaries, verbose))
+    print_warnings(_warnings(summaries, model, verbose))
 
 
 def _devices(model: Calibration) -> Iterator[str]:
@@ -145,32 +152,29 @@ def _print_models(
             print(f"  {_label(each, everything)} on {each.device} = {_polynomial(each.formula)}")
 
 
-def _warnings(summaries: Sequence[Summary], verbose: bool) -> list[str]:
-    """A line for each kind of warning or, if `verbose`, for each model that has it."""
-    kinds: dict[str, list[tuple[Summary, str]]] = defaultdict(list)
-    said = [
-        (each, text, code)
-        for each in summaries
-        for text, code in zip_longest(each.warnings, each.warning_codes)
+def _warnings(summaries: Sequence[Summary], model: Model, verbose: bool) -> list[str]:
+    """A line for each kind of warning or, if `verbose`, for each model that has it.
+
+    The texts are those of the summaries, since a model keeps no text of an exception.
+    """
+    entries = {Key.of(entry): entry for entry in model.file.entries}
+    names = {f"{_label(each, summaries)} on {each.device}": each for each in summaries}
+    found = [
+        (name, warning, entries[Key.make(each.kernel, each.device, each.variant)])
+        for name, each in names.items()
+        for warning in map(Diagnostic, each.warning_codes, each.warnings)
     ]
-    # A slow library costs more than any error of a model, so it is never among the hidden ones.
-    # Nor is a kernel's own error, which no file keeps.
-    for each, text, code in sorted(
-        said, key=lambda one: one[2] not in (OLD_KERNELS, FAILED_SHAPES)
-    ):
-        kind = code if code in (NOISY.word, POOR.word) else without_figures(text)
-        kinds[kind].append((each, text))
-    lines = []
-    for found in kinds.values():
-        named = [(f"{_label(each, summaries)} on {each.device}", text) for each, text in found]
-        first, text = found[0]
-        of_class = [(each, text) for each in summaries if each.device == first.device]
+    found.sort(key=lambda one: kind_of(one[1]).rank)
+    lines: list[str] = []
+    for alike in by_kind(warning_message(*one) for one in found):
+        device, text = names[alike[0].subject].device, alike[0].text
+        whole_class = [(name, text) for name, each in names.items() if each.device == device]
         if verbose:
-            lines += [f"{name}: {text}" for name, text in named]
-        elif len(found) > 1 and found == of_class:
-            lines.append(f"every model on {first.device}: {text}")
+            lines += map(str, alike)
+        elif len(alike) > 1 and {(each.subject, each.text) for each in alike} == set(whole_class):
+            lines.append(f"every model on {device}: {text}")
         else:
-            lines.append(merged_line(named))
+            lines.append(merged_line(alike))
     return lines
 
 

@@ -26,11 +26,12 @@ from perfcal.comparison.sides import (
     value_sides,
 )
 from perfcal.comparison.trend import follow, followed_pairs
-from perfcal.fit.diagnostics import FAILED_SHAPES
-from perfcal.prediction.calls import failure_text
+from perfcal.fit.warning_kinds import FAILED_SHAPES
+from perfcal.messages import Message
+from perfcal.prediction.calls import failed_in
 from perfcal.prediction.mix import CallMix, read_mix, recorded_class
 from perfcal.report.page import require_page
-from perfcal.report.summary import group_remarks
+from perfcal.report.summary import group_warnings
 from perfcal.samples.columns import Source as TableSource
 from perfcal.samples.series import Series, name_of
 from perfcal.significance import DEFAULT_TOLERANCE, Limit
@@ -72,7 +73,7 @@ def compare(
     figures: also write each of its figures to `out/figures` in these formats (png, svg, pdf).
     shapes: a table of calls to weigh the ratios by. The first change is then their `total`.
     baseline: how many calibrations are pooled as the old side: 1, or 3 with `history`.
-    trend: take the calibrations as a series, and give a change for each step or creep in it.
+    trend: take the calibrations as a series, and give each step or gradual change in it.
     strict: make the result's `gate` also stop what it cannot show to be within its limit.
     history: in place of `old` and `new`, a folder of calibrations, which are taken by date. The
         newest is compared with the `baseline` before it.
@@ -131,9 +132,9 @@ def compare(
         sides=tuple(side.label for side in sides),
         labels=tuple(side.model.file.label for side in sides),
         differences=tuple(differences(sides)),
-        left_out=(*coverage.unread_folders(unread), *comparison.left_out),
+        omissions=(*coverage.unread_folders(unread), *comparison.omissions),
         weighed=mix is not None,
-        warnings=(*([f"Warning: {disorder}."] if disorder else []), *comparison.warnings),
+        caveats=(*([Message("Warning", f"{disorder}.")] if disorder else []), *comparison.caveats),
         strict=strict,
         tolerance=tolerance,
         same_speed=same_speed,
@@ -190,7 +191,7 @@ def _against_first(
         if mix is None:
             lines = coverage.of_models([old], side, found, [*old.failures, *side.failures])
             if not (found or old.failures or side.failures):
-                raise _nothing_to_compare(old, side, lines)
+                raise _nothing_to_compare(old, side, list(map(str, lines)))
         else:
             totals = workload.weigh(old, side, mix, tolerance)
             if not totals and not failures:
@@ -202,13 +203,13 @@ def _against_first(
         left_out += [*coverage.of_speeds([old, side]), *lines]
     changes = assess(old.label, pairs, tolerance)
     if mix is not None and len({side.has_gpu for side in sides}) > 1:
-        notes.append("A GPU's times are with the operands already in its memory.")
+        notes.append(Message("", "A GPU's times are with the operands already in its memory."))
     compared = {series for pair in pairs for series in (pair.old, pair.new)}
     comparison = Comparison(
         changes=tuple(changes if mix is None else _weighed_first(weighed, changes)),
-        left_out=tuple(dict.fromkeys(left_out)),
-        warnings=(*dict.fromkeys(notes), *_speed_remarks(sides), *_warnings(sides, compared)),
-        failures=(*failures, *_failed_shapes(pairs)),
+        omissions=tuple(dict.fromkeys(left_out)),
+        caveats=(*dict.fromkeys(notes), *_speed_remarks(sides), *_warnings(sides, compared)),
+        failed=(*failures, *_failed_shapes(pairs)),
     )
     return comparison, pairs
 
@@ -253,33 +254,34 @@ def _as_series(sides: Sequence[Side], mix: CallMix | None) -> Comparison:
     earlier = [line for side in sides[:-1] for line in _failures(side)]
     if mix is None:
         pairs = followed_pairs(sides)
-        left_out, notes = coverage.of_models(sides[:-1], last, pairs, last.failures), list[str]()
+        left_out = coverage.of_models(sides[:-1], last, pairs, last.failures)
+        notes: list[Message] = []
     else:
         left_out, notes = coverage.of_calls(sides[:-1], last, mix)
     return Comparison(
         changes=tuple(steps),
-        left_out=(*coverage.of_speeds(sides), *left_out),
-        warnings=(*earlier, *notes, *_speed_remarks(sides), *_warnings([last], last.series)),
-        failures=failures,
+        omissions=(*coverage.of_speeds(sides), *left_out),
+        caveats=(*earlier, *notes, *_speed_remarks(sides), *_warnings([last], last.series)),
+        failed=failures,
         timelines=tuple(timelines),
     )
 
 
-def _failures(side: Side) -> list[str]:
+def _failures(side: Side) -> list[Message]:
     place = name_of(side.model) if side.label in side.devices else side.label
-    return [failure_text(each, side.model.file, place) for each in side.failures]
+    return [failed_in(each, side.model.file, place) for each in side.failures]
 
 
-def _failed_shapes(pairs: Iterable[Pair]) -> Iterator[str]:
+def _failed_shapes(pairs: Iterable[Pair]) -> Iterator[Message]:
     """A kernel that has begun to fail at some shapes has no times there, and so no ratio."""
     for pair in pairs:
         for code, text in diagnostics_of(pair.new.entry):
-            if code == FAILED_SHAPES and code not in pair.old.entry.warning_codes:
-                yield f"{pair.new.title} failed at some shapes in {pair.side.label}: {text}"
+            if code == FAILED_SHAPES.code and code not in pair.old.entry.warning_codes:
+                yield Message(f"{pair.new.title} failed at some shapes in {pair.side.label}", text)
 
 
-def _speed_remarks(sides: Sequence[Side]) -> Iterator[str]:
-    """Measured models describe the undisturbed speed if they saved it, and else the typical one."""
+def _speed_remarks(sides: Sequence[Side]) -> Iterator[Message]:
+    """Measured models describe the baseline speed if they saved it, and else the typical one."""
     measured = [
         (member.label, each.entry.speed is not None)
         for side in sides
@@ -289,15 +291,16 @@ def _speed_remarks(sides: Sequence[Side]) -> Iterator[str]:
     ]
     if len({is_saved for _, is_saved in measured}) > 1:
         typical = next(label for label, is_saved in reversed(measured) if not is_saved)
-        yield (
+        yield Message(
+            "",
             f"{typical} has models of the machine's typical speed, and others describe its "
-            "undisturbed speed. On a busy machine that makes the others look quicker."
+            "baseline speed. On a busy machine that makes the others look quicker.",
         )
 
 
-def _warnings(sides: Sequence[Side], compared: Iterable[Series]) -> Iterator[str]:
+def _warnings(sides: Sequence[Side], compared: Iterable[Series]) -> Iterator[Message]:
     for side in sides:
         used = [each for each in side.series if each in compared]
-        for each in group_remarks(used, lambda each: each.entry.warnings):
-            named = each.subject.endswith(f" on {side.label}")
-            yield f"{each.subject}{'' if named else f' in {side.label}'}: {each.text}"
+        for each in group_warnings(used):
+            place = "" if each.subject.endswith(f" on {side.label}") else f" in {side.label}"
+            yield dataclasses.replace(each, subject=each.subject + place)

@@ -1,4 +1,4 @@
-"""All that a comparison was asked to compare and did not, as lines for `Comparison.left_out`.
+"""All that a comparison was asked to compare and did not, for `Comparison.left_out`.
 
 Every form of `compare` sets one new side against one or more old ones. What was asked is each of
 their models or, with a table of calls, each call on each device class. The lines are found by
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from perfcal.comparison.sides import Pair, Side, alike, one_class_each, span_label
 from perfcal.comparison.workload import times_on
+from perfcal.messages import Message
 from perfcal.prediction import space
 from perfcal.prediction.mix import CallGroup, CallMix, GroupTimes, unmodelled
 from perfcal.report.totals import share_text, shares_text
@@ -30,14 +31,14 @@ _MOST_OF_RANGE = 0.75
 _MOST_LABELS = 3
 
 
-def unread_folders(folders: Sequence[Path]) -> list[str]:
+def unread_folders(folders: Sequence[Path]) -> list[Message]:
     """Of a history. The newest calibration may be among them, if it was cut short."""
-    return [f"{each.name}: the folder has no model.json" for each in folders]
+    return [Message(each.name, "the folder has no model.json") for each in folders]
 
 
 def of_models(
     olds: Sequence[Side], new: Side, pairs: Sequence[Pair], failed: Sequence[FailedKernel]
-) -> list[str]:
+) -> list[Message]:
     """The models that are in none of these pairs, or in them with a part of their range.
 
     A kernel that is among the `failed` gets no line, since it fails any gate.
@@ -49,7 +50,7 @@ def of_models(
         for series in (*pair.olds, pair.new):
             boxes.setdefault(series, []).append(pair.box)
     # By subject and cause: the sides concerned, and the line for the latest of them.
-    found: dict[tuple[str, str], tuple[list[Side], str]] = {}
+    found: dict[tuple[str, str], tuple[list[Side], Message]] = {}
     for side in (*olds, new):
         others = olds if side is new else [new]
         for series in side.series:
@@ -67,10 +68,12 @@ def of_models(
             else:
                 cause = "apart" if apart else "new" if side is new else "old"
             key = _subject(series, side), cause
-            having = [*found.get(key, ([], ""))[0], side]
-            found[key] = having, _reason(series, _labels(having), span_label(others), box, apart)
+            having = [*found[key][0], side] if key in found else [side]
+            labels = _labels(having), span_label(others)
+            reason = _reason(series, *labels, box, apart)
+            found[key] = having, Message(key[0], reason, kind=(cause, labels))
     nearest_first = sorted(found, key=lambda key: key[1] != "apart")
-    return [f"{key[0]}: {found[key][1]}" for key in nearest_first]
+    return [found[key][1] for key in nearest_first]
 
 
 def _reason(
@@ -110,7 +113,7 @@ def _subject(series: Series, side: Side) -> str:
     return series.title if side.label.split()[-1:] == [device] else f"{series.title} on {device}"
 
 
-def of_calls(olds: Sequence[Side], new: Side, mix: CallMix) -> tuple[list[str], list[str]]:
+def of_calls(olds: Sequence[Side], new: Side, mix: CallMix) -> tuple[list[Message], list[Message]]:
     """The calls that the totals leave out or only extrapolate, and remarks on negligible ones."""
     sides = [*olds, new]
     any_device = one_class_each(sides)
@@ -125,14 +128,17 @@ def of_calls(olds: Sequence[Side], new: Side, mix: CallMix) -> tuple[list[str], 
     lacking = unmodelled(mix, modelled)
     share = min(1.0, sum(lacking.values()))
     if share > NEGLIGIBLE_SHARE:
-        return [f"{shares_text(lacking)} of the workload: no side has a model", *lines], []
+        return [
+            Message(f"{shares_text(lacking)} of the workload", "no side has a model"),
+            *lines,
+        ], []
     remark = f"No side has a model of {share_text(share)} of the workload: {shares_text(lacking)}."
-    return lines, [remark] if lacking else []
+    return lines, [Message("", remark)] if lacking else []
 
 
 def _of_class(
     name: str, times: dict[Side, dict[CallGroup, GroupTimes]], sides: Sequence[Side], mix: CallMix
-) -> Iterator[str]:
+) -> Iterator[Message]:
     anywhere = {group for own in times.values() for group in own}
     lacking: dict[str, list[Side]] = {}
     outside: dict[Side, float] = {}
@@ -145,17 +151,19 @@ def _of_class(
             outside[side] = min(1.0, share)
     for calls, some in lacking.items():
         # A series' total is of the calls that its last side models, in the sides that have all.
-        line = f"{calls} of the workload: no model in {name}{_labels(some)}"
+        text = f"no model in {name}{_labels(some)}"
         is_skipped = len(sides) > 2 and sides[-1] not in some
-        yield f"{line}, which the total therefore skips" if is_skipped else line
+        skipped = ", which the total therefore skips" if is_skipped else ""
+        yield Message(f"{calls} of the workload", text + skipped)
     if outside:
-        yield (
-            f"{share_text(max(outside.values()))} of the workload: only extrapolated in "
-            f"{name}{_labels(list(outside))}; measure its calls with perfcal calibrate --shapes"
+        yield Message(
+            f"{share_text(max(outside.values()))} of the workload",
+            f"only extrapolated in {name}{_labels(list(outside))}; "
+            "measure its calls with perfcal calibrate --shapes",
         )
 
 
-def of_speeds(sides: Sequence[Side]) -> Iterator[str]:
+def of_speeds(sides: Sequence[Side]) -> Iterator[Message]:
     """The models from which the machine's speed was to be taken out, and cannot be."""
     unknown = {
         side: count
@@ -163,9 +171,10 @@ def of_speeds(sides: Sequence[Side]) -> Iterator[str]:
         if side.same_speed and (count := sum(each.entry.speed is None for each in side.series))
     }
     if unknown:
-        yield (
-            f"the machine's speed: none is saved for {counted(sum(unknown.values()), 'model')} in "
-            f"{_labels(list(unknown))}, so ratios to those are as measured"
+        yield Message(
+            "the machine's speed",
+            f"none is saved for {counted(sum(unknown.values()), 'model')} in "
+            f"{_labels(list(unknown))}, so ratios to those are as measured",
         )
 
 

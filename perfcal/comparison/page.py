@@ -317,7 +317,7 @@ def draw_timeline(ax: Axes, timeline: Timeline, comparison: Comparison, title: s
     ax.plot(places[~spikes], ratios[~spikes], "o", color=style.BLUE, ms=5, mew=0)
     ax.plot(places[spikes], ratios[spikes], "o", color=style.MUTED, mfc="white", ms=5)
     starts = [sides.index(step.new) for step in steps]
-    # The line is level between changes. It jumps between two calibrations, or climbs with a creep.
+    # The line is level between changes. It jumps at a step, and slopes along a gradual change.
     corners = [(-0.5, 1.0)]
     for step, start in zip(steps, starts, strict=True):
         ends = (sides.index(step.old), start) if step.gradual else (start - 0.5, start - 0.5)

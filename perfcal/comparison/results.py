@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from perfcal.messages import Message
 from perfcal.samples.series import kernel_title
 from perfcal.significance import DEFAULT_TOLERANCE, Limit, Verdict
 from perfcal_runtime.records import Record
@@ -79,7 +80,7 @@ class Step(Change, frozen=True, kw_only=True):
 
     label: str  # of `new`
     differences: tuple[Difference, ...]  # between `old` and `new`
-    gradual: bool = False  # a creep, which builds up over the calibrations between the two
+    gradual: bool = False  # whether it builds up over the calibrations between the two
 
 
 class Timeline(Record, frozen=True, kw_only=True):
@@ -105,9 +106,9 @@ class Comparison(Record, frozen=True, kw_only=True):
     changes: tuple[Change, ...]
     sides: tuple[str, ...] = ()
     differences: tuple[Difference, ...] = ()
-    left_out: tuple[str, ...]  # what could not be compared, and why
-    warnings: tuple[str, ...]  # what the compared models say against themselves
-    failures: tuple[str, ...] = ()  # the kernels that a side could not calibrate, and why
+    omissions: tuple[Message, ...] = ()
+    caveats: tuple[Message, ...] = ()
+    failed: tuple[Message, ...] = ()
     labels: tuple[str, ...] = ()  # each side's own, such as a commit, or ""
     timelines: tuple[Timeline, ...] | None = None  # of a trend
     weighed: bool = False  # by a workload
@@ -115,6 +116,21 @@ class Comparison(Record, frozen=True, kw_only=True):
     tolerance: float = DEFAULT_TOLERANCE
     same_speed: bool = False  # whether the ratios have the machine's change of speed taken out
     of_classes: bool = False  # whether the sides are parts of one calibration
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """What could not be compared, and why."""
+        return tuple(map(str, self.omissions))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the compared models say against themselves."""
+        return tuple(map(str, self.caveats))
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        """The kernels that a side could not calibrate, and why."""
+        return tuple(map(str, self.failed))
 
     @property
     def limit(self) -> Limit:

@@ -10,7 +10,7 @@ from statistics import median
 
 from perfcal.comparison.coverage import NEGLIGIBLE_SHARE
 from perfcal.comparison.results import OTHER_SPEED, TOTAL, Change, Comparison, Ratio, Region, Step
-from perfcal.messages import merge_alike
+from perfcal.messages import lines_of
 from perfcal.prediction.space import range_text
 from perfcal.report.summary import TextTable
 from perfcal.report.totals import MINOR_SHARE, share_text
@@ -150,8 +150,8 @@ def _trend_sentence(comparison: Comparison) -> str:
 
 
 def steps_text(steps: Sequence[Step]) -> str:
-    """Such as `2 steps and 1 creep`."""
-    kinds = Counter("creep" if step.gradual else "step" for step in steps)
+    """Such as `2 steps and 1 gradual change`."""
+    kinds = Counter("gradual change" if step.gradual else "step" for step in steps)
     return " and ".join(counted(count, kind) for kind, count in kinds.items()) or "no step"
 
 
@@ -301,12 +301,12 @@ def _step_tables(comparison: Comparison, verbose: bool) -> list[TextTable]:
 
 
 def failures(comparison: Comparison, *, verbose: bool = True) -> list[str]:
-    return list(comparison.failures) if verbose else merge_alike(comparison.failures)
+    return lines_of(comparison.failed, verbose=verbose)
 
 
 def omissions(comparison: Comparison, *, verbose: bool = True) -> list[str]:
     """What was not compared, for output that has neither a headline nor remarks."""
-    lines = comparison.left_out if verbose else merge_alike(comparison.left_out)
+    lines = lines_of(comparison.omissions, verbose=verbose)
     first = [_FIRST.format(comparison.sides[0])] if len(comparison.sides) == 1 else []
     return [*first, *(f"not compared: {line}" for line in lines)]
 
@@ -314,12 +314,11 @@ def omissions(comparison: Comparison, *, verbose: bool = True) -> list[str]:
 def remarks(comparison: Comparison, *, verbose: bool = True) -> list[str]:
     """What a reader should know before believing the tables.
 
-    Unless `verbose`, like remarks are merged, and those on single kernels are limited in number.
+    Unless `verbose`, remarks of one kind are merged, and only a few are on single kernels.
     """
-    warnings, left_out = comparison.warnings, comparison.left_out
     of_kernels = [
-        *(f"Left out: {line}." for line in (left_out if verbose else merge_alike(left_out))),
-        *(warnings if verbose else merge_alike(warnings)),
+        *(f"Left out: {line}." for line in lines_of(comparison.omissions, verbose=verbose)),
+        *lines_of(comparison.caveats, verbose=verbose),
         *_unconfirmed(comparison)[1:],
     ]
     for each in comparison.timelines or ():

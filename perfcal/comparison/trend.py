@@ -3,9 +3,10 @@
 The series of log times is split where that fits it best, then one of its parts is, and so on. The
 finest of those cuts is kept in which every step is greater than noise would make anywhere in the
 series. Noise is the scatter within the parts. A short series shows little of it, so each run's own
-estimate counts too. Where a straight line fits a part better than its steps do, that is a *creep*:
+estimate counts too. Where a straight line fits a part better than its steps do, the change is
+*gradual*:
 
-        step:  . . . . ' ' ' '        creep:  . . . . - - ' ' '
+        step:  . . . . ' ' ' '        gradual:  . . . . - - ' ' '
 """
 
 from __future__ import annotations
@@ -43,10 +44,10 @@ _MOST_STEPS = 12
 _OWN_WEIGHT = 4
 #: A spike lies this many standard deviations beyond both of its neighbours.
 _SPIKE = 4.0
-#: A creep spans at least this many calibrations after its start. Over fewer, it looks like steps.
-_SHORTEST_CREEP = 3
-#: One step takes in half of a creep, and two take in two thirds. So a line replaces steps only if
-#: it rises this many times as far as they do.
+#: A gradual change spans at least this many calibrations after its start. Fewer look like steps.
+_SHORTEST_GRADUAL = 3
+#: One step takes in half of a gradual change, and two take in two thirds. So a line replaces steps
+#: only if it rises this many times as far as they do.
 _UNDERSTATED = 1.3
 #: The penalty for one parameter, as in Akaike's criterion. A step has two, and a slope one.
 _PARAMETER_PENALTY = 2.0
@@ -202,7 +203,7 @@ def find_spikes(levels: Floats) -> NDArray[np.bool_]:
 
 
 def find_steps(levels: Floats, deviations: Floats, chance: float) -> list[LevelChange]:
-    """The steps and creeps, with about this chance of a false one.
+    """The steps and gradual changes, with about this chance of a false one.
 
     `deviations` is each point's own noise.
     """
@@ -226,19 +227,19 @@ def find_steps(levels: Floats, deviations: Floats, chance: float) -> list[LevelC
         ]
         if all(step.interval.significant for step in steps):
             found = steps
-    return _with_creeps(levels, range(len(levels)), found, typical, chance / len(levels))
+    return _with_gradual(levels, range(len(levels)), found, typical, chance / len(levels))
 
 
 def _squares(levels: Floats, cuts: Sequence[int]) -> float:
     return float(sum(part.var() * len(part) for part in np.split(levels, cuts)))
 
 
-def _with_creeps(
+def _with_gradual(
     levels: Floats, part: range, steps: list[LevelChange], typical: float, chance: float
 ) -> list[LevelChange]:
-    """The changes in this part of the series: one creep, or else those around its greatest step."""
+    """The changes in this part of the series: a gradual one, or those around its greatest step."""
     own = levels[part.start : part.stop]
-    if len(own) > _SHORTEST_CREEP:
+    if len(own) > _SHORTEST_GRADUAL:
         x = np.linspace(-0.5, 0.5, len(own))
         rise, weight = float(x @ own / (x @ x)), float(x @ x)
         squares = _squares(own - rise * x, [])
@@ -254,9 +255,9 @@ def _with_creeps(
         return []
     step = max(steps, key=lambda each: abs(each.after - each.before))
     at, cut = steps.index(step), step.first_after
-    earlier = _with_creeps(levels, range(part.start, cut), steps[:at], typical, chance)
-    later = _with_creeps(levels, range(cut, part.stop), steps[at + 1 :], typical, chance)
-    # Beside a creep, the step starts or ends at the line's end.
+    earlier = _with_gradual(levels, range(part.start, cut), steps[:at], typical, chance)
+    later = _with_gradual(levels, range(cut, part.stop), steps[at + 1 :], typical, chance)
+    # Beside a gradual change, the step starts or ends at the line's end.
     before = earlier[-1].after if earlier else step.before
     after = later[0].before if later else step.after
     scale = math.exp(after - before) / step.interval.ratio

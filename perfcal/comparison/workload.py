@@ -4,7 +4,7 @@ Only calls that both sides have a model of count. One model's errors are taken t
 all its shapes, and the drift between two runs to go the same way in all kernels.
 
 Classes of one calibration are compared by their mean times, as `predict --total` gives them. Two
-calibrations are compared by their medians, since a mean includes the slow spells of its own run.
+calibrations are compared by their medians, since a mean includes the interference in its own run.
 """
 
 from __future__ import annotations

@@ -7,10 +7,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from perfcal.fit.selection import ENOUGH_SHAPES
+from perfcal.fit.warning_kinds import (
+    FEW_SHAPES,
+    IMPOSSIBLE_RATE,
+    MISSING_NUMBER_TYPE,
+    NOISY_TIMINGS,
+    POOR_FIT,
+    UNUSED_COLUMN,
+    kind_of,
+)
 from perfcal.units import counted, format_fraction
 from perfcal_runtime.devices.base import kind_name
 from perfcal_runtime.devices.cpu.backend import CPU
-from perfcal_runtime.models.schema import NUMBER_TYPES, TYPE_FLAG, Diagnostic, Entry, Spread
+from perfcal_runtime.models.schema import TYPE_FLAG, Diagnostic, Entry, Spread, diagnostics_of
 
 # Flop/s with room above the fastest dense hardware, matrix units included.
 _CPU_THREAD_LIMIT = 5e12
@@ -21,18 +30,12 @@ _QUICKEST_TYPE_LIMIT = max(_TYPE_LIMITS.values())
 #: An error within this multiple of the noise floor is the machine's and not the formula's.
 _NOISE_MULTIPLE = 1.5
 
-#: The code of a warning that the library is slower than it need be. Its models are still right.
-OLD_KERNELS = "old-kernels"
-FAILED_SHAPES = "failed-shapes"
-#: Nor do slow spells count against a model: what they did to it shows in its error.
-_HARMLESS = (OLD_KERNELS, "drift")
-
 Tone = Literal["good", "warn", "bad"]
 
 
 def impossible_rate(
     kernel: str, device: str, rate: float, threads: int | None = None, dtype: str = ""
-) -> str | None:
+) -> Diagnostic | None:
     """A warning if no hardware runs a BLAS kernel at `rate` flop/s, or else None."""
     limit = _DOUBLE_LIMIT if kernel.startswith(("d", "z")) else _SINGLE_LIMIT
     if dtype:  # a type that is unknown here may be as quick as any
@@ -42,16 +45,12 @@ def impossible_rate(
         limit = min(limit, _CPU_THREAD_LIMIT * threads)
     if rate <= limit:
         return None
+    implied = f"the times imply {rate / 1e12:.0f} TFlop/s"
     typeless = kernel == "sgemm" and not dtype and not on_cpu
     if typeless and rate <= _QUICKEST_TYPE_LIMIT:
-        return (
-            f"the times imply {rate / 1e12:.0f} TFlop/s, which is too high for fp32: give the "
-            f"number type in a column {TYPE_FLAG} ({', '.join(NUMBER_TYPES)}); if it is fp32, "
-            "only the launch was timed, so synchronise before reading the clock"
-        )
-    return (
-        f"the times imply {rate / 1e12:.0f} TFlop/s, which no hardware reaches: only the launch "
-        "seems to have been timed; synchronise before reading the clock, and check the time unit"
+        return MISSING_NUMBER_TYPE.warning(f"{implied}, which is too high for fp32")
+    return IMPOSSIBLE_RATE.warning(
+        f"{implied}, which no hardware reaches: only the launch seems to have been timed"
     )
 
 
@@ -61,28 +60,21 @@ def diagnose(entry: Entry, *, borrowed: bool) -> Iterator[Diagnostic]:
     if warning := impossible_rate(
         entry.kernel, entry.device, entry.peak_flops or 0, threads, dtype
     ):
-        yield Diagnostic("impossible-rate", warning)
+        yield warning
     is_only_shape = entry.shapes == len(entry.exact) == 1  # its own samples tell all about it
     if set(entry.dims) - set(entry.choices) and entry.shapes < ENOUGH_SHAPES and not is_only_shape:
         count = counted(entry.shapes, "distinct shape")
         model = "follows the other variants" if borrowed else "is a simpler one"
-        yield Diagnostic(
-            "few-shapes",
-            f"only {count}, so the model {model}; time {ENOUGH_SHAPES} or more for a full fit",
+        yield FEW_SHAPES.warning(
+            f"only {count}, so the model {model}; time {ENOUGH_SHAPES} or more for a full fit"
         )
     grade = _grade(entry.error, entry.noise_floor)
     if grade is NOISY and (floor := entry.noise_floor):
-        yield Diagnostic(
-            NOISY.word,
-            f"noisy: even a perfect model would miss these timings by {_past_fair(floor)}; "
-            "measure for longer, or on a quieter machine",
+        yield NOISY_TIMINGS.warning(
+            f"noisy: even a perfect model would miss these timings by {_past_fair(floor)}"
         )
     elif grade is POOR and entry.error:
-        yield Diagnostic(
-            POOR.word,
-            f"the model misses unseen shapes by {_past_fair(entry.error)}; time more "
-            "shapes, and check that nothing but the dimensions changes between samples",
-        )
+        yield POOR_FIT.warning(f"the model misses unseen shapes by {_past_fair(entry.error)}")
 
 
 def _past_fair(spread: Spread) -> str:
@@ -111,13 +103,13 @@ FAIR = Verdict(
     "More shapes (a longer --budget) or a narrower range (--max-size) will tighten the fit.",
 )
 NOISY = Verdict(
-    "noisy",
+    NOISY_TIMINGS.code,
     "bad",
     "Repeats of one shape disagree too much for any formula to do well. "
     "Stop other jobs, fix the clock frequency, and calibrate again with a longer --budget.",
 )
 POOR = Verdict(
-    "poor",
+    POOR_FIT.code,
     "bad",
     "The error is large, and noise does not explain it. See where it sits in the kernel's figures, "
     "then measure more shapes, or only the range that you use.",
@@ -134,9 +126,9 @@ FLAGGED = Verdict("see warning", "warn", "")
 def verdict_of(entry: Entry) -> Verdict:
     """The entry's grade, unless it is a passing one and the entry has a warning."""
     grade = _grade(entry.error, entry.noise_floor)
-    if "unused-column" in entry.warning_codes:  # it explains both the noise and the error
+    if UNUSED_COLUMN.code in entry.warning_codes:  # it explains both the noise and the error
         return FLAGGED
-    is_doubted = len(entry.warnings) > sum(code in _HARMLESS for code in entry.warning_codes)
+    is_doubted = not all(kind_of(each).is_harmless for each in diagnostics_of(entry))
     return FLAGGED if grade in (GOOD, FAIR) and is_doubted else grade
 
 

@@ -1,1 +1,1 @@
-"""Reading and writing files: calibration folders, tables, generated code, StarPU and PaStiX."""
+"""Reading and writing files: calibration folders, generated code, StarPU and PaStiX."""

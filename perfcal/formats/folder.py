@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 
 from perfcal.fit.classic import ClassicFit
+from perfcal.fit.warning_kinds import STALE
 from perfcal.formats.code.header import (
     HEADER_FILE,
     HeaderOptions,
@@ -47,7 +48,6 @@ from perfcal_runtime.models.loading import HEADER_NAME, MODEL_NAME
 from perfcal_runtime.models.model import default_flags
 from perfcal_runtime.models.schema import (
     VERSION,
-    Diagnostic,
     Entry,
     FailedKernel,
     Key,
@@ -119,7 +119,7 @@ def publish(
         earlier = _read_model(folder)
         _require_own_files(folder, earlier, calls)
         if earlier is None:
-            merged, rows = msgspec.structs.replace(file, version=VERSION), samples[used]
+            merged, rows = file, samples[used]
             options, outgoing = HeaderOptions(), _present(folder, SAMPLES)
         else:
             merged = _merge(folder, earlier, file)
@@ -194,9 +194,7 @@ def _split(
     is_same = all(e in new.entries for e in entries) and all(link in new.links for link in links)
     if is_same and (not goes.any() or _same_times(rows[goes], incoming)):
         return rows[~goes], {}  # as when the same table is fitted again
-    outgoing = msgspec.structs.replace(
-        old, version=VERSION, entries=entries, links=links, failures=()
-    )
+    outgoing = msgspec.structs.replace(old, entries=entries, links=links, failures=())
     texts = {SAMPLES: format_samples(join_tables(rows[goes])), MODEL: _format_model(outgoing)}
     return rows[~goes], dict(texts)
 
@@ -312,7 +310,7 @@ def _merge(folder: Path, old: ModelFile, new: ModelFile) -> ModelFile:
         remark = f"measured before the libraries changed ({stale})"
         if kept:
             _warn(f"{folder} keeps {_names(kept)}, {remark}; calibrate those again")
-        kept = [with_warnings(each, [Diagnostic("stale", remark)]) for each in kept]
+        kept = [with_warnings(each, [STALE.warning(remark)]) for each in kept]
     entries = {_key(entry): entry for entry in (*old.entries, *kept, *new.entries)}
     devices = {device.name: device for device in old.devices}
     for device in new.devices:

@@ -5,6 +5,13 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
+from perfcal.fit.warning_kinds import (
+    CONTRADICTED,
+    IMPOSSIBLE_RATE,
+    PREEMPTED,
+    SLOW_WORKER,
+    TOO_NOISY,
+)
 from perfcal.measure.readings import within_shape
 from perfcal_runtime.models.formula import Formula
 from perfcal_runtime.models.schema import Diagnostic, Entry, Spread
@@ -23,8 +30,7 @@ def unusable(rows: pd.DataFrame) -> str | None:
     if rows.empty:
         return "no shape could be timed"
     if rows.valid.mean() < 0.5:
-        bad = int((~rows.valid).sum())
-        return f"{bad} of its {len(rows)} timings were under a nanosecond or not a number"
+        return "most of its timings were under a nanosecond or not a number"
     return None
 
 
@@ -32,17 +38,17 @@ def too_noisy(noise: Spread | None) -> str | None:
     """Why a fit with this noise says nothing of the kernel."""
     if noise is None or noise.median <= _USELESS:
         return None
-    return f"its noise floor is {noise.median:.0%}; stop other work on the machine"
+    return TOO_NOISY.warning(f"its noise floor is {noise.median:.0%}").text
 
 
 def impossible(entry: Entry, table: pd.DataFrame) -> str | None:
     """Why a fitted model of these samples cannot be true."""
-    if entry.built_in and "impossible-rate" in entry.warning_codes:
-        return entry.warnings[entry.warning_codes.index("impossible-rate")]
+    if entry.built_in and IMPOSSIBLE_RATE.code in entry.warning_codes:
+        return entry.warnings[entry.warning_codes.index(IMPOSSIBLE_RATE.code)]
     predicted = Formula(entry).array(list(table[list(entry.dims)].to_numpy(float).T))
     ratio = float(np.median(table.raw_s / predicted))
     if not 1 / _CONTRADICTED < ratio < _CONTRADICTED:
-        return f"its calls took {ratio:.2g} times what the model says; measure on an idle machine"
+        return CONTRADICTED.warning(f"its calls took {ratio:.2g} times what the model says").text
     return None
 
 
@@ -52,14 +58,8 @@ def device_warnings(frame: pd.DataFrame) -> dict[str, list[Diagnostic]]:
     for device, rows in frame[frame.settled].groupby("device"):
         found[device] = _slow_workers(str(device), rows)
         if (load := preemption(rows)) > SHARED:
-            found[device].append(
-                Diagnostic(
-                    "preempted",
-                    f"other processes held the cores of {device} for {1 - 1 / load:.0%} of the "
-                    "timed span; the models leave that time out, but an idle machine gives "
-                    "better ones",
-                )
-            )
+            held = f"other processes held the cores of {device} for {1 - 1 / load:.0%}"
+            found[device].append(PREEMPTED.warning(f"{held} of the timed span"))
     return found
 
 
@@ -82,10 +82,9 @@ def slow_workers(rows: pd.DataFrame) -> dict[str, float]:
 
 def _slow_workers(device: str, rows: pd.DataFrame) -> list[Diagnostic]:
     return [
-        Diagnostic(
-            "slow-worker",
+        SLOW_WORKER.warning(
             f"{worker} takes {lag:.0%} longer than the other {device} workers, "
-            "which share one model",
+            "which share one model"
         )
         for worker, lag in slow_workers(rows).items()
     ]

@@ -14,6 +14,8 @@ import msgspec
 import numpy as np
 
 from perfcal.borrowing import borrow_gpu, note_on
+from perfcal.fit.warning_kinds import failure_message
+from perfcal.messages import Message
 from perfcal.prediction.ranking import Rival, are_tied, problem_dims, untimed_values
 from perfcal_runtime.errors import InputError, ModelWarning
 from perfcal_runtime.models import Model, load_model
@@ -129,10 +131,10 @@ def predict(
     return results
 
 
-def _failures(model: Model, kernels: Iterable[str], device: str | None) -> list[str]:
+def _failures(model: Model, kernels: Iterable[str], device: str | None) -> list[Message]:
     names = {kernel.casefold() for kernel in kernels}
     return [
-        failure_text(each, model.file)
+        failed_in(each, model.file)
         for each in model.file.failures
         if each.kernel.casefold() in names
         and (device or each.device).lower() == each.device.lower()
@@ -140,15 +142,15 @@ def _failures(model: Model, kernels: Iterable[str], device: str | None) -> list[
 
 
 def _warn_of_failures(model: Model, kernels: Iterable[str], device: str | None) -> None:
-    for text in _failures(model, kernels, device):
-        warnings.warn(text, ModelWarning, stacklevel=3)
+    for message in _failures(model, kernels, device):
+        warnings.warn(ModelWarning(message), stacklevel=3)
 
 
 def _device_classes(model: Model, device: str | None) -> list[str]:
     """All classes that have models, or the one that the user named."""
     names = list(dict.fromkeys(entry.device for entry in model.file.entries))
     if not names:
-        failed = [failure_text(each, model.file) for each in model.file.failures[:3]]
+        failed = [str(failed_in(each, model.file)) for each in model.file.failures[:3]]
         raise InputError("; ".join(["the calibration holds no models", *failed]))
     if device is None or device in names:
         return [device] if device else names
@@ -218,7 +220,7 @@ def _predict_call(
     # With no such kernel, any device leads to the model's own message, which lists what it has.
     devices = [device] if device is not None else having or ["cpu"]
     if devices[0] not in having and (failed := _failures(model, [kernel], device)):
-        raise InputError(f"{'; '.join(failed[:3])}. Mend that, and calibrate it again")
+        raise InputError(f"{'; '.join(map(str, failed[:3]))}. Mend that, and calibrate it again")
     dims = {dim for entry in entries for dim in Variants([entry]).dims}
     known = dims.union(*(entry.variant for entry in entries))
     spellings = {name.casefold(): name for name in known}
@@ -354,12 +356,11 @@ def _estimate(
     return results
 
 
-def failure_text(
+def failed_in(
     failure: FailedKernel, file: ModelFile, place: str = "the latest calibration"
-) -> str:
+) -> Message:
     """What predictions, pages and comparisons say of a kernel that could not be calibrated."""
-    key = Key.of(failure)
-    text = f"{key} failed in {place} ({failure.code}): {failure.reason.rstrip('.')}"
+    key, reason = Key.of(failure), failure.reason.rstrip(".")
     if key in map(Key.of, file.entries):
-        text += ". Its model is from an earlier calibration"
-    return text
+        reason += ". Its model is from an earlier calibration"
+    return failure_message(f"{key} failed in {place} ({failure.code})", failure.code, reason)

@@ -65,12 +65,7 @@ class Gap:
 
 def built_in(entry: Entry) -> Codelet | None:
     """The built-in kernel that an entry models. A user's codelet may only share its name."""
-    kernel = kernels.find(entry.kernel)
-    if kernel is None or entry.built_in is False:
-        return None
-    # The versions that left `built_in` out could time only the main families themselves.
-    could_be = entry.source != "measured" or kernel.family in kernels.MAIN_FAMILIES
-    return kernel if entry.built_in is True or could_be else None
+    return kernels.find(entry.kernel) if entry.built_in else None
 
 
 def find_gaps(model: Model, calls: Iterable[ExtrapolatedCall]) -> list[Gap]:

@@ -35,7 +35,7 @@ def problem_dims(entry: Entry) -> list[str]:
     whatever the time grows with.
     """
     dims = [dim for dim in entry.dims if dim not in entry.choices]
-    if kernels.find(entry.kernel) and entry.built_in is not False:
+    if kernels.find(entry.kernel) and entry.built_in:
         return [dim for dim in dims if dim != "ib"]
     if entry.choices:
         return dims

@@ -5,9 +5,9 @@ slow in every kernel. So a total's bounds are the sums of its calls' bounds, as 
 together: they do not shrink with the number of calls.
 
 A model gives the median call, and a program pays the mean, so totals include each entry's
-`mean_over_median`. The whole run is anchored to the recording where the model has the recorded
-class: each variant's recorded time is scaled by its prediction on a class over that on the
-recorded one. What the models of two classes miss alike then cancels. Where a class's calls would
+`mean_over_median`. Where the model has the class that the calls were recorded on, that is the
+reference class: each variant's recorded time is scaled by its prediction on a class over that on
+the reference. What the models of two classes miss alike then cancels. Where a class's calls would
 then outlast its whole run, the models contradict the recording, and the run is unknown.
 """
 
@@ -80,7 +80,7 @@ class Total(Record, frozen=True, kw_only=True):
     #: Whether the time includes copies to and from a GPU. None where no GPU is involved.
     transfers: Transfers = None
     placement: dict[str, float] | None = None  # of `best`: the share that each class takes
-    anchor: str | None = None  # the recorded class, to which the whole run is relative
+    anchor: str | None = None  # the reference class, to which the whole run is relative
     callers: float = 1.0  # the calls that were made side by side, on average
     recorded_run_seconds: float | None = None
     startup_seconds: float | None = None  # of the recorded libraries: in the run, and in no call
@@ -135,16 +135,16 @@ class _Adder:
 
     model: Model
     mix: CallMix
-    times: Mapping[str, Times]  # of each class, the anchor included
+    times: Mapping[str, Times]  # of each class, the reference included
     common: Sequence[CallGroup]
-    anchor: str | None
+    reference: str | None
 
     @classmethod
     def of(cls, model: Model, mix: CallMix, devices: Sequence[str]) -> _Adder:
-        anchor = recorded_class(model, mix) if mix.summed_seconds else None
-        times = {each: _mean_times(model, mix, each) for each in {*devices, anchor} if each}
+        reference = recorded_class(model, mix) if mix.summed_seconds else None
+        times = {each: _mean_times(model, mix, each) for each in {*devices, reference} if each}
         common = [group for group in mix.groups if all(group in times[d] for d in devices)]
-        return cls(model, mix, times, common, anchor)
+        return cls(model, mix, times, common, reference)
 
     def is_gpu(self, device: str) -> bool:
         return any(each.name == device and each.is_accelerator for each in self.model.file.devices)
@@ -205,7 +205,7 @@ class _Adder:
             unmodelled=missing,
             transfers=transfers,
             placement=placement,
-            anchor=self.anchor,
+            anchor=self.reference,
             callers=mix.callers,
             recorded_run_seconds=mix.wall_seconds if mix.summed_seconds else None,
             startup_seconds=mix.startup_seconds,
@@ -226,12 +226,12 @@ class _Adder:
     def _run_seconds(self, times: Times) -> float | None:
         """Calls that the recorded class has no model of are set against their recorded time."""
         summed = self.mix.summed_seconds or 0.0
-        anchored = self.times[self.anchor] if self.anchor else {}
+        on_reference = self.times[self.reference] if self.reference else {}
         change = 0.0
         for group, each in times.items():
             seconds, recorded = group.counts @ each.seconds, summed * group.shares.sum()
-            if group in anchored:
-                change += recorded * (seconds / (group.counts @ anchored[group].seconds) - 1)
+            if group in on_reference:
+                change += recorded * (seconds / (group.counts @ on_reference[group].seconds) - 1)
             else:
                 change += seconds - recorded
         return self.mix.run_seconds(0.0, float(change))

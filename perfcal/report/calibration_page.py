@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from string import ascii_uppercase
 
 from perfcal.fit import diagnostics
 from perfcal.fit.classic import CHOLESKY_VARIANTS
 from perfcal.fit.diagnostics import Tone, Verdict
+from perfcal.fit.warning_kinds import Rank
 from perfcal.formats.folder import header_fits
 from perfcal.prediction import space
-from perfcal.prediction.calls import failure_text
+from perfcal.prediction.calls import failed_in
 from perfcal.prediction.crossover import Crossover, crossovers
 from perfcal.record.libraries import library_of
 from perfcal.report import style
@@ -23,7 +22,13 @@ from perfcal.report.figures import choices, drawings
 from perfcal.report.figures.kernel import Sparkline, sparkline
 from perfcal.report.page import FULL_KERNELS
 from perfcal.report.rendering import Drawing, Gallery, write_page
-from perfcal.report.summary import Finding, PageSummary, group_remarks, verdict_sentence
+from perfcal.report.summary import (
+    Finding,
+    PageSummary,
+    group_warnings,
+    name_models,
+    verdict_sentence,
+)
 from perfcal.report.workload import PredictedWorkload, read_workload
 from perfcal.samples.series import Series, by_kernel, load_series, name_of
 from perfcal.units import counted
@@ -38,8 +43,6 @@ _STALE = Verdict("stale", "bad", "")
 _OPENING_PLOTS = 3
 #: More findings than this would push those plots off a screen of 800 pixels.
 _OPEN_FINDINGS = 3
-#: Warnings that only spell out the verdict and the table of models.
-_OF_GRADE = (diagnostics.NOISY.word, diagnostics.POOR.word, "few-shapes")
 
 
 @dataclass(frozen=True)
@@ -240,30 +243,33 @@ def _basis(entry: Entry) -> str:
 def _answer(
     series: Sequence[Series], file: ModelFile, workload: PredictedWorkload | None
 ) -> PageSummary:
-    def warnings(each: Series, *, of_grade: bool) -> list[str]:
-        coded = zip_longest(each.entry.warnings, each.entry.warning_codes)
-        return [text for text, code in coded if text and (code in _OF_GRADE) == of_grade]
-
-    def advice(each: Series) -> list[str]:
-        verdict = _verdict(each)
-        warned = verdict.word in each.entry.warning_codes
-        return [f"{verdict.word}. {verdict.advice}"] if verdict.advice and not warned else []
+    def warnings(*ranks: Rank) -> list[Finding]:
+        return [Finding(each.subject, each.text) for each in group_warnings(series, ranks)]
 
     sentence = verdict_sentence(file.entries, file.failures)
     findings = [
         *([Finding("", sentence)] if workload else []),
-        *(Finding("", failure_text(each, file)) for each in file.failures),
+        *(Finding("", str(failed_in(each, file))) for each in file.failures),
         *(Finding("", note) for note in file.notes),
-        *group_remarks(series, partial(warnings, of_grade=False)),
+        *warnings(Rank.FIRST, Rank.USUAL),
     ]
-    folded = [
-        *findings[_OPEN_FINDINGS:],
-        *group_remarks(series, partial(warnings, of_grade=True)),
-        *group_remarks(sorted(series, key=lambda each: _verdict(each).tone != "bad"), advice),
-    ]
+    folded = [*findings[_OPEN_FINDINGS:], *warnings(Rank.RESTATES_GRADE), *_advice(series)]
     verdicts = [_verdict(each) for each in series]
     tone: Tone = "warn" if file.notes or set(verdicts) != {diagnostics.GOOD} else "good"
     if file.failures or any(verdict.tone == "bad" for verdict in verdicts):
         tone = "bad"
     headline = workload.headline if workload else sentence
     return PageSummary(tone, headline, findings[:_OPEN_FINDINGS], folded)
+
+
+def _advice(series: Sequence[Series]) -> list[Finding]:
+    """The advice of each verdict, the bad ones first, unless a warning has given it."""
+    advised: dict[Verdict, list[Series]] = {}
+    for each in sorted(series, key=lambda each: _verdict(each).tone != "bad"):
+        verdict = _verdict(each)
+        if verdict.advice and verdict.word not in each.entry.warning_codes:
+            advised.setdefault(verdict, []).append(each)
+    return [
+        Finding(name_models(some, series), f"{verdict.word}. {verdict.advice}")
+        for verdict, some in advised.items()
+    ]

@@ -5,23 +5,32 @@ The command line prints these too, so nothing here may import matplotlib.
 
 from __future__ import annotations
 
+import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
 
 from perfcal.fit import diagnostics
 from perfcal.fit.diagnostics import Tone, Verdict
+from perfcal.fit.warning_kinds import (
+    IMPOSSIBLE_RATE,
+    PREEMPTED,
+    SLOW_MACHINE,
+    Rank,
+    WarningKind,
+    kind_of,
+    warning_message,
+)
+from perfcal.messages import Message, by_kind
 from perfcal.samples.series import Series, kernel_title
 from perfcal.units import counted
 from perfcal_runtime.models.region import SLACK, paired_dims, region_of
-from perfcal_runtime.models.schema import Entry, FailedKernel, Span
+from perfcal_runtime.models.schema import Entry, FailedKernel, Span, diagnostics_of
 
 _MOST_NAMED = 8
 #: A sentence has room for this many names of models.
 _FEW = 2
-_PERCENTAGE = re.compile(r"(?<![\d.+-])\d+(?:\.\d+)?%")
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,12 @@ def _graded(verdict: Verdict) -> Callable[[Entry], bool]:
     return lambda entry: diagnostics.verdict_of(entry) == verdict
 
 
-def _warned(code: str) -> Callable[[Entry], bool]:
-    return lambda entry: code in entry.warning_codes
+def _warned(kind: WarningKind) -> Callable[[Entry], bool]:
+    return lambda entry: kind.code in entry.warning_codes
 
 
 def _disturbed(entry: Entry) -> bool:
-    return "preempted" in entry.warning_codes and diagnostics.verdict_of(entry).tone == "bad"
+    return PREEMPTED.code in entry.warning_codes and diagnostics.verdict_of(entry).tone == "bad"
 
 
 #: What can limit a model, and the next step. The gravest come first, and a verdict names only one.
@@ -63,7 +72,7 @@ _LIMITS = (
     (_graded(diagnostics.POOR), "the fit is poor for {}: time more shapes, or a narrower range"),
     (_graded(diagnostics.NOISY), "noise limits {}: measure on a quieter machine, or for longer"),
     (_graded(diagnostics.UNCHECKED), "{} had too few shapes to check: keep to the measured ones"),
-    (_warned("slow-machine"), "the machine ran slowly: calibrate again when it is quiet"),
+    (_warned(SLOW_MACHINE), "the machine ran slowly: calibrate again when it is quiet"),
     (_graded(diagnostics.FLAGGED), "read the warning on {} first"),
     (_graded(diagnostics.FAIR), "{} can be well off at single shapes: time more shapes"),
 )
@@ -76,7 +85,7 @@ def verdict_sentence(entries: Sequence[Entry], failures: Sequence[FailedKernel] 
         return f"Calibration failed for {names}: fix the cause and calibrate again."
     if not entries:
         return "This calibration holds no models."
-    if impossible := list(filter(_warned("impossible-rate"), entries)):
+    if impossible := list(filter(_warned(IMPOSSIBLE_RATE), entries)):
         return (
             f"Do not use {_some_of(impossible, entries)}: no hardware is that fast, so check how "
             "the times were taken."
@@ -102,13 +111,13 @@ def verdict_sentence(entries: Sequence[Entry], failures: Sequence[FailedKernel] 
 
 def _scope(entries: Sequence[Entry]) -> str:
     """A further sentence on tables whose sizes do not vary apart. A calibration's were chosen."""
-    by_kind: dict[str, list[Entry]] = {}
+    by_shapes: dict[str, list[Entry]] = {}
     for entry in entries:
         if entry.source != "measured" and (kind := _kind_of_shapes(entry)):
-            by_kind.setdefault(kind, []).append(entry)
-    if not by_kind:
+            by_shapes.setdefault(kind, []).append(entry)
+    if not by_shapes:
         return ""
-    (kind, alike), *others = by_kind.items()
+    (kind, alike), *others = by_shapes.items()
     more = sum(len(each) for _, each in others)
     likewise = f", and likewise for {counted(more, 'more model')}" if more else ""
     return (
@@ -156,29 +165,28 @@ def _first_named(some: Sequence[Entry | FailedKernel]) -> str:
     return " and ".join(names)
 
 
-def group_remarks(
-    series: Sequence[Series], remarks: Callable[[Series], Iterable[str]]
-) -> list[Finding]:
-    """One finding for each remark, naming the models that it is made of.
-
-    Remarks that differ only in a percentage become one, with the range of those.
-    """
-    alike: dict[str, dict[Series, str]] = {}
-    for each in series:
-        for remark in remarks(each):
-            alike.setdefault(_PERCENTAGE.sub("%", remark, count=1), {})[each] = remark
-    return [
-        Finding(_named(list(said), series), _merged(list(said.values()))) for said in alike.values()
-    ]
-
-
-def _merged(remarks: Sequence[str]) -> str:
-    found = [match[0] for match in map(_PERCENTAGE.search, remarks) if match]
-    found.sort(key=lambda percentage: float(percentage[:-1]))
-    return _PERCENTAGE.sub(" to ".join(dict.fromkeys(found[:1] + found[-1:])), remarks[0], count=1)
+def group_warnings(
+    series: Sequence[Series], ranks: Collection[Rank] = tuple(Rank)
+) -> list[Message]:
+    """A message for each kind of warning of these ranks, which names the models that have it."""
+    warned: dict[Message, list[Series]] = {}
+    for rank, each in itertools.product(ranks, series):
+        for warning in diagnostics_of(each.entry):
+            if kind_of(warning).rank == rank:
+                name = f"{each.title} on {each.entry.device}"
+                warned.setdefault(warning_message(name, warning, each.entry), []).append(each)
+    grouped = []
+    for lead, *others in by_kind(warned):
+        having = {each for message in (lead, *others) for each in warned[message]}
+        subject = name_models([each for each in series if each in having], series)
+        is_same = all(each.text == lead.text for each in others)
+        text = lead.text if is_same else f"{lead.text} (figures for {lead.subject})"
+        grouped.append(replace(lead, subject=subject, text=text))
+    return grouped
 
 
-def _named(some: Sequence[Series], everything: Sequence[Series]) -> str:
+def name_models(some: Sequence[Series], everything: Sequence[Series]) -> str:
+    """Such as `dgemm NT, dpotrf L on cpu` or `Every model`."""
     if len(some) == len(everything) > 1:
         return "Every model"
     devices_of: dict[str, list[str]] = {}

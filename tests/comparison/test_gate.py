@@ -217,7 +217,10 @@ def test_the_top_of_the_page_names_a_slowdown_before_any_gain(tmp_path, undrawn)
 
 
 def test_a_device_class_is_named_once():
-    other = [scaled(device="cpu-ob", warnings=("odd",)), scaled("dpotrf", device="cpu-ob")]
+    other = [
+        scaled(device="cpu-ob", warnings=("odd",), warning_codes=("odd",)),
+        scaled("dpotrf", device="cpu-ob"),
+    ]
     comparison = perfcal.compare(bare(scaled(), *other))
     assert comparison.warnings == ("dgemm NT on cpu-ob: odd",)
     assert comparison.left_out == ("dpotrf L: in cpu-ob, not in cpu",)
@@ -238,13 +241,13 @@ def test_options_that_do_not_fit_get_a_message(count, options, cause):
         perfcal.compare(*series(*[1] * count), **options)
 
 
-def test_a_creep_is_gated_as_a_whole(tmp_path):
+def test_a_gradual_change_is_gated_as_a_whole(tmp_path):
     comparison = perfcal.compare(*series(*np.geomspace(1, 1.17, 12)), trend=True)
-    [creep] = comparison.changes
-    assert (creep.gradual, creep.ratio) == (True, pytest.approx(1.17))
+    [gradual] = comparison.changes
+    assert (gradual.gradual, gradual.ratio) == (True, pytest.approx(1.17))
     assert (len(comparison.gate(0.1)), comparison.gate(0.2)) == (1, [])
     assert text.headline(comparison) == (
-        "1 creep in 12 calibrations of 2 kernels. "
+        "1 gradual change in 12 calibrations of 2 kernels. "
         "From calibration (1) to calibration (12), dgemm NT on cpu is 17% slower."
     )
     timeline = comparison.timelines[0]
@@ -253,10 +256,10 @@ def test_a_creep_is_gated_as_a_whole(tmp_path):
     assert line == pytest.approx(np.array([[-0.5, 1], [0, 1], [11, 1.17], [11.5, 1.17]]))
 
 
-def test_a_creep_is_found_after_a_step():
+def test_a_gradual_change_is_found_after_a_step():
     scales = [2, 2, 2, 2, *np.geomspace(1, 1.17, 10)]
-    gain, creep = perfcal.compare(*series(*scales), trend=True).changes
-    assert (gain.ratio, creep.ratio, creep.gradual) == pytest.approx((0.5, 1.17, True))
+    gain, gradual = perfcal.compare(*series(*scales), trend=True).changes
+    assert (gain.ratio, gradual.ratio, gradual.gradual) == pytest.approx((0.5, 1.17, True))
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -275,7 +278,7 @@ def test_few_shapes_that_were_timed_often_give_a_narrow_interval(tmp_path, count
     assert comparison.gate(0.1)
 
 
-def test_the_recorded_class_is_the_baseline_and_anchors_the_whole_run():
+def test_the_recorded_class_is_the_baseline_and_the_reference_of_the_whole_run():
     libraries = {"cpu": "OpenBLAS", "cpu-blis": "BLIS"}
     other = scaled(scale=2, device="cpu-blis", mean_over_median=1.25)
     model = bare(scaled(scale=1.25), other, libraries=libraries)

@@ -214,7 +214,8 @@ def test_hostile_and_colliding_names_stay_text(tmp_path):
     names = [hostile, "a-b", "a_b", "a b", "\u03b1", "\u03b2", "transfer"]
     odd_dims = ("int", "lambda", "I", "perfcal_seconds", hostile)
     entries = [
-        entry(name, fixed=1e-6 * (i + 1), warnings=(hostile,)) for i, name in enumerate(names)
+        entry(name, fixed=1e-6 * (i + 1), warnings=(hostile,), warning_codes=("",))
+        for i, name in enumerate(names)
     ]
     entries += [
         entry("max", device="\u03b3"),

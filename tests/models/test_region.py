@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import perfcal
-from perfcal_runtime.models import Model
+from perfcal_runtime.models import Model, load_model
 from perfcal_runtime.models.batch import unbatched
 from perfcal_runtime.models.schema import Exact
 from support.made_up import entry, model_file
@@ -83,12 +83,12 @@ def test_a_dimension_that_may_be_zero_has_no_proportions():
     assert 0 < found.low < found.high < 1
 
 
-def test_an_entry_without_a_region_is_held_to_its_recorded_shapes_or_its_range():
+def test_an_entry_without_a_region_is_held_to_its_recorded_shapes_or_its_range(tmp_path):
     tiles = tuple(Exact(shape=(size,) * 3, seconds=1.0) for size in (8, 320, 1024))
     bare = entry(shapes=100, exact=tiles)
-    by_range, by_tiles = (
-        Model(model_file([each])) for each in (bare, msgspec.structs.replace(bare, shapes=3))
-    )
+    stored = msgspec.json.encode(model_file([msgspec.structs.replace(bare, shapes=3)]))
+    (tmp_path / "model.json").write_bytes(stored)
+    by_range, by_tiles = Model(model_file([bare])), load_model(tmp_path)
     skinny = {"m": 1000, "n": 8, "k": 8}
     assert not by_range.estimate("dgemm", **skinny).extrapolated
     assert by_tiles.estimate("dgemm", **skinny).extrapolated

@@ -14,7 +14,7 @@ from perfcal.report.figures.kernel import spread_out
 from perfcal.samples.series import ShapeTimes, load_series
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models import Model, load_model
-from perfcal_runtime.models.schema import Exact, FailedKernel, Spread
+from perfcal_runtime.models.schema import Exact, FailedKernel, MachineSpeed, Spread
 from support.made_up import calibration, entry, model_file
 from support.pages import Page, in_chromium
 
@@ -93,14 +93,22 @@ def test_forty_kernels_of_pictures_fit_in_five_megabytes(page, tmp_path):
     assert 40 * sum(len(gallery(each).uri) for each in one) < 4.5e6
 
 
-def test_warnings_that_differ_in_a_percentage_are_said_once(tmp_path):
-    texts = ["off by 12.5%", "off by 9%", "node 1 is slow", "node 2 is slow"]
+def test_warnings_of_one_kind_are_said_once_with_the_worst_figures(tmp_path):
+    found = [
+        ("drift", "added 30%", 1.3),
+        ("drift", "added 50%", 1.5),
+        ("slow-worker", "node 1 is slow", 1),
+        ("slow-worker", "node 2 is slow", 1),
+    ]
     entries = [
-        entry(name, dims=(), terms=(), range={}, warnings=(text,))
-        for name, text in zip("abcd", texts, strict=True)
+        entry(
+            name, dims=(), terms=(), range={}, warning_codes=(code,), warnings=(text,), speed=speed
+        )
+        for name, (code, text, slowdown) in zip("abcd", found, strict=True)
+        for speed in [MachineSpeed(arithmetic_seconds=1, memory_seconds=1, mean_slowdown=slowdown)]
     ]
     text = Page(perfcal.write_report(Model(model_file(entries)), out=tmp_path)).text
-    assert "a, b on cpu: off by 9% to 12.5% c on cpu: node 1 is slow d on cpu: node 2" in text
+    assert "a, b on cpu: added 50% (figures for b on cpu) c on cpu: node 1 is slow d on cpu" in text
 
 
 def test_only_the_table_links_to_each_kernel(tmp_path):
@@ -178,7 +186,7 @@ def test_names_from_users_stay_text(tmp_path, cli):
 
 def test_recorded_times_without_samples_get_a_report_and_figure_files(tmp_path):
     exact = (Exact(shape=(960,), seconds=0.01, deviation=0.001, count=9),)
-    lone = entry("dpotrf", sizes=(960, 960), exact=exact, error=None, noise=None, samples=0)
+    lone = entry("dpotrf", sizes=(960, 960), exact=exact, error=None, noise_floor=None, samples=0)
     sizeless = entry("mine", dims=(), terms=(), range={}, samples=0)
     model = Model(model_file([lone, sizeless]))
     page = perfcal.write_report(model, out=tmp_path, figures=["png", "svg", "pdf"])
@@ -233,7 +241,9 @@ def test_bad_requests_are_refused_before_anything_is_written(tmp_path, cli):
 def test_a_verdict_weighs_error_against_noise(error, noise, warnings, word):
     error, noise = (each and Spread(median=each[0], p95=each[1]) for each in (error, noise))
     assert (
-        diagnostics.verdict_of(entry(error=error, noise_floor=noise, warnings=warnings)).word
+        diagnostics.verdict_of(
+            entry(error=error, noise_floor=noise, warnings=warnings, warning_codes=warnings)
+        ).word
         == word
     )
 
@@ -242,7 +252,7 @@ def test_a_noisy_model_is_called_so_once(tmp_path):
     spread = Spread(median=0.2, p95=0.5)
     noisy = entry(
         error=spread,
-        noise=spread,
+        noise_floor=spread,
         warnings=("noisy: measure for longer",),
         warning_codes=("noisy",),
     )

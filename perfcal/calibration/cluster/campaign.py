@@ -8,7 +8,6 @@ them, and it is kept until every node has finished.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import pickle
 import time
 import warnings
@@ -42,7 +41,6 @@ from perfcal_runtime.executors.dask.members import SLOW_SECONDS, ask
 from perfcal_runtime.executors.dask.nodes import plan_fleet, probe_workers
 from perfcal_runtime.executors.dask.remote import as_machine
 from perfcal_runtime.models import load_model
-from perfcal_runtime.models.privacy import host_digest
 from perfcal_runtime.models.schema import Diagnostic, with_warnings
 from perfcal_runtime.publishing import require_writable
 from perfcal_runtime.serialisation import serialise
@@ -178,18 +176,11 @@ def _hand_out(
     """Give the parts what the journal has of them. The samples of nodes now gone are left over."""
     places, others = {part.place: part for part in parts}, list[SampleBatch]()
     for sample in samples:
-        place = _current_place(sample.worker)
-        (places[place].samples if place in places else others).append(replace(sample, worker=place))
+        (places[sample.worker].samples if sample.worker in places else others).append(sample)
     for finished in ends:
-        if part := places.get(_current_place(finished.place)):
+        if part := places.get(finished.place):
             part.finished = finished
     return others
-
-
-def _current_place(stored: str) -> str:
-    """Up to version 3, a journal's places begin with the host's own name."""
-    host, slash, rest = stored.partition("/")
-    return host_digest(host) + slash + rest
 
 
 def _measurement(parts: Sequence[Part], network: Network) -> Measurement:
@@ -204,8 +195,7 @@ def _measurement(parts: Sequence[Part], network: Network) -> Measurement:
         if dispatch or device not in found.facts:
             found.facts[device] = WorkerFacts(1, dispatch, network.launch_seconds, None)
         if finished is not None:
-            codes = itertools.chain(finished.codes, itertools.repeat("wrong-result"))
-            for (key, why), code in zip(finished.refused, codes, strict=False):
+            for (key, why), code in zip(finished.refused, finished.codes, strict=False):
                 found.faults[key] = Fault(code, f"on {part.label}, {why}")
             found.raised |= dict(finished.failures)
     for device in {p.node.device for p in parts if p.finished and not p.finished.is_cold}:

@@ -29,7 +29,7 @@ class Finished(msgspec.Struct, frozen=True, kw_only=True):
     refused: list[tuple[Key, str]]
     failures: list[tuple[Key, list[str]]]
     dispatch_seconds: dict[str, float]
-    codes: list[str] = []  # of the faults in `refused`; version 1 has none
+    codes: list[str] = []  # of the faults in `refused`
     warned: list[str] = []  # the texts of its workers' warnings
     is_cold: bool = True  # see `WorkerFacts`
 

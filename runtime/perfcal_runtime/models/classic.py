@@ -9,6 +9,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import NamedTuple
 
+from perfcal_runtime import kernels
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.devices.fingerprints import Fingerprint
@@ -135,6 +136,7 @@ def entry_of_coefficients(
         range=dict.fromkeys(dims, _ASSUMED_RANGE),
         interval=_ASSUMED_INTERVAL,
         source=source,
+        built_in=kernels.find(kernel) is not None,
         warning_codes=("assumed-range",),
         warnings=(
             f"the source gives coefficients only: sizes {low} to {high} "

@@ -12,6 +12,7 @@ import msgspec
 from perfcal_runtime.devices import KINDS
 from perfcal_runtime.errors import InputError
 from perfcal_runtime.models.formula import extents
+from perfcal_runtime.models.migrations import migrated
 from perfcal_runtime.models.model import Model
 from perfcal_runtime.models.schema import (
     VERSION,
@@ -22,7 +23,6 @@ from perfcal_runtime.models.schema import (
     MeasuredRegion,
     ModelFile,
     Range,
-    Spread,
     Term,
 )
 
@@ -81,7 +81,7 @@ def _model_in(folder: Path) -> Path:
 
 
 def read_model_file(path: Path) -> ModelFile:
-    """The checked contents of a `model.json`."""
+    """The checked contents of a `model.json`, in the current format."""
     if (size := path.stat().st_size) > MAX_BYTES:
         raise InputError(
             f"{path} has {size / 1e6:.0f} MB, and a model file at most {MAX_BYTES / 1e6:.0f} MB; "
@@ -104,15 +104,7 @@ def read_model_file(path: Path) -> ModelFile:
         raise InputError(f"{path}: {error}; {_NEXT_STEP}") from error
     for fault in _faults(file):
         raise InputError(f"{path}: {fault}; {_NEXT_STEP}")
-    return msgspec.structs.replace(file, entries=tuple(map(_with_noise_floor, file.entries)))
-
-
-def _with_noise_floor(entry: Entry) -> Entry:
-    """Formats 1 and 2 have only the noise between rounds, which is about twice the floor."""
-    if entry.noise_floor or not entry.noise:
-        return entry
-    floor = Spread(median=entry.noise.median / 2, p95=entry.noise.p95 / 2)
-    return msgspec.structs.replace(entry, noise_floor=floor)
+    return migrated(file, document["entries"])
 
 
 def _faults(file: ModelFile) -> Iterator[str]:

@@ -45,7 +45,7 @@ class SpanLimit(NamedTuple):
 
 def paired_dims(entry: Entry) -> list[str]:
     """The dimensions that are sizes of operands. None of them is zero in a call with work to do."""
-    settings = () if entry.built_in is False else _SETTINGS
+    settings = _SETTINGS if entry.built_in else ()
     return [dim for dim in extents(entry) if dim not in (*settings, *entry.choices)]
 
 
@@ -64,12 +64,9 @@ def measured_region(entry: Entry, shapes: Mapping[str, Floats]) -> MeasuredRegio
 
 
 def region_of(entry: Entry) -> MeasuredRegion:
-    """The stored region. Without one, that of the recorded shapes or else of the whole range."""
+    """The stored region. Without one, as for bare coefficients, that of the whole range."""
     if entry.region:
         return entry.region
-    if entry.exact and len(entry.exact) == entry.shapes:
-        shapes = np.array([each.shape for each in entry.exact], dtype=float)
-        return measured_region(entry, dict(zip(entry.dims, shapes.T, strict=True)))
     work = _work(entry)
     return MeasuredRegion(work=next(_spans([work] if work else [], _corners(entry, work)), None))
 

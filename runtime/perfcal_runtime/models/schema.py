@@ -1,19 +1,11 @@
 """The records of `model.json`. Seconds and bytes throughout; errors are fractions.
 
-Format history, kept beside the number because every version must stay readable:
-
-1. The first.
-2. Adds an entry's `boosting`, `bands` and `warning_codes`, and the file's `failures` and `label`.
-   A file of format 1 is one of format 2 without them.
-3. Adds an entry's `speed`, `mean_over_median`, `noise_floor`, `choices` and `tie_margin`, an
-   exact time's `interval`, and the conditions `cold_shares`, `leading_dimension` and `increment`.
-4. Adds an entry's `region`.
+`migrations.py` has the history of the format.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from itertools import chain, repeat
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -181,13 +173,13 @@ class Entry(Record, frozen=True, kw_only=True):
     floor: Positive  # no prediction is smaller
     range: Range  # the least and greatest measured value of each dimension
     interval: tuple[Positive, Positive]  # a prediction times these bounds 90% of fresh timings
-    region: MeasuredRegion | None = None
+    region: MeasuredRegion | None = None  # without one, the whole range counts as measured
     corrections: tuple[Correction, ...] = ()
     boosting: Boosting | None = None
     bands: tuple[Band, ...] = ()  # `interval` by the length of the call; the first starts at 0
     exact: tuple[Exact, ...] = ()
     error: Spread | None = None  # on shapes held out of the fit
-    noise: Spread | None = None  # between odd and even rounds; only formats 1 to 3 measured it
+    noise: Spread | None = None  # between odd and even rounds; kept where a file has it, and unused
     noise_floor: Spread | None = None  # the `error` that a perfect model would score
     mean_over_median: Positive | None = None  # a prediction times this is the mean of many calls
     speed: MachineSpeed | None = None
@@ -201,9 +193,8 @@ class Entry(Record, frozen=True, kw_only=True):
     seed: int | None = None
     source: str = "measured"  # or `table`, or the format that it was imported from
     warnings: tuple[str, ...] = ()
-    warning_codes: tuple[str, ...] = ()  # one for each warning; older files have none
-    # Whether it was fitted as a built-in kernel, not as a user's of the same name, if known.
-    built_in: bool | msgspec.UnsetType = msgspec.UNSET
+    warning_codes: tuple[str, ...] = ()  # one for each warning
+    built_in: bool = True  # False for a user's kernel, which may have the name of a built-in one
 
 
 class Diagnostic(NamedTuple):
@@ -214,9 +205,8 @@ class Diagnostic(NamedTuple):
 
 
 def diagnostics_of(entry: Entry) -> list[Diagnostic]:
-    """The entry's warnings. Those of a file that stored no codes have an empty one."""
-    codes = chain(entry.warning_codes, repeat(""))
-    return list(map(Diagnostic, codes, entry.warnings))
+    """The entry's warnings, each with its code."""
+    return [Diagnostic(*each) for each in zip(entry.warning_codes, entry.warnings, strict=True)]
 
 
 def with_warnings(entry: Entry, added: Iterable[Diagnostic]) -> Entry:
