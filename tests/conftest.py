@@ -51,7 +51,7 @@ def small_operand_pools(monkeypatch):
 @pytest.fixture(autouse=True)
 def any_core_type(monkeypatch):
     """A test machine may force OPENBLAS_CORETYPE, which would add a warning to every model."""
-    monkeypatch.setattr(SciPyLibrary, "old_kernels", lambda library: None)
+    monkeypatch.setattr(SciPyLibrary, "outdated_core_type", lambda library: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,7 +11,7 @@ from perfcal.fit.warning_kinds import IMPOSSIBLE_RATE, MISSING_NUMBER_TYPE, POOR
 from perfcal.measure.quality import too_noisy
 from perfcal.report.summary import verdict_sentence
 from perfcal_runtime import load_model
-from perfcal_runtime.devices.cpu.core_types import OldKernels
+from perfcal_runtime.devices.cpu.core_types import OutdatedCoreType
 from perfcal_runtime.devices.cpu.library import SciPyLibrary
 from perfcal_runtime.models import Model
 from perfcal_runtime.models.classic import Macros
@@ -20,7 +20,7 @@ from support.fake_workers import FakeWorkers
 from support.made_up import calibration, entry, model_file
 
 QUICK = ("--workers", "cpu=1", "--no-report", "--out", "box")
-GENERIC = OldKernels(
+GENERIC = OutdatedCoreType(
     library="BLIS",
     variable="BLIS_ARCH_TYPE",
     forced=None,
@@ -34,7 +34,7 @@ def test_all_default_kernels_on_a_troubled_machine_fit_a_terminal(cli, monkeypat
     FakeWorkers(noise=0.3).install(monkeypatch)
     troubles = [Diagnostic(word, word) for word in ("preempted", "drift", "slow-worker")]
     monkeypatch.setattr(results, "device_warnings", lambda frame: {"cpu": troubles})
-    monkeypatch.setattr(SciPyLibrary, "old_kernels", lambda library: GENERIC)
+    monkeypatch.setattr(SciPyLibrary, "outdated_core_type", lambda library: GENERIC)
     result = cli("calibrate", "--budget", 4, "--no-report", "--out", tmp_path)
     assert len((result.out + result.err).splitlines()) <= 24  # make prints one more
     file, (machine, verdict, *_) = load_model(tmp_path).file, result.out.splitlines()
@@ -52,7 +52,7 @@ def test_all_default_kernels_on_a_troubled_machine_fit_a_terminal(cli, monkeypat
 
 def test_an_outdated_core_type_is_stored_and_does_not_make_a_model_bad(cli, monkeypatch):
     FakeWorkers(noise=0.01).install(monkeypatch)
-    monkeypatch.setattr(SciPyLibrary, "old_kernels", lambda library: GENERIC)
+    monkeypatch.setattr(SciPyLibrary, "outdated_core_type", lambda library: GENERIC)
     result = cli("calibrate", "--kernels", "dpotrf", "--budget", 2, "--verbose", *QUICK)
     assert "dpotrf on cpu = " in result.out
     (stored,) = load_model("box").file.entries

@@ -154,7 +154,7 @@ def _core_type_warning(plan: Plan, target: Target) -> list[Diagnostic]:
         or kernels.find(target.key.kernel) is not target.kernel
     ):
         return []
-    found = load_library(worker.blas).old_kernels()
+    found = load_library(worker.blas).outdated_core_type()
     return [OUTDATED_CORE_TYPE.warning(str(found))] if found else []
 
 

@@ -120,7 +120,7 @@ def _examine(
             )
         if os.environ.get(core_type) and core_type not in environment:
             better = {core_type: None}
-        elif old := library.old_kernels():
+        elif old := library.outdated_core_type():
             better = {core_type: old.better}
     present = [each for each in routines if library.address(each.kernel)]
     # The program's LAPACK will run on the products of a library that has none of its own.

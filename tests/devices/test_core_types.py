@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from perfcal_runtime.devices.cpu import topology
-from perfcal_runtime.devices.cpu.core_types import OldKernels, find_old_kernels
+from perfcal_runtime.devices.cpu.core_types import OutdatedCoreType, find_outdated_core_type
 from support.blas_libraries import debian_blas
 
 AVX2, AVX512 = "sse2 avx avx2", "sse2 avx avx2 avx512f avx512vl"
@@ -41,7 +41,7 @@ def processor(tmp_path, monkeypatch):
 )
 def test_only_an_older_instruction_set_is_reported(processor, flags, library, core_type, better):
     processor(flags)
-    found = find_old_kernels(library, core_type, {})
+    found = find_outdated_core_type(library, core_type, {})
     assert (found and found.better) == better
     if found:
         assert f"set {found.variable}={better} and check the results" in str(found)
@@ -49,8 +49,8 @@ def test_only_an_older_instruction_set_is_reported(processor, flags, library, co
 
 def test_a_forced_core_type_may_be_deliberate(processor):
     processor(AVX512)
-    found = find_old_kernels("openblas", "Haswell", {"OPENBLAS_CORETYPE": "Haswell"})
-    assert found == OldKernels(
+    found = find_outdated_core_type("openblas", "Haswell", {"OPENBLAS_CORETYPE": "Haswell"})
+    assert found == OutdatedCoreType(
         library="OpenBLAS",
         variable="OPENBLAS_CORETYPE",
         forced="Haswell",
@@ -64,18 +64,18 @@ def test_a_forced_core_type_may_be_deliberate(processor):
 def test_mkl_heeds_its_variable_on_intel_alone(processor):
     limited = {"MKL_ENABLE_INSTRUCTIONS": "AVX2"}
     processor(AVX512)
-    assert find_old_kernels("mkl", None, limited).better == "AVX512"
+    assert find_outdated_core_type("mkl", None, limited).better == "AVX512"
     processor(AVX512, "AuthenticAMD")
-    assert find_old_kernels("mkl", None, limited) is None
+    assert find_outdated_core_type("mkl", None, limited) is None
     processor(AVX2)
-    assert find_old_kernels("mkl", None, limited) is None
+    assert find_outdated_core_type("mkl", None, limited) is None
 
 
 @pytest.mark.skipif("avx2" not in topology.cpu_facts().get("flags", ""), reason="needs AVX2")
 def test_a_real_blis_is_caught_and_takes_the_advice():
     script = (
         "from perfcal_runtime.devices.cpu.library import load_library\n"
-        f"found = load_library({debian_blas('blis')!r}).old_kernels()\n"
+        f"found = load_library({debian_blas('blis')!r}).outdated_core_type()\n"
         "print(found and f'{found.core_type} {found.better}')"
     )
 

@@ -61,7 +61,7 @@ _DISPATCH = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldKernels:
+class OutdatedCoreType:
     """A library that runs kernels for an older instruction set than the processor has."""
 
     library: str  # OpenBLAS, BLIS or MKL
@@ -87,9 +87,9 @@ class OldKernels:
         )
 
 
-def find_old_kernels(
+def find_outdated_core_type(
     library: str, core_type: str | None, environment: Mapping[str, str] = os.environ
-) -> OldKernels | None:
+) -> OutdatedCoreType | None:
     """None if the kernels suit this machine's processor, or if that cannot be told.
 
     `library` and `core_type` are threadpoolctl's `internal_api` and `architecture`, of a library
@@ -105,7 +105,7 @@ def find_old_kernels(
     older = " ".join(dispatch.core_types[name] for name in usable[:-1])
     if core_type is None or core_type.lower() not in older.lower().split():
         return None
-    return OldKernels(
+    return OutdatedCoreType(
         library=dispatch.name,
         variable=dispatch.variable,
         forced=forced,

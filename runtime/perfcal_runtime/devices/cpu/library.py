@@ -12,10 +12,10 @@ from typing import Any
 from perfcal_runtime.devices.cpu.core_types import (
     OWN_SYMBOLS_FIRST,
     SYMBOL_FORMS,
-    OldKernels,
+    OutdatedCoreType,
     capsule_name,
     capsule_pointer,
-    find_old_kernels,
+    find_outdated_core_type,
 )
 from perfcal_runtime.errors import InputError
 
@@ -74,12 +74,12 @@ class Library:
         text = f"{facts['internal_api']} {facts['version']}"
         return f"{text} ({facts['architecture']})" if facts.get("architecture") else text
 
-    def old_kernels(self) -> OldKernels | None:
+    def outdated_core_type(self) -> OutdatedCoreType | None:
         """What to change if the library runs generic or older kernels than the CPU supports."""
         if self.controller is None:
             return None
         facts = self.controller.info()
-        found = find_old_kernels(facts["internal_api"], facts.get("architecture"))
+        found = find_outdated_core_type(facts["internal_api"], facts.get("architecture"))
         if found and found.library == "BLIS" and str(facts["version"]).startswith("0."):
             return dataclasses.replace(found, better=self._blis_number(found.better))
         return found
