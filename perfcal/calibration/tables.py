@@ -18,7 +18,8 @@ from perfcal.calibration.links import link_ends, link_of, read_transfers
 from perfcal.fit.diagnostics import NOISY, POOR
 from perfcal.fit.entries import fit_entries
 from perfcal.fit.summaries import Summary, summarise
-from perfcal.fit.unused_columns import UNUSED_COLUMN, unused_column_warning
+from perfcal.fit.unused_columns import unused_column_warning
+from perfcal.fit.warning_kinds import UNUSED_COLUMN
 from perfcal.formats.folder import Folder, publish, require_compatible
 from perfcal.messages import Remark
 from perfcal.record.mkl_log import is_mkl_log, read_mkl_log
@@ -311,7 +312,7 @@ def _warn_of_pooled_entries(model: Model, entries: Sequence[Entry]) -> None:
     """A second fit with `--by` has other keys, so it does not replace the first."""
     refitted, keys = {entry.kernel for entry in entries}, set(map(Key.of, entries))
     for entry in model.file.entries:
-        pooled = UNUSED_COLUMN in entry.warning_codes
+        pooled = UNUSED_COLUMN.code in entry.warning_codes
         if pooled and entry.kernel in refitted and Key.of(entry) not in keys:
             message = (
                 f"{model.folder} keeps an earlier model of {entry.kernel} on {entry.device} that "

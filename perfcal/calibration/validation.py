@@ -18,7 +18,7 @@ from perfcal.calibration.progress import ProgressBar
 from perfcal.calibration.results import faults_of, read
 from perfcal.fit.intervals import RUN_TO_RUN
 from perfcal.fit.linear import spread
-from perfcal.fit.variant_samples import noise_floor
+from perfcal.fit.variant_samples import noise_floor, single_calls
 from perfcal.measure.command import THREADS, command_codelet, placeholders
 from perfcal.measure.kernel_spec import Choice, KernelNames
 from perfcal.measure.measurement import MeasurementOptions, measure
@@ -345,7 +345,7 @@ def validate_entry(entry: Entry, rows: pd.DataFrame, load: float = 1.0) -> Valid
     load: their time on the clock over their time on the core.
     """
     estimate = Cost(entry).estimate({dim: rows[dim].to_numpy(float) for dim in entry.dims})
-    seconds, raw = rows.time_s.to_numpy(float), rows.raw_s.to_numpy(float)
+    seconds, raw = rows.time_s.to_numpy(float), single_calls(rows)
     if load > SHARED:
         # Other processes interrupt long calls more often than short ones, but slow all work alike.
         seconds = raw = seconds * load

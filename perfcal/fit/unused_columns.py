@@ -8,12 +8,11 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
+from perfcal.fit.warning_kinds import UNUSED_COLUMN
 from perfcal.samples.csv_dialect import column_name
 from perfcal.samples.table import METADATA
 from perfcal.samples.time_column import is_timing
 from perfcal_runtime.models.schema import Diagnostic, Entry
-
-UNUSED_COLUMN = "unused-column"
 
 _LEAST_SPREAD = 0.08  # the standard deviation of the time's logarithm within a shape
 _SHOWN_COLUMNS = 6
@@ -41,8 +40,7 @@ def unused_column_warning(
     names = [title if title in titles else title.removeprefix("table_") for title in varying]
     shown = ", ".join(names[:_SHOWN_COLUMNS]) + " and more" * (len(names) > _SHOWN_COLUMNS)
     column = names[0] if len(names) == 1 else "COLUMN"
-    return Diagnostic(
-        UNUSED_COLUMN,
+    return UNUSED_COLUMN.warning(
         f"rows of one shape differ up to {np.exp((logs.max() - logs.min()).max()):.1f}-fold in "
         f"time, and also in the unused column{'s' * (len(names) > 1)} {shown}; unless that is "
         f"noise, give --by {shlex.quote(column)} for a variant of each value, "

@@ -65,16 +65,23 @@ def _timings(
     # Repeats remove a shape's noise but not the model's own error, so their worth levels off.
     weights = medians.counts / (medians.counts + 1)
     lender = np.zeros(len(weights), dtype=np.intp)
-    raw = _optional(rows, "single_s")
-    raw = np.where(np.isnan(raw), _optional(rows, "raw_s"), raw)
     return VariantSamples(
         variant=variant,
         conditions=_conditions(rows, name),
         points=Points(layout.dims, medians.sizes, medians.seconds, weights, lender),
         shape_of=medians.shape_of,
-        singles=np.where((raw > _LEAST_SECONDS) & (raw < _MOST_SECONDS), raw, seconds),
+        singles=single_calls(rows),
         noise_floor=noise_floor(seconds, medians.shape_of),
     )
+
+
+def single_calls(rows: pd.DataFrame) -> Floats:
+    """For each sample, the uncorrected time of one call, or the nearest that the table has."""
+    seconds = _optional(rows, "time_s")
+    for column in ("raw_s", "single_s"):
+        own = _optional(rows, column)
+        seconds = np.where((own > _LEAST_SECONDS) & (own < _MOST_SECONDS), own, seconds)
+    return seconds
 
 
 def _optional(rows: pd.DataFrame, column: str) -> Floats:

@@ -23,7 +23,7 @@ _QUOTED = re.compile(
     # An exception's class stays. Older releases did not always put "raised" before it.
     r"(\braised [\w.]+|\b\w*(?:Error|Exception|Exit|Interrupt))[:(].*"
     rf"|{DETAILS}.*"
-    # The advice on an unused column quotes one of its cells.
+    # In older releases, the advice on an unused column quoted one of its cells.
     r"|(?:,(?: or)? --where .* to keep one|; give the rows like ).*",
     re.DOTALL,
 )
