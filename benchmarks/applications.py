@@ -129,7 +129,7 @@ class Case:
         return {total["device"]: total for total in totals}
 
     def predicted(self, total: dict) -> BlasTime:
-        """A total is a mean, which includes the slow spells of its calibration."""
+        """A total is a mean, which includes the interference during its calibration."""
         entries = load_model(self.folder / "calibration").file.entries
         speeds = [each.speed for each in entries if each.device == total["device"]]
         loop = statistics.fmean(each.arithmetic_seconds * each.mean_slowdown for each in speeds)

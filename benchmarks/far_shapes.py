@@ -2,7 +2,7 @@
 
 One default calibration's samples are fitted with its shapes far out and without them. Both models
 are held to the least of some rounds of SciPy's own BLAS wrappers, at other shapes, on all cores at
-once. Errors within the range are against the C timer. A slow spell would move a whole pass, so each
+once. Errors within the range are against the C timer. Interference would move a whole pass, so each
 model's median ratio within the range is taken out of both errors. It takes about three minutes.
 """
 

@@ -1,9 +1,9 @@
-"""How often `compare --trend` finds a 15% step, stops a 17% gradual, and sees a change in neither.
+"""How often `compare --trend` finds a 15% step, a gradual 17%, and a change where there is none.
 
 Each series is made of calibrations in memory, which go through the same code as users' do. A
 calibration times 60 shapes in 6 rounds with 3% noise, and as a whole is shifted by a random factor
 that its own samples cannot show. The step is at a random place with at least two calibrations on
-each side. A gradual is even, from the first calibration to the last, and meets a gate at 10%. No
+each side. A gradual change is even, from the first calibration to the last, and meets a gate at 10%. No
 timing is taken, so the machine need not be quiet.
 """
 
@@ -25,8 +25,8 @@ from perfcal_runtime.models import Cost, Model, load_model
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "calibrations" / "example"
 SHAPES, ROUNDS, NOISE, STEP = 60, 6, 0.03, 1.15
-#: A gradual that the gate must stop, one that it must pass, and its limit.
-CREEP, SLIGHT_CREEP, LIMIT = 1.17, 1.05, 0.1
+#: A gradual change that the gate must stop, one that it must pass, and its limit.
+GRADUAL, SLIGHT_GRADUAL, LIMIT = 1.17, 1.05, 0.1
 #: The calibrations in a series, and the standard deviation of their shifts.
 CASES = ((10, 0.02), (20, 0.02), (20, 0.03))
 
@@ -60,8 +60,8 @@ def main() -> None:
             steps = trend_of(model, factors, rng).changes
             right += [(int(step.new), step.gradual) for step in steps] == [(place, False)]
             slope, shifts = np.linspace(0, 1, length), rng.lognormal(0, shift, length)
-            stopped += bool(trend_of(model, shifts * CREEP**slope, rng).gate(LIMIT))
-            slight += bool(trend_of(model, shifts * SLIGHT_CREEP**slope, rng).gate(LIMIT))
+            stopped += bool(trend_of(model, shifts * GRADUAL**slope, rng).gate(LIMIT))
+            slight += bool(trend_of(model, shifts * SLIGHT_GRADUAL**slope, rng).gate(LIMIT))
         print(f"{length} calibrations, shifts of {shift:.0%}, {options.seeds} series of each kind")
         print(verdict("the step and no other, in 100", 100 * right / options.seeds, at_least=95))
         print(verdict("false steps in 100 flat series", 100 * false / options.seeds, at_most=5))

@@ -149,7 +149,7 @@ class ProgramRunner:
 
         This run starts from the same files as all later ones, so its answer is the right one.
         """
-        first, run = self.as_is.recording, self._undisturbed(None, math.inf, record=True)
+        first, run = self.as_is.recording, self._run_without_load(None, math.inf, record=True)
         assert run.recorded
         if self.files and run.recorded.recording.count < _LEAST_REPEATED * first.count:
             raise InputError(
@@ -222,7 +222,7 @@ class ProgramRunner:
 
     def _checked(self, setting: Setting | None, limit: float, *, record: bool = False) -> _Run:
         """A run that counts, and gave the right answer."""
-        run = self._undisturbed(setting, limit, record=record)
+        run = self._run_without_load(setting, limit, record=record)
         if self._answers is None or self._program.check is not None:
             return run
         if setting is None or not setting.variables:
@@ -237,7 +237,7 @@ class ProgramRunner:
         self.not_compared[setting] = self._answers.not_compared(found)
         return run
 
-    def _undisturbed(self, setting: Setting | None, limit: float, *, record: bool) -> _Run:
+    def _run_without_load(self, setting: Setting | None, limit: float, *, record: bool) -> _Run:
         """A run that succeeded in time, and that had the cores to itself."""
         for _ in range(_MOST_DISTURBED_RUNS):
             run = self._run(setting, limit, record=record)

@@ -19,7 +19,7 @@ from perfcal.speedup.settings import Setting, SettingSpace
 #: Each change must gain this much, so that of equals the setting with the fewest variables wins.
 LEAST_GAIN = 1.03
 #: The most that a shared machine is taken to slow a run, where the runs are too few to show it.
-_SLOW_SPELL = 1.5
+_INTERFERENCE = 1.5
 #: After one, two and three runs, a setting runs again if its quickest run is within this factor of
 #: the best setting. A first run may have waited for a library's files, and so decides nothing.
 _STILL_IN_RACE = (math.inf, 1.06, 1.02)
@@ -32,7 +32,7 @@ _LEAST_DEVIATION = 0.01
 #: ...and this part of its logarithm, since it grows or shrinks with the state of the machine.
 #: Runs that follow each other closely cannot show that.
 _GAIN_VARIATION = 0.1
-#: The share of the pairs that is left out at each end, for a slow spell in one of the two runs.
+#: The share of the pairs that is left out at each end, for interference in one of the two runs.
 _TRIM = 0.2
 
 
@@ -92,11 +92,11 @@ class Gain(NamedTuple):
 
 
 def paired_gain(pairs: Sequence[tuple[float, float]]) -> Gain:
-    """Of pairs of an old time and a new one. A slow spell that covers both cancels."""
+    """Of pairs of an old time and a new one. Interference that covers both cancels."""
     logs = [math.log(old / new) for old, new in pairs]
     floor = math.hypot(_LEAST_DEVIATION, _GAIN_VARIATION * statistics.median(logs))
-    if len(logs) < 3:  # too few to show their scatter, so a slow spell is allowed for instead
-        floor = math.hypot(floor, (math.log(_SLOW_SPELL) + max(logs) - min(logs)) / 2)
+    if len(logs) < 3:  # too few to show their scatter, so interference is allowed for instead
+        floor = math.hypot(floor, (math.log(_INTERFERENCE) + max(logs) - min(logs)) / 2)
         logs = [statistics.fmean(logs)]
     return Gain(*ratio_interval(logs, floor, trim=_TRIM))
 
@@ -199,7 +199,7 @@ class SettingSearch:
             close = [
                 each
                 for each in self._usable()[1:]  # confirming does this for the baseline
-                if each.setting in simpler and each.seconds < _SLOW_SPELL * best.seconds
+                if each.setting in simpler and each.seconds < _INTERFERENCE * best.seconds
             ]
             for each in [*close, best] * _LAST_CHANCES if close else ():
                 if self.best is best:
@@ -239,7 +239,7 @@ class SettingSearch:
                 :: -1 if len(found.pairs) % 2 else 1
             ]
             times = {
-                e.setting: self._time(e, max(self.baseline.times) * _SLOW_SPELL) for e in order
+                e.setting: self._time(e, max(self.baseline.times) * _INTERFERENCE) for e in order
             }
             if winner.rejected:
                 return None

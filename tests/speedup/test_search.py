@@ -1,4 +1,4 @@
-"""The search and its statistics, on made-up programs and a made-up machine with slow spells."""
+"""The search and its statistics, on made-up programs and a made-up machine with interference."""
 
 import math
 import random
@@ -15,12 +15,12 @@ from perfcal.speedup.search import (
 from perfcal.speedup.settings import LibraryChoice, SettingSpace, ThreadPool
 
 SEEDS = range(200)
-#: A sweep needs this many runs of each setting for a median that a slow spell does not move.
+#: A sweep needs this many runs of each setting for a median that interference does not move.
 SWEEP_RUNS = 5
 
 
 class NoisyMachine:
-    """For a third of the time it is 20% to 50% slower, in spells of 20 ms to 5 s."""
+    """For a third of the time it is 20% to 50% slower, in periods of 20 ms to 5 s."""
 
     def __init__(self, seconds_of, seed, budget=math.inf):
         self.seconds_of, self.budget, self.rng = seconds_of, budget, random.Random(seed)
@@ -183,6 +183,6 @@ def test_one_disturbed_run_does_not_move_the_gain():
     assert 1.7 < gain.low < 2 < gain.high < 2.35
 
 
-def test_one_pair_shows_only_a_gain_that_no_slow_spell_explains():
+def test_one_pair_shows_only_a_gain_that_no_interference_explains():
     assert not paired_gain([(1.45, 1.0)]).is_real
     assert paired_gain([(3.0, 1.0)]).is_real
