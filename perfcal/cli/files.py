@@ -201,17 +201,23 @@ def export_command(
     out: options.Out,
     device: Annotated[
         str | None,
-        typer.Option("--device", metavar="D", help="Leave out the other classes of its kind."),
+        typer.Option(
+            "--device", metavar="D", help="Export this class alone among the CPU or GPU classes."
+        ),
     ] = None,
     precision: Annotated[
         str | None,
         typer.Option(
-            "--precision", metavar="s|d|c|z", help="C, PaStiX: that of the fixed formulas."
+            "--precision",
+            metavar="s|d|c|z",
+            help="C, PaStiX: the precision that the classic macros and perf.h describe.",
         ),
     ] = None,
     shapes: Annotated[
         Path | None,
-        typer.Option("--shapes", metavar="TABLE", help="C, PaStiX: fit those to these calls."),
+        typer.Option(
+            "--shapes", metavar="TABLE", help="C, PaStiX: fit the formulas to these calls."
+        ),
     ] = None,
     trsm_order: Annotated[
         str | None,
@@ -223,7 +229,11 @@ def export_command(
     ] = None,
     host: Annotated[
         str | None,
-        typer.Option("--host", metavar="H", help="StarPU: the host's name. Default: this one."),
+        typer.Option(
+            "--host",
+            metavar="H",
+            help="StarPU: the host in the files' names. Default: $STARPU_HOSTNAME, or this one.",
+        ),
     ] = None,
     tiles: options.Tiles = None,
     symbols: Annotated[

@@ -52,7 +52,8 @@ Cluster = Annotated[
     typer.Option(
         "--cluster",
         metavar="ADDRESS",
-        help="Use the nodes of a Dask cluster: tcp://HOST:8786, a scheduler file, or local:N.",
+        help="Use the nodes of a Dask cluster: tcp://HOST:8786, a scheduler file, or local:N. "
+        "ADDRESS,nodes=8 waits for 8 workers.",
     ),
 ]
 Threads = Annotated[
@@ -119,7 +120,8 @@ Workload = Annotated[
     str, typer.Argument(metavar="WORKLOAD", help="gemm, cholesky, qr, sparse or sparse-ldlt.")
 ]
 Matrix = Annotated[
-    Path | None, typer.Argument(metavar="[MATRIX]", help="For sparse: a Matrix Market file.")
+    Path | None,
+    typer.Argument(metavar="[MATRIX]", help="For sparse: a Matrix Market or Harwell-Boeing file."),
 ]
 SimulatedName = Annotated[
     str,
@@ -129,8 +131,8 @@ MatrixOrGraph = Annotated[
     Path | None,
     typer.Argument(
         metavar="[FILE]",
-        help="For sparse: a Matrix Market file. For graph: StarPU's tasks.rec, StarVZ's table of "
-        "tasks, a trace, or JSON.",
+        help="For sparse: a Matrix Market or Harwell-Boeing file. For graph: StarPU's tasks.rec, "
+        "StarVZ's table of tasks, a trace, or JSON.",
     ),
 ]
 With = Annotated[
@@ -144,7 +146,9 @@ With = Annotated[
 GpuLink = Annotated[
     str | None,
     typer.Option(
-        "--link", metavar="RATE[,LATENCY]", help="Each GPU's link to the host: 12GB/s,10us."
+        "--link",
+        metavar="RATE[,LATENCY]",
+        help="Each GPU's link to the host: 12GB/s,10us. The latency is 20us if left out.",
     ),
 ]
 TaskOverhead = Annotated[

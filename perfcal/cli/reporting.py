@@ -86,7 +86,7 @@ def compare_command(
         bool, typer.Option("--same-speed", help="Take out the change in the machine's own speed.")
     ] = False,
     trend: Annotated[
-        bool, typer.Option("--trend", help="Find the steps in a series, given oldest first.")
+        bool, typer.Option("--trend", help="Find lasting changes in a series, oldest first.")
     ] = False,
     shapes: Annotated[
         Path | None,
@@ -197,7 +197,10 @@ def report_command(
 _PLOT_EXAMPLE = "perfcal plot calibrations/mybox rate --kernel dgemm --out dgemm.pdf"
 
 _FIGURES = (
-    "rate, accuracy, errors, winners, winners-with-transfers, choices, best, transfers or drift."
+    "rate: GFlop/s against size. accuracy: predicted against measured time. errors: the error at "
+    "each shape. winners: the fastest device at each shape. winners-with-transfers: the same, with "
+    "copies to and from the host. choices: the time against a choice. best: the best choice "
+    "against size. transfers: each link's bandwidth. drift: the machine's speed over time."
 )
 
 
