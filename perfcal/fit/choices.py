@@ -19,27 +19,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pandas as pd
 from scipy.linalg import cho_factor, cho_solve
-from scipy.optimize import minimize
-from scipy.spatial.distance import cdist
 
 from perfcal.fit import linear
+from perfcal.fit.gaussian_process import Feature, Layer, Parameter, fit_process
 from perfcal.fit.points import HeldOut, Indices, KernelColumns, Points
 from perfcal.fit.selection import candidates, select_terms
 from perfcal.fit.work import leading_terms
 from perfcal.samples.table import COMPARED_BY, growing_dims
-from perfcal_runtime.models.formula import Floats, Formula, monomial_values, similarity, term_values
-from perfcal_runtime.models.schema import Correction, Entry, Exact, Factor, Term
+from perfcal_runtime.models.formula import Floats, Formula, monomial_values
+from perfcal_runtime.models.schema import Entry, Exact, Factor, Term
 from perfcal_runtime.records import MAX_SIZE
 
 #: Cells in the process, and in the search for its parameters. Their cube is the time of a fit.
 MOST_CELLS, _SEARCHED_CELLS = 900, 300
-_EVALUATIONS = 40  # of the likelihood
 #: From a vector register to the stride at which a second-level cache maps to one set.
 _ALIGNMENTS = (4, 16, 64, 128, 256, 512, 1024, 2048)
 #: A cell that is slower than the quickest of its size by this logarithm may lie twice as far off
@@ -50,6 +47,13 @@ _TIE_DEVIATIONS = 3.0
 _ASSUMED_NOISE = 0.05  # where no cell was timed twice
 _LEAST_NOISE = 1e-3  # keeps the covariance invertible
 _POLISHES = 12  # alternations between rounds and cells; they converge in fewer
+
+# Priors, and the widths of their logarithms. Amplitudes are deviations of the logarithm of the
+# time, and the scales of sizes and choices are per doubling.
+_AMPLITUDE, _SIZE, _ALIGNED, _CHOICE = (0.08, 2.0), (0.4, 0.8), (0.2, 1.2), (1.0, 0.8)
+_CELL, _LEVEL = Parameter("cell", 0.01, 1.5), Parameter("level", 0.02, 1.0)
+_NOISE, _LEVEL_NOISE = Parameter("noise", 1.0, 0.2), Parameter("level noise", 1.0, 0.0)
+_APART = 10.0  # a distance at which two values share nothing
 
 
 def choices_of(rows: pd.DataFrame, layout: KernelColumns) -> tuple[str, ...]:
@@ -86,6 +90,16 @@ class _Cells:
     def excess(self) -> Floats:
         """The logarithm of each time over the least of its size."""
         return np.asarray(self.logs - pd.Series(self.logs).groupby(self.size_of).transform("min"))
+
+    def noises(self) -> dict[Parameter, Floats]:
+        """The covariances of what is true of one timed cell or size alone, and of the noise."""
+        same_size = np.equal.outer(self.size_of, self.size_of).astype(float)
+        return {
+            _CELL: np.diag(1 + (self.excess / _POOR) ** 2),
+            _LEVEL: same_size,
+            _NOISE: np.diag(self.noise),
+            _LEVEL_NOISE: self.level_noise * same_size,
+        }
 
     def thinned(self, most: int) -> _Cells:
         """At most so many: of whole sizes while ten sizes remain, and else their quickest cells."""
@@ -152,156 +166,29 @@ def _paired_cells(table: pd.DataFrame, sizes: Sequence[str], rows: pd.DataFrame)
     )
 
 
-class _Feature(NamedTuple):
-    """What a layer sees: a factor of a dimension, or else whether two values of a flag differ."""
-
-    scale: str  # the parameter that multiplies it
-    column: str
-    factor: Factor | None
-
-    def values(self, table: pd.DataFrame) -> Floats:
-        """A row for each cell. Two different words lie 1 apart."""
-        if self.factor is None:
-            return np.asarray(pd.get_dummies(table[self.column]).to_numpy(float) / 2**0.5)
-        return monomial_values([(self.factor,)], {self.column: table[self.column]})
-
-
-#: The prior of each kind of parameter, and the width of its logarithm. Amplitudes are deviations
-#: of the logarithm of the time, and the scales of sizes and choices are per doubling.
-_PRIORS = {
-    "layer": (0.08, 2.0),
-    "size": (0.4, 0.8),
-    "aligned": (0.2, 1.2),
-    "choice": (1.0, 0.8),
-    "apart": (1.0, 0.0),
-    "cell": (0.01, 1.5),
-    "level": (0.02, 1.0),
-    "noise": (1.0, 0.2),
-}
-
-
-def _layers(cells: _Cells, sizes: Sequence[str], choices: Sequence[str]) -> list[list[_Feature]]:
-    table = cells.table
-
-    def of_sizes(tag: str) -> Iterator[_Feature]:
+def _layers(table: pd.DataFrame, sizes: Sequence[str], choices: Sequence[str]) -> list[Layer]:
+    def of_sizes(tag: str) -> Iterator[Feature]:
         for dim in (dim for dim in sizes if table[dim].nunique() > 1):
-            yield _Feature(f"size {tag} {dim}", dim, Factor(dims=(dim,), op="log"))
+            yield Feature(Parameter(f"size {tag} {dim}", *_SIZE), Factor(dims=(dim,), op="log"))
             for block in _ALIGNMENTS:
                 if (table[dim] % block > 0).nunique() > 1:
                     mark = Factor(dims=(dim,), op="ragged", block=block)
-                    yield _Feature(f"aligned {tag} {block}", dim, mark)
+                    yield Feature(Parameter(f"aligned {tag} {block}", *_ALIGNED), mark)
 
-    def of_choice(kind: str, name: str) -> _Feature:
+    each, apart = [], []
+    for name in choices:
         is_number = pd.api.types.is_numeric_dtype(table[name])
-        return _Feature(
-            f"{kind} {name}", name, Factor(dims=(name,), op="log") if is_number else None
-        )
-
-    each = [of_choice("choice", name) for name in choices]
+        of = Factor(dims=(name,), op="log") if is_number else name
+        each.append(Feature(Parameter(f"choice {name}", *_CHOICE), of))
+        nearest = np.diff(np.unique(each[-1].values(table))).min(initial=1)
+        apart.append(Feature(Parameter(f"apart {name}", _APART / nearest, 0.0), of))
     groups = [each, *([one] for one in each if len(each) > 1)]
-    layers = [list(of_sizes("alone")), [of_choice("apart", name) for name in choices]]
-    return [*filter(None, layers), *([*group, *of_sizes("with")] for group in groups)]
-
-
-class _Covariance:
-    """The covariance of some cells, as a function of the parameters, which go by name."""
-
-    def __init__(self, cells: _Cells, layers: Sequence[Sequence[_Feature]]) -> None:
-        self.cells, self._layers = cells, layers
-        #: For each layer, the first cell of each of its centres, and the centre of each cell.
-        self.centres: list[tuple[Indices, Indices]] = []
-        self._squares: list[dict[str, Floats]] = []  # between centres, before each scale
-        for layer in layers:
-            centre_of = _numbered(cells.table[list(dict.fromkeys(f.column for f in layer))])
-            first = np.unique(centre_of, return_index=True)[1]
-            squares: dict[str, Floats] = {}
-            for feature in layer:
-                values = feature.values(cells.table.iloc[first])
-                squares[feature.scale] = squares.get(feature.scale, 0) + cdist(
-                    values, values, "sqeuclidean"
-                )
-            self.centres.append((first, centre_of))
-            self._squares.append(squares)
-        self.same_size = np.equal.outer(cells.size_of, cells.size_of)
-        self._peculiar = 1 + (cells.excess / _POOR) ** 2
-
-    def priors(self) -> dict[str, tuple[float, float]]:
-        names = [f"layer {at}" for at in range(len(self._layers))] + ["cell", "level", "noise"]
-        found = {name: _PRIORS[name.split()[0]] for name in names}
-        for squares in self._squares:
-            for name, square in squares.items():
-                found[name] = _PRIORS[name.split()[0]]
-                if name.startswith("apart"):  # so far that even the nearest values share nothing
-                    found[name] = 10 / float(np.min(square[square > 0], initial=1)) ** 0.5, 0.0
-        return found
-
-    def _distances(self, given: Mapping[str, float]) -> list[Floats]:
-        return [
-            np.sqrt(sum(given[name] ** 2 * square for name, square in squares.items()))
-            for squares in self._squares
-        ]
-
-    def smooth(self, given: Mapping[str, float]) -> Floats:
-        """The covariance of the layers, which is all that holds at a size that was not timed."""
-        total = np.zeros(self.same_size.shape)
-        for at, distance in enumerate(self._distances(given)):
-            centre_of = self.centres[at][1]
-            total += (given[f"layer {at}"] ** 2 * similarity(distance))[centre_of][:, centre_of]
-        return total
-
-    def peculiar(self, given: Mapping[str, float]) -> Floats:
-        """The covariance of what is true of a timed cell or size, and of no other."""
-        own = np.diag(given["cell"] ** 2 * self._peculiar)
-        return np.asarray(own + given["level"] ** 2 * self.same_size)
-
-    def noise(self, given: Mapping[str, float]) -> Floats:
-        own = np.diag(given["noise"] ** 2 * self.cells.noise)
-        return np.asarray(own + self.cells.level_noise * self.same_size)
-
-    def most_probable(
-        self, residuals: Floats, priors: Mapping[str, tuple[float, float]]
-    ) -> dict[str, float]:
-        """The parameters. One whose prior has no width is fixed."""
-        fixed = {name: value for name, (value, _) in priors.items()}
-        free = [name for name, (_, width) in priors.items() if width]
-        middle, widths = np.array([priors[name] for name in free]).T
-
-        def parameters(steps: Floats) -> dict[str, float]:
-            return fixed | dict(zip(free, (middle * np.exp(steps * widths)).tolist(), strict=True))
-
-        def posterior(steps: Floats) -> tuple[float, Floats]:
-            value, slopes = self._likelihood(residuals, parameters(steps))
-            gradient = widths * np.array([slopes.get(name, 0.0) for name in free])
-            return float(value + steps @ steps / 2), gradient + steps
-
-        options = {"maxfun": _EVALUATIONS, "ftol": 1e-4}
-        start, bounds = np.zeros(len(free)), [(-4, 4)] * len(free)
-        return parameters(minimize(posterior, start, jac=True, bounds=bounds, options=options).x)
-
-    def _likelihood(
-        self, residuals: Floats, given: Mapping[str, float]
-    ) -> tuple[float, dict[str, float]]:
-        """Minus its logarithm, and the slope of that in the logarithm of each parameter."""
-        factor = cho_factor(self.smooth(given) + self.peculiar(given) + self.noise(given))
-        inverse = cho_solve(factor, np.eye(len(residuals)))
-        weights = inverse @ residuals
-        pull = inverse - np.outer(weights, weights)
-        slopes = {
-            "cell": given["cell"] ** 2 * pull.diagonal() @ self._peculiar,
-            "level": given["level"] ** 2 * pull[self.same_size].sum(),
-            "noise": given["noise"] ** 2 * pull.diagonal() @ self.cells.noise,
-        }
-        for at, distance in enumerate(self._distances(given)):
-            centre_of, count = self.centres[at][1], len(distance)
-            pairs = (centre_of[:, None] * count + centre_of).ravel()
-            summed = np.bincount(pairs, pull.ravel()).reshape(count, count)
-            gathered = summed * given[f"layer {at}"] ** 2 * np.exp(-distance)
-            slopes[f"layer {at}"] = np.vdot(gathered, 1 + distance)
-            for name, square in self._squares[at].items():
-                slopes[name] = (
-                    slopes.get(name, 0) - given[name] ** 2 * np.vdot(gathered, square) / 2
-                )
-        return residuals @ weights / 2 + np.log(factor[0].diagonal()).sum(), slopes
+    layers = [list(of_sizes("alone")), apart, *([*group, *of_sizes("with")] for group in groups)]
+    return [
+        Layer(Parameter(f"layer {at}", *_AMPLITUDE), features)
+        for at, features in enumerate(layers)
+        if features
+    ]
 
 
 class ChoiceModel:
@@ -319,14 +206,12 @@ class ChoiceModel:
         flags = {flag: layout.flag_text(flag, rows[flag].iloc[0]) for flag in layout.flags}
         self._terms = _polynomial(cells, sizes, layout, flags)
         self._cells = cells = cells.thinned(MOST_CELLS)
-        self._layers = _layers(cells, sizes, choices)
-        self._process = process = _Covariance(cells, self._layers)
-        some = cells.thinned(_SEARCHED_CELLS)
-        self._given = given = _Covariance(some, self._layers).most_probable(
-            self._residuals(some), process.priors()
-        )
-        smooth, peculiar = process.smooth(given), process.peculiar(given)
-        factor = cho_factor(smooth + peculiar + process.noise(given))
+        layers, some = _layers(cells.table, sizes, choices), cells.thinned(_SEARCHED_CELLS)
+        self._process = fit_process(layers, some.table, self._residuals(some), some.noises())
+        parts = {each: self._process.given[each] ** 2 * x for each, x in cells.noises().items()}
+        # The layers are all that holds at a size that was not timed.
+        smooth, peculiar = self._process.covariance(cells.table), parts[_CELL] + parts[_LEVEL]
+        factor = cho_factor(smooth + sum(parts.values()))
         self._inverse = cho_solve(factor, np.eye(len(cells)))
         self._weights = self._inverse @ self._residuals(cells)
         self._fitted = cells.logs - self._residuals(cells) + (smooth + peculiar) @ self._weights
@@ -338,10 +223,12 @@ class ChoiceModel:
         table = self._cells.table
         own = np.all([table[f] == blank.variant.get(f, "") for f in self._flags], axis=0)
         own = np.broadcast_to(own, len(table))
+        # Beyond the timed sizes the choices keep their order, so nothing fades.
+        everywhere = dict.fromkeys(self._dims, (0, MAX_SIZE))
         entry = msgspec.structs.replace(
             blank,
             terms=self._terms,
-            corrections=tuple(self._correction(at, blank) for at in range(len(self._layers))),
+            corrections=self._process.corrections(table, self._weights, blank.variant, everywhere),
             choices=self._values,
             tie_margin=self._margin,
         )
@@ -354,7 +241,8 @@ class ChoiceModel:
             strict=True,
         )
         exact = [
-            Exact(shape=tuple(shape), seconds=_short(time), count=n) for shape, time, n in cells
+            Exact(shape=tuple(shape), seconds=float(f"{time:.5g}"), count=n)
+            for shape, time, n in cells
         ]
         row_of = {shape: row for row, shape in enumerate(map(tuple, points.sizes.tolist()))}
         rows = np.array([row_of[shape] for shape in map(tuple, shapes.tolist())], np.intp)
@@ -363,8 +251,7 @@ class ChoiceModel:
 
     def _residuals(self, cells: _Cells) -> Floats:
         shapes = {dim: cells.table[dim] for dim in self._dims}
-        polynomial = term_values(self._terms, shapes).sum(axis=1)
-        return np.asarray(cells.logs - np.log(linear.positive(polynomial, np.exp(cells.logs))))
+        return linear.log_residuals(self._terms, shapes, np.exp(cells.logs))
 
     def _of_each_size(self) -> list[Indices]:
         return list(pd.Series(self._fitted).groupby(self._cells.size_of).indices.values())
@@ -386,37 +273,13 @@ class ChoiceModel:
             for rival in rivals:
                 apart = prior[best] - prior[rival]
                 variances.append(apart[best] - apart[rival] - apart @ self._inverse @ apart)
-        variance = np.median(variances or [0]) + 2 * self._has_sizes * self._given["cell"] ** 2
+        of_cells = 2 * self._has_sizes * self._process.given[_CELL] ** 2
+        variance = np.median(variances or [0]) + of_cells
         return float(np.expm1(_TIE_DEVIATIONS * max(variance, 0) ** 0.5))
-
-    def _correction(self, at: int, blank: Entry) -> Correction:
-        """One layer, as this variant sees it. Another word lies at a constant distance."""
-        first, centre_of = self._process.centres[at]
-        table, terms, columns = self._cells.table.iloc[first], [], []
-        for feature in self._layers[at]:
-            scale = _short(self._given[feature.scale])
-            if feature.factor is None:
-                terms.append(Term(coefficient=0.0))
-                columns.append(scale * (table[feature.column] != blank.variant.get(feature.column)))
-            else:
-                terms.append(Term(coefficient=scale, factors=(feature.factor,)))
-                columns.append(scale * feature.values(table)[:, 0])
-        weights = self._given[f"layer {at}"] ** 2 * np.bincount(centre_of, self._weights)
-        return Correction(
-            features=tuple(terms),
-            centres=tuple(map(tuple, np.round(np.column_stack(columns), 6).tolist())),
-            weights=tuple(np.round(weights, 7).tolist()),
-            # Beyond the timed sizes the choices keep their order, so nothing fades.
-            range=dict.fromkeys(self._dims, (0, MAX_SIZE)),
-        )
 
 
 def _listed(column: pd.Series) -> tuple[int | str, ...]:
     return tuple(each if isinstance(each, str) else int(each) for each in sorted(set(column)))
-
-
-def _short(number: float) -> float:
-    return float(f"{number:.5g}")
 
 
 def _polynomial(

@@ -15,9 +15,10 @@ import msgspec
 import numpy as np
 
 from perfcal.fit import linear
-from perfcal.fit.corrections import Booster, fit_corrections
+from perfcal.fit.corrections import fit_corrections
 from perfcal.fit.points import HeldOut, Indices, Points, joined
 from perfcal.fit.selection import ENOUGH_SHAPES, Leading, candidates, select_terms
+from perfcal.fit.trees import Booster
 from perfcal_runtime.models.formula import Floats, Formula, monomial_values
 from perfcal_runtime.models.schema import Entry
 

@@ -7,14 +7,15 @@ non-negative least-squares problem, with Cauchy weights that take the pull out o
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import nnls
 
-from perfcal_runtime.models.formula import Floats
-from perfcal_runtime.models.schema import Spread
+from perfcal_runtime.models.formula import Floats, term_values
+from perfcal_runtime.models.schema import Spread, Term
 
 _MAD_TO_DEVIATION = 1.4826
 _OUTLIER_DEVIATIONS = 6.0  # a residual this large counts half
@@ -74,6 +75,13 @@ def loss(residuals: Floats, reference: Floats) -> float:
 def positive(fitted: Floats, seconds: Floats) -> Floats:
     """Fitted times that are safe to divide by."""
     return np.maximum(fitted, _LEAST_SHARE * seconds)
+
+
+def log_residuals(
+    terms: Sequence[Term], shapes: Mapping[str, ArrayLike], seconds: Floats
+) -> Floats:
+    """What a correction is fitted to: the logarithm of measured time over the polynomial's."""
+    return np.log(seconds / positive(term_values(terms, shapes).sum(axis=1), seconds))
 
 
 def linearised(values: Floats, seconds: Floats, weights: Floats, fitted: Floats) -> System:
