@@ -33,7 +33,6 @@ _MOST_FOR_BLOCK_TERMS = 500  # shapes; with more, trees learn the blocks without
 _POLYNOMIAL_SHAPES, _QUICK_SHAPES = 1500, 400  # more would move a few coefficients by nothing
 _TREE_SHAPES = 60_000  # bounds the time and memory of a fit
 _TREE_COUNTS = (25, 50, 100, 200, 400, 800)  # the last takes about 300 kB to store
-_MOST_PASSES = 6  # over the finished trees, to refit their leaves
 # Compact trees keep a header of 32 entries under 1 MB, and a prediction in C under 1 us.
 _COMPACT_TREES, _COMPACT_SHAPES_PER_TREE = 100, 12
 _LEAST_GAIN = 0.03  # the part of the held-out error that a longer form must remove
@@ -47,7 +46,6 @@ class _Form(NamedTuple):
     block_terms: bool = False  # offer the polynomial terms for blocks and caches
     process: bool = False
     trees: int = 0
-    passes: int = 0
 
 
 class _Trial(NamedTuple):
@@ -121,33 +119,20 @@ class Fitter:
         return _simplest_good(trials)
 
     def _tree_trial(self, form: _Form, bare: Sequence[Entry], folds: Sequence[_Fold]) -> _Trial:
-        """Double the trees while held-out error falls, then refit their leaves while it falls."""
+        """Double the trees while held-out error falls."""
         boosters = [
             self._booster(kept, entry) for (kept, _), entry in zip(folds, bare, strict=True)
         ]
-
-        def trial(form: _Form) -> _Trial:
-            entries = [_with_trees(*pair) for pair in zip(bare, boosters, strict=True)]
-            return self._trial(form, entries, folds)
-
         best = None
         for count in self._tree_counts():
-            smaller = [booster.copy() for booster in boosters]
             for booster in boosters:
                 booster.grow(count)
-            grown = trial(form._replace(trees=count))
+            entries = [_with_trees(*pair) for pair in zip(bare, boosters, strict=True)]
+            grown = self._trial(form._replace(trees=count), entries, folds)
             if best and not grown.beats(best, _DOUBLING_GAIN):
-                boosters = smaller
                 break
             best = grown
         assert best
-        for passes in () if self.compact else range(1, _MOST_PASSES + 1):
-            for booster in boosters:
-                booster.refit_leaves()
-            refitted = trial(best.form._replace(passes=passes))
-            if not refitted.beats(best, 0):
-                break
-            best = refitted
         return best
 
     def _booster(self, points: Points, entry: Entry) -> Booster:
@@ -192,8 +177,6 @@ class Fitter:
             return polynomial.entry
         booster = self._booster(self.points, polynomial.entry)
         booster.grow(form.trees)
-        for _ in range(form.passes):
-            booster.refit_leaves()
         return _with_trees(polynomial.entry, booster)
 
     def _polynomial(self, points: Points, *, block_terms: bool) -> _Polynomial:

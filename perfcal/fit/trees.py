@@ -10,7 +10,6 @@ iteratively reweighted least squares towards the median, so outliers have little
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from perfcal.fit.points import Points
 from perfcal_runtime.models.formula import Floats, feature_values
 from perfcal_runtime.models.schema import Boosting, Factor, Feature, Term, Tree
 
-_RATE = 0.15  # the part of its least-squares step that a tree takes
+_RATE = 0.25  # the part of its least-squares step that a tree takes
 _SHRINKAGE = 1.0  # a leaf counts this many further shapes that need no correction
 _MOST_DEPTH = 6  # a further level would double the size of a model
 _SHAPES_PER_LEAF = 8  # on average; sets the depth for a small table
@@ -116,7 +115,6 @@ def _thresholds(values: Floats, bins: int) -> Floats:
 
 class _Grown(NamedTuple):
     tests: list[tuple[int, int]]  # a feature, and the last of its bins that fails the test
-    leaf_of: np.typing.NDArray[np.uint8]  # each shape
     leaves: Floats
 
 
@@ -151,18 +149,7 @@ class Booster:
             leaf_of = np.zeros(len(weights), dtype=np.uint8)
             for feature, at in tests:
                 leaf_of = 2 * leaf_of + (self._bins[feature] > at)
-            self._trees.append(_Grown(tests, leaf_of, self._step(leaf_of, weights)))
-
-    def copy(self) -> Booster:
-        """A booster that keeps the present trees while this one grows. The two share leaves."""
-        twin = copy.copy(self)
-        twin._trees, twin._residuals = list(self._trees), self._residuals.copy()  # noqa: SLF001
-        return twin
-
-    def refit_leaves(self) -> None:
-        """Take one more step with each tree. This fits more closely and adds nothing to store."""
-        for tree in self._trees:
-            tree.leaves[:] += self._step(tree.leaf_of, self._robust_weights())
+            self._trees.append(_Grown(tests, self._step(leaf_of, weights)))
 
     def boosting(self) -> Boosting | None:
         """The trees so far, or None where the shapes give them nothing to test."""
