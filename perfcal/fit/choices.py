@@ -26,7 +26,7 @@ import pandas as pd
 from scipy.linalg import cho_factor, cho_solve
 
 from perfcal.fit import linear
-from perfcal.fit.gaussian_process import Feature, Layer, Parameter, fit_process
+from perfcal.fit.gaussian_process import Hyperparameter, Layer, ScaledFeature, fit_process
 from perfcal.fit.points import HeldOut, Indices, KernelColumns, Points
 from perfcal.fit.selection import candidates, select_terms
 from perfcal.fit.work import leading_terms
@@ -51,8 +51,8 @@ _POLISHES = 12  # alternations between rounds and cells; they converge in fewer
 # Priors, and the widths of their logarithms. Amplitudes are deviations of the logarithm of the
 # time, and the scales of sizes and choices are per doubling.
 _AMPLITUDE, _SIZE, _ALIGNED, _CHOICE = (0.08, 2.0), (0.4, 0.8), (0.2, 1.2), (1.0, 0.8)
-_CELL, _LEVEL = Parameter("cell", 0.01, 1.5), Parameter("level", 0.02, 1.0)
-_NOISE, _LEVEL_NOISE = Parameter("noise", 1.0, 0.2), Parameter("level noise", 1.0, 0.0)
+_CELL, _LEVEL = Hyperparameter("cell", 0.01, 1.5), Hyperparameter("level", 0.02, 1.0)
+_NOISE, _LEVEL_NOISE = Hyperparameter("noise", 1.0, 0.2), Hyperparameter("level noise", 1.0, 0.0)
 _APART = 10.0  # a distance at which two values share nothing
 
 
@@ -91,7 +91,7 @@ class _Cells:
         """The logarithm of each time over the least of its size."""
         return np.asarray(self.logs - pd.Series(self.logs).groupby(self.size_of).transform("min"))
 
-    def noises(self) -> dict[Parameter, Floats]:
+    def noises(self) -> dict[Hyperparameter, Floats]:
         """The covariances of what is true of one timed cell or size alone, and of the noise."""
         same_size = np.equal.outer(self.size_of, self.size_of).astype(float)
         return {
@@ -167,25 +167,27 @@ def _paired_cells(table: pd.DataFrame, sizes: Sequence[str], rows: pd.DataFrame)
 
 
 def _layers(table: pd.DataFrame, sizes: Sequence[str], choices: Sequence[str]) -> list[Layer]:
-    def of_sizes(tag: str) -> Iterator[Feature]:
+    def of_sizes(tag: str) -> Iterator[ScaledFeature]:
         for dim in (dim for dim in sizes if table[dim].nunique() > 1):
-            yield Feature(Parameter(f"size {tag} {dim}", *_SIZE), Factor(dims=(dim,), op="log"))
+            yield ScaledFeature(
+                Hyperparameter(f"size {tag} {dim}", *_SIZE), Factor(dims=(dim,), op="log")
+            )
             for block in _ALIGNMENTS:
                 if (table[dim] % block > 0).nunique() > 1:
                     mark = Factor(dims=(dim,), op="ragged", block=block)
-                    yield Feature(Parameter(f"aligned {tag} {block}", *_ALIGNED), mark)
+                    yield ScaledFeature(Hyperparameter(f"aligned {tag} {block}", *_ALIGNED), mark)
 
     each, apart = [], []
     for name in choices:
         is_number = pd.api.types.is_numeric_dtype(table[name])
         of = Factor(dims=(name,), op="log") if is_number else name
-        each.append(Feature(Parameter(f"choice {name}", *_CHOICE), of))
+        each.append(ScaledFeature(Hyperparameter(f"choice {name}", *_CHOICE), of))
         nearest = np.diff(np.unique(each[-1].values(table))).min(initial=1)
-        apart.append(Feature(Parameter(f"apart {name}", _APART / nearest, 0.0), of))
+        apart.append(ScaledFeature(Hyperparameter(f"apart {name}", _APART / nearest, 0.0), of))
     groups = [each, *([one] for one in each if len(each) > 1)]
     layers = [list(of_sizes("alone")), apart, *([*group, *of_sizes("with")] for group in groups)]
     return [
-        Layer(Parameter(f"layer {at}", *_AMPLITUDE), features)
+        Layer(Hyperparameter(f"layer {at}", *_AMPLITUDE), features)
         for at, features in enumerate(layers)
         if features
     ]

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.linalg import cho_factor, cho_solve
 
 from perfcal.fit import linear
-from perfcal.fit.gaussian_process import Feature, Layer, Parameter, fit_process
+from perfcal.fit.gaussian_process import Hyperparameter, Layer, ScaledFeature, fit_process
 from perfcal.fit.points import Points
 from perfcal_runtime.models.formula import Floats, monomial_values
 from perfcal_runtime.models.schema import Correction, Factor, Term
@@ -27,8 +27,9 @@ _CLIP = 8.0  # deviations; keeps one outlier from setting the process's amplitud
 _ALIGNMENTS = (4, 32, 128, 1024)  # a vector register, a GPU's warp and its tile, a memory page
 
 # Priors. Amplitudes are parts of the residuals' deviation; scales are per doubling of a dimension.
-_NOISE = Parameter("noise", 0.55, 0.6)
-_VARIANT = Feature(Parameter("variant", 1.2, 0.6), "the variant")  # a correlation of 2/3
+_NOISE = Hyperparameter("noise", 0.55, 0.6)
+_LENDER = "the lender"  # a column; no dimension has a space in its name
+_VARIANT = ScaledFeature(Hyperparameter("variant", 1.2, 0.6), _LENDER)  # a correlation of 2/3
 _AMPLITUDE, _BROAD_SCALE, _FINE_SCALE, _MARK_SCALE = 0.7, 0.3, 2.0, 0.3
 _SCALE_WIDTH = 1.2
 
@@ -43,11 +44,11 @@ def _marks(points: Points) -> Iterator[Factor]:
 def _layers(points: Points, sizes: Sequence[Factor]) -> list[Layer]:
     def layer(name: str, priors: dict[Factor, float]) -> Layer:
         features = [
-            Feature(Parameter(f"{name} {factor}", prior, _SCALE_WIDTH), factor)
+            ScaledFeature(Hyperparameter(f"{name} {factor}", prior, _SCALE_WIDTH), factor)
             for factor, prior in priors.items()
         ]
         variant = [] if points.own.all() else [_VARIANT]
-        return Layer(Parameter(name, _AMPLITUDE, _NOISE.width), features + variant)
+        return Layer(Hyperparameter(name, _AMPLITUDE, _NOISE.width), features + variant)
 
     fine = dict.fromkeys(sizes, _FINE_SCALE) | dict.fromkeys(_marks(points), _MARK_SCALE)
     return [layer("broad", dict.fromkeys(sizes, _BROAD_SCALE)), layer("fine", fine)]
@@ -60,7 +61,7 @@ def fit_corrections(points: Points, terms: Sequence[Term]) -> tuple[Correction, 
     sizes = [Factor(dims=(dim,), op="log") for dim, x in points.shapes.items() if np.ptp(x) > 0]
     if len(points) < _LEAST_SHAPES or unit < _LEAST_DEVIATION or not sizes:
         return ()
-    table = pd.DataFrame({**points.shapes, _VARIANT.of: points.lender.astype(str)})
+    table = pd.DataFrame(points.shapes).assign(**{_LENDER: points.lender.astype(str)})
     residuals = np.clip(residuals / unit, -_CLIP, _CLIP)
     core = points.sample(_MOST_CENTRES)
     centres, noises = table.iloc[core], {_NOISE: np.eye(len(core))}
@@ -69,7 +70,7 @@ def fit_corrections(points: Points, terms: Sequence[Term]) -> tuple[Correction, 
     weights, left_out = _posterior(covariance, covariance[core], residuals, noise)
     if np.abs(left_out).mean() > (1 - _LEAST_GAIN) * np.abs(residuals).mean():
         return ()
-    return process.corrections(centres, unit * weights, {str(_VARIANT.of): "0"}, points.range)
+    return process.corrections(centres, unit * weights, {_LENDER: "0"}, points.range)
 
 
 def _posterior(

@@ -21,7 +21,7 @@ _EVALUATIONS = 30  # of the likelihood; bounds the time of a fit
 _MOST_WIDTHS = 4  # between a parameter and its prior
 
 
-class Parameter(NamedTuple):
+class Hyperparameter(NamedTuple):
     """An amplitude or a scale. Features with equal parameters share one value."""
 
     name: str
@@ -29,10 +29,10 @@ class Parameter(NamedTuple):
     width: float  # the deviation of its logarithm; zero fixes it
 
 
-class Feature(NamedTuple):
+class ScaledFeature(NamedTuple):
     """A factor of a dimension, or else a column of words, any two of which lie 1 apart."""
 
-    scale: Parameter
+    scale: Hyperparameter
     of: Factor | str
 
     def values(self, table: pd.DataFrame) -> Floats:
@@ -43,8 +43,8 @@ class Feature(NamedTuple):
 
 
 class Layer(NamedTuple):
-    amplitude: Parameter
-    features: Sequence[Feature]
+    amplitude: Hyperparameter
+    features: Sequence[ScaledFeature]
 
 
 class _Centres:
@@ -61,7 +61,7 @@ class _Centres:
         ]
         self.parameters = [layer.amplitude, *self._scales]
 
-    def scales(self, given: Mapping[Parameter, float]) -> Floats:
+    def scales(self, given: Mapping[Hyperparameter, float]) -> Floats:
         return np.array([given[scale] for scale in self._scales])
 
     def between_points(self, between_centres: Floats) -> Floats:
@@ -72,7 +72,7 @@ class Process(NamedTuple):
     """Layers, and the value of each parameter."""
 
     layers: Sequence[Layer]
-    given: Mapping[Parameter, float]
+    given: Mapping[Hyperparameter, float]
 
     def covariance(self, table: pd.DataFrame) -> Floats:
         """That of the layers, without noise, between all of these points."""
@@ -116,7 +116,7 @@ def fit_process(
     layers: Sequence[Layer],
     table: pd.DataFrame,
     residuals: Floats,
-    noises: Mapping[Parameter, Floats],
+    noises: Mapping[Hyperparameter, Floats],
 ) -> Process:
     """The most probable process. Each noise is a covariance, times the square of its parameter."""
     # The import takes up to a second, which a fit with no Gaussian process should not pay.
@@ -169,8 +169,8 @@ def fit_process(
 def _with_slopes(
     matern: Any,
     all_centres: Sequence[_Centres],
-    noises: Mapping[Parameter, Floats],
-    given: Mapping[Parameter, float],
+    noises: Mapping[Hyperparameter, Floats],
+    given: Mapping[Hyperparameter, float],
 ) -> tuple[Floats, Floats]:
     """The covariance, and its derivative by the logarithm of each parameter in `given`."""
     total = np.sum([given[each] ** 2 * noise for each, noise in noises.items()], axis=0)

@@ -5,15 +5,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from perfcal.fit.gaussian_process import Feature, Layer, Parameter, Process, fit_process
+from perfcal.fit.gaussian_process import Hyperparameter, Layer, Process, ScaledFeature, fit_process
 from perfcal_runtime.models.formula import Formula
 from perfcal_runtime.models.schema import Factor
 from support.made_up import entry
 
-AMPLITUDE, NOISE = Parameter("amplitude", 0.2, 1.0), Parameter("noise", 0.1, 1.0)
-BY_N = Feature(Parameter("n", 0.5, 1.0), Factor(dims=("n",), op="log"))
-BY_WAY = Feature(Parameter("way", 0.5, 1.0), "way")
-FIXED = Feature(Parameter("fixed", 0.01, 0.0), Factor(dims=("n",), op="ragged", block=4))
+AMPLITUDE, NOISE = Hyperparameter("amplitude", 0.2, 1.0), Hyperparameter("noise", 0.1, 1.0)
+BY_N = ScaledFeature(Hyperparameter("n", 0.5, 1.0), Factor(dims=("n",), op="log"))
+BY_WAY = ScaledFeature(Hyperparameter("way", 0.5, 1.0), "way")
+FIXED = ScaledFeature(Hyperparameter("fixed", 0.01, 0.0), Factor(dims=("n",), op="ragged", block=4))
 LAYERS = [Layer(AMPLITUDE, [BY_N, BY_WAY, FIXED])]
 TABLE = pd.DataFrame({"n": np.arange(80) * 12 + 9.0, "way": ["rows", "tiles"] * 40})
 
