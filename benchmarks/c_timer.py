@@ -42,7 +42,7 @@ class _Timer(ctypes.Structure):
     _fields_ = (
         ("call", ctypes.c_void_p),
         ("arguments", ctypes.c_char_p),
-        *((name, ctypes.c_void_p) for name in ("dgemm", "pool", "workspace")),
+        *((name, ctypes.c_void_p) for name in ("dgemm", "pool", "workspace", "fresh")),
         *((name, ctypes.c_long) for name in ("item_bytes", "cold", "ld", "columns")),
         ("cursor", ctypes.c_long * 3),
     )
@@ -121,6 +121,8 @@ def time_shapes(
     library, time_round = load_library(None), _time_round()
     dgemm = library.address("dgemm") if ramped else None
     routines = library.address(kernel), arguments.encode(), dgemm
+    # The results of these would decay to denormals, or lose their rank, as later calls' inputs.
+    decays = family in ("geqrt", "tpqrt") or flags.get("beta") == "0"
 
     def on_core(cpu: int) -> list[np.ndarray]:
         os.sched_setaffinity(0, {cpu})
@@ -131,8 +133,8 @@ def time_shapes(
             pool = pool[-pool.ctypes.data % 4096 // dtype.itemsize :]
             order = rng.permutation(len(records))
             shuffled, seconds = records[order], np.empty(len(records))
-            memory = pool.ctypes.data, workspace.ctypes.data, dtype.itemsize, cold, ld, columns
-            timer = ctypes.byref(_Timer(*routines, *memory))
+            memory = pool.ctypes.data, workspace.ctypes.data, block.ctypes.data if decays else None
+            timer = ctypes.byref(_Timer(*routines, *memory, dtype.itemsize, cold, ld, columns))
             time_round(timer, shuffled.ctypes.data, len(records), seconds.ctypes.data)
             rows.append(seconds[np.argsort(order)])
         return rows

@@ -4,10 +4,11 @@
  * Cold: tiles cut in turn from one large matrix, after one uncounted call on other tiles.
  */
 #include <stddef.h>
+#include <string.h>
 #include <time.h>
 
 typedef void routine();
-enum { OPERANDS = 4, SIZES = 5, ARGUMENTS = 18, RAMP_ORDER = 48 };
+enum { OPERANDS = 4, SIZES = 5, ARGUMENTS = 18, RAMP_ORDER = 48, FRESH = 1 << 18 };
 
 struct shape {
     int sizes[SIZES], rows[OPERANDS], columns[OPERANDS];
@@ -21,6 +22,7 @@ struct timer {
     const char *arguments;
     routine *dgemm; /* if given, it runs for 2 ms before each shape */
     char *pool, *workspace;
+    char *fresh; /* if given, FRESH random numbers that replace the operands after each call */
     long item_bytes, cold, ld;
     long columns; /* of the pool, which is `ld` rows high */
     long row, column, width; /* where the next cold tile is cut */
@@ -54,7 +56,7 @@ static char *cut(struct timer *t, int rows, int columns) {
 static double run(struct timer *t, struct shape *s, int calls) {
     void *a[ARGUMENTS] = {0};
     char *p[OPERANDS], *next = t->pool, scalars[2][8];
-    int ld[OPERANDS], count = 0, sizes = 0, filled = 0, order = 0, overwrites = 0, info;
+    int ld[OPERANDS], count = 0, sizes = 0, filled = 0, order = 0, info;
     store(t, scalars[0], 0);
     store(t, scalars[1], 1);
     for (const char *c = t->arguments; *c; c++) {
@@ -70,7 +72,6 @@ static double run(struct timer *t, struct shape *s, int calls) {
         else if (*c == 'i') a[filled++] = s->sizes + sizes++;
         else if (*c == 'w') a[filled++] = t->workspace;
         else a[filled++] = *c == 's' ? (void *)&info : (void *)c;
-        overwrites |= *c == '0';
     }
     size_t step = (size_t)(ld[0] + 1) * t->item_bytes;
     for (int i = 0; i < order; i++) store(t, p[0] + i * step, 1);
@@ -84,10 +85,11 @@ static double run(struct timer *t, struct shape *s, int calls) {
                 a[13], a[14], a[15], a[16], a[17]);
     double seconds = now() - start;
     for (int i = 0; i < order; i++) store(t, p[0] + i * step, 1e-5);
-    /* With beta = 0 the result is tiny, and would become denormal as a later call's input. */
-    for (long j = 0, last = count - 1; overwrites && j < s->columns[last]; j++)
-        for (long i = 0; i < s->rows[last]; i++)
-            store(t, p[last] + (j * ld[last] + i) * t->item_bytes, 1e-5);
+    for (int i = 0; t->fresh && i < count; i++)
+        for (long j = 0, bytes = t->item_bytes; j < s->columns[i]; j++) {
+            long offset = (j + 1) * 4099 * (i + 1) % (FRESH - s->rows[i]);
+            memcpy(p[i] + j * ld[i] * bytes, t->fresh + offset * bytes, s->rows[i] * bytes);
+        }
     return seconds;
 }
 

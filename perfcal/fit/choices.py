@@ -1,6 +1,6 @@
 """The model of a kernel with choices: dimensions or flags whose listed values were timed in pairs.
 
-The samples of one size and one round were taken one after another, so a slow spell of the machine
+The samples of one size and one round were taken one after another, so interference
 changes them alike. A time is therefore split into the level of its round and the effect of its
 cell, which is one size with one value of every choice.
 
