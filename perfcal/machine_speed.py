@@ -35,8 +35,6 @@ MOST_SLOWDOWN = 3.0
 #: A core that does little vector arithmetic throttles it, and takes up to this long to regain its
 #: speed. AMD's Zen 2 starts at four fifths of it, and Zen 3 at a third.
 _RAMP_SECONDS = 6e-3
-#: It has regained its speed within this multiple of the quickest reading.
-_RAMPED_UP = 1.04
 _MONITOR_SECONDS = 0.2  # between readings, which then take at most 3% of one core
 #: A kernel with fewer flops than this for each element of its operands waits for memory.
 _MEMORY_BOUND_FLOPS = 16
@@ -54,7 +52,7 @@ class ReferenceLoops(NamedTuple):
         Interference may keep it slower, so it runs no longer than the vector units were idle.
         """
         end = time.perf_counter() + min(idle_seconds, _RAMP_SECONDS)
-        while time.perf_counter() < end and self.arithmetic() > _RAMPED_UP * quickest:
+        while time.perf_counter() < end and self.arithmetic() > _AT_BASELINE * quickest:
             pass
 
 

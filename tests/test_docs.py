@@ -17,6 +17,7 @@ import pytest
 import typer
 
 from perfcal.cli.app import build_app
+from perfcal.measure import quality
 from support.manual_files import supply_files
 from support.tools import require
 
@@ -24,17 +25,11 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
-_NOT_YET = "it can run once it is an sh block"
 #: Every `console` block, by its page and the start of its first command.
 NOT_RUN = {
     ("README.md", "make calibrate"): "it installs packages; .ci/try-install runs it",
     ("docs/clusters.md", "dask scheduler"): "it needs Slurm",
     ("docs/guides/graph.md", "STARPU_FXT_TRACE=1"): "it needs a StarPU built with FxT",
-    ("README.md", "perfcal calibrate --out calibrations/solver"): _NOT_YET,
-    ("README.md", "perfcal speedup"): _NOT_YET,
-    ("README.md", "perfcal simulate"): _NOT_YET,
-    ("docs/calibrating.md", "perfcal calibrate --out calibrations/solver"): _NOT_YET,
-    ("docs/calibrating.md", "perfcal calibrate --resume"): _NOT_YET,
 }
 #: A search of the threads alone. It starts from one, since spinning threads can make a run take
 #: very long beside other tests.
@@ -81,6 +76,8 @@ def run_line(line, cli):
 def test_examples_run(page, cli, monkeypatch):
     shutil.copytree(ROOT / "calibrations", "calibrations", ignore=shutil.ignore_patterns("local"))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    # Half a second beside other tests gives few samples, whose noise means nothing.
+    monkeypatch.setattr(quality, "_USELESS", float("inf"))
     script = {"__name__": "__main__"}
     monkeypatch.syspath_prepend(Path.cwd())
     for language, title, text in BLOCK.findall(page.read_text()):

@@ -12,6 +12,7 @@ import time
 from collections.abc import Collection
 
 from perfcal.measure.measurement import Deadline
+from perfcal.measure.records import Target
 from perfcal.report.page import estimated_seconds
 from perfcal_runtime.devices.cpu.topology import read_topology
 from perfcal_runtime.models.schema import Key
@@ -23,6 +24,8 @@ _FITTING_PART = 0.15
 _GRACE, _TOLERANCE = 0.05, 0.15
 #: Rough seconds of one fit: at least, and for each shape.
 _FULL_FIT, _QUICK_FIT = (0.1, 1e-4), (0.02, 5e-6)
+#: Rough seconds of the Gaussian process of a kernel with choices, with importing scikit-learn.
+_CHOICES_FIT = 1.3
 #: Rough seconds of tabling and writing: at least, for each entry, and for each sample.
 _PUBLISHING, _PER_ENTRY, _PER_SAMPLE = 0.1, 0.01, 1.2e-5
 
@@ -42,12 +45,13 @@ class Budget:
         self.end = self.origin + seconds
         self._cores = read_topology().quota
         self._new_entries = 0
-        self._after_fitting = 0.0
+        self._for_choices = self._after_fitting = 0.0
 
-    def plan_outputs(self, new: Collection[Key], kept: Collection[Key], *, report: bool) -> None:
+    def plan_outputs(self, new: Collection[Target], kept: Collection[Key], *, report: bool) -> None:
         """Keep time to fit the new entries, and for files that cover the kept ones too."""
-        keys = {*new, *kept}
+        keys = {*(target.key for target in new), *kept}
         self._new_entries = len(new)
+        self._for_choices = _CHOICES_FIT if any(target.choices for target in new) else 0.0
         self._after_fitting = _PUBLISHING + _PER_ENTRY * len(keys)
         self._after_fitting += estimated_seconds(keys) if report else 0.0
 
@@ -73,7 +77,7 @@ class Budget:
         full, quick = (
             fit_seconds(self._new_entries, shapes, quick=q) / cores for q in (False, True)
         )
-        return max(min(full, _FITTING_PART * self.seconds), quick)
+        return max(min(full, _FITTING_PART * self.seconds), quick) + self._for_choices
 
     def _outputs(self, samples: int) -> float:
         return self._after_fitting + _PER_SAMPLE * samples

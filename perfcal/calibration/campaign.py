@@ -104,7 +104,7 @@ class CalibrationRun:
             dims = {target.key: target.kernel.dims for target in self._plan.targets}
             batches = [each for each in journal.samples() if dims.get(each.key) == each.dims]
             budget = Budget(self._settings.budget or DEFAULT_BUDGET, started, self._spent(batches))
-            budget.plan_outputs(dims, self._kept, report=report)
+            budget.plan_outputs(self._plan.targets, self._kept, report=report)
             progress = ProgressBar(budget, quiet=quiet)
             self._introduce(progress, sum(map(len, batches)))
             with progress.shown():

@@ -29,7 +29,8 @@ from perfcal.measure.readings import Readings
 from perfcal.measure.records import Fault, Plan, SampleBatch, Target, WorkerFacts
 from perfcal.samples.table import COMPARED_BY, FAR_OUT, FLAGS, FURTHER_FLAGS
 from perfcal_runtime import kernels
-from perfcal_runtime.devices.base import HOST
+from perfcal_runtime.devices.base import HOST, kind_name
+from perfcal_runtime.devices.cpu.backend import CPU
 from perfcal_runtime.devices.cpu.library import load_library
 from perfcal_runtime.models.formula import Formula
 from perfcal_runtime.models.schema import (
@@ -74,7 +75,8 @@ def conclude(plan: Plan, batches: Sequence[SampleBatch], found: Measurement, fit
             mean_over_median=readings.mean_drift(key) * _mean(targets[key], entry, tables[key]),
         )
         remarks = [*_core_type_warning(plan, targets[key]), *_remarks(targets[key], entry, found)]
-        entries.append(with_warnings(widened(entry), remarks))
+        is_cold_cpu = entry.conditions.cache == "cold" and kind_name(key.device) == CPU.name
+        entries.append(with_warnings(widened(entry, is_cold_cpu=is_cold_cpu), remarks))
     entries = against_known_speeds(entries, _hardware(plan))
     fitted = pd.concat([readings.frame[:0], *(readings.of(Key.of(entry)) for entry in entries)])
     warnings, used = device_warnings(fitted), fitted[fitted.settled]

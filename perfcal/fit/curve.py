@@ -23,7 +23,7 @@ from perfcal_runtime.models.formula import Floats, Formula, monomial_values
 from perfcal_runtime.models.schema import Entry
 
 _FOLDS, _QUICK_FOLDS = 5, 3
-_ENOUGH_HELD_OUT = 90  # shapes; further folds would cost time and hardly change the figures
+_ENOUGH_HELD_OUT = 200  # shapes; their 95th percentile then rests on ten
 _LEAST_VALIDATED = 3  # shapes; with one left out, two remain to set a slope
 _BORROWED_WEIGHT = 20.0  # in the polynomial, all borrowed points count as this many own ones
 _FAR_WEIGHT = 0.1  # and all points far out as this part of the others

@@ -22,6 +22,9 @@ OFTEN = 8
 _UNVALIDATED = (0.5, 2.0)
 #: Equal calibrations of a quiet machine differ by up to this, through the placement of pages.
 RUN_TO_RUN = 0.033
+#: A cold call on a CPU that is shorter than this depends on what ran just before it, and on how far
+#: apart its operands lie. Timers in C that differ only in those disagree by the second figure.
+_SHORT_SECONDS, _CONTEXT = 1e-5, 0.15
 
 
 def intervals(
@@ -71,18 +74,26 @@ def often_timed(timings: VariantSamples, predicted: Floats, most: int) -> tuple[
     return tuple(exact)
 
 
-def widened(entry: Entry) -> Entry:
-    """The entry with intervals that also hold the variation from one run to the next."""
+def widened(entry: Entry, *, is_cold_cpu: bool) -> Entry:
+    """The entry with intervals that also hold what one calibration cannot see."""
 
-    def wider(interval: tuple[float, float]) -> tuple[float, float]:
-        low, high = np.hypot(np.log(interval), RUN_TO_RUN)
+    def wider(interval: tuple[float, float], seconds: float) -> tuple[float, float]:
+        unseen = _CONTEXT if is_cold_cpu and seconds < _SHORT_SECONDS else RUN_TO_RUN
+        low, high = np.hypot(np.log(interval), unseen)
         return float(np.exp(-low)), float(np.exp(high))
 
+    bands = {0.0: entry.interval} | {band.start: band.interval for band in entry.bands}
+    if is_cold_cpu:
+        bands[_SHORT_SECONDS] = bands[max(start for start in bands if start <= _SHORT_SECONDS)]
+    starts = sorted(bands) if len(bands) > 1 else ()
     return replace(
         entry,
-        interval=wider(entry.interval),
-        bands=tuple(replace(band, interval=wider(band.interval)) for band in entry.bands),
-        exact=tuple(replace(e, interval=e.interval and wider(e.interval)) for e in entry.exact),
+        interval=wider(entry.interval, np.inf),
+        bands=tuple(Band(start=start, interval=wider(bands[start], start)) for start in starts),
+        exact=tuple(
+            replace(each, interval=each.interval and wider(each.interval, each.seconds))
+            for each in entry.exact
+        ),
     )
 
 

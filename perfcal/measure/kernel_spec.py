@@ -37,7 +37,7 @@ _LINALG_VARIANTS = (
     *("gemm:NN", "gemm:NN0", "trsm:LLNN", "trsm:RUNN"),  # products and triangular solves
     *("geqrt", "gemqrt", "tpqrt", "tpmqrt"),
 )
-_LINALG_WEIGHT = 0.25
+_LINALG_WEIGHT = 0.4
 DEFAULT_PRECISIONS = ("s", "d")
 
 
@@ -46,8 +46,8 @@ class Choice(NamedTuple):
     flags: dict[str, str]
     explicit: bool = False  # whether the variant was named
     is_optional: bool = False  # whether a machine that cannot run it goes without a warning
+    weight: float = 1.0  # its share of the time, relative to the others
     # What an application's calls of it say:
-    weight: float = 1.0
     focus: tuple[tuple[Shape, float], ...] = ()  # see `Target`
     recorded: RecordedUse = RecordedUse()
 
@@ -67,7 +67,7 @@ def choose(names: KernelNames | None, precisions: str | Sequence[str] | None) ->
             raise InputError(f"kernels: two are called {kernel.name!r}; give one another `name=`")
     chosen = {(each.kernel.name, *each.flags.items()): each for each in found}
     for each in choose(_LINALG_VARIANTS, letters) if names is None else ():
-        further = each._replace(weight=_LINALG_WEIGHT, is_optional=True)
+        further = each._replace(weight=_LINALG_WEIGHT * each.weight, is_optional=True)
         chosen.setdefault((each.kernel.name, *each.flags.items()), further)
     return list(chosen.values())
 
@@ -149,8 +149,9 @@ def _variants(kernel: Codelet, parts: Sequence[str]) -> Iterator[Choice]:
             if name not in wanted:
                 raise _bad_variant(kernel, f"there is no flag {name!r}")
             wanted[name] = _values(kernel, name, text)
+    weight = max(2 * len(kernel.dims) - 1, 1)  # more dimensions need more shapes
     for values in itertools.product(*wanted.values()):
-        yield Choice(kernel, dict(zip(wanted, values, strict=True)), bool(parts))
+        yield Choice(kernel, dict(zip(wanted, values, strict=True)), bool(parts), weight=weight)
 
 
 def _values(kernel: Codelet, flag: str, text: str) -> list[str]:

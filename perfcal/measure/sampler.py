@@ -53,16 +53,19 @@ _MOST_SHAPES, _MOST_CELLS, _ENOUGH_SIZES = 8000, 600, 12
 #: The samples of each such shape that a long budget aims at, by making them longer.
 _MOST_SAMPLES = 16
 #: The rounds that every size gets, and those that time is set aside for, since checks take some.
-#: More shapes with few repeats make a better model than the reverse.
+#: More shapes with few repeats make a better model, but a median needs three to outvote one.
 _LEAST_ROUNDS, _PLANNED_ROUNDS = 3, 3.5
 #: How many times the rounds go to a size in doubt, and to one with all of an application's time.
 _DOUBT_REPEATS, _FOCUS_REPEATS = 4, 10
 #: The part of the time for new sizes that goes to large tiles, or to an application's shapes.
-_TILE_PART, _FOCUS_PART = 0.3, 0.85
+_TILE_PART, _FOCUS_PART = 0.25, 0.85
 #: The part of the share that one round may take: of any size, and with choices or a focus.
 _SIZE_PART, _WANTED_SIZE_PART = 1 / 30, 0.3
 #: The part of the share that timing each shape far out once may take.
 _FAR_PART = 1 / 18
+#: The power of its cost by which a scattered size's chance falls. With equal noise the best would
+#: be a half, but long calls are less noisy and follow the polynomial more closely.
+_THINNING = 0.75
 #: On a GPU, the chance to keep a scattered shape that takes little more than a launch.
 _LAUNCH_FLOOR_CHANCE = 0.1
 #: After so many draws in a row have given nothing new, a stream counts as used up.
@@ -370,12 +373,12 @@ class Sampler:
         return self._add_size(shape)
 
     def _chance(self, shape: Shape) -> float:
-        """To keep a scattered shape. Past the cost of a cheap one, it falls as the root of that."""
+        """To keep a scattered shape. It falls once that costs more than a cheap one."""
         seconds, work = self._curve.seconds, self.target.work(shape)
         if self._on_gpu and seconds(work) < 1.5 * seconds.least:
             return _LAUNCH_FLOOR_CHANCE
         cheap = max(CHEAP_SECONDS, self._span() * len(self._values), 2 * self._curve.least_cost)
-        return math.sqrt(cheap / self._curve.cost(work))
+        return math.pow(cheap / self._curve.cost(work), _THINNING)
 
     def _far_size(self, seconds_left: float) -> list[SizeRecord]:
         """The next shape far out. There is none unless the time suffices for the whole range."""

@@ -106,12 +106,23 @@ def test_a_users_kernel_neither_sets_nor_is_held_to_the_known_speed(monkeypatch)
 
 def test_the_interval_holds_single_calls_though_samples_are_medians_of_several(monkeypatch):
     FakeWorkers(noise=0.15).install(monkeypatch).calls_in_sample = 9
-    model = calibrate(**QUICK | {"budget": 8}, out="model")
+    model = calibrate(**QUICK | {"budget": 8}, cache="warm", out="model")
     _, low, high, _ = model.estimate("dgemm", m=20, n=20, k=20)
     calls = (2e-6 + 2 * 20**3 / 50e9) * np.random.default_rng(0).lognormal(0, 0.15, 4000)
     assert np.mean((low < calls) & (calls < high)) == pytest.approx(0.9, abs=0.04)
     refitted = fit_tables("model/samples.csv").model.file.entries[0]
     assert refitted.interval == pytest.approx(model.file.entries[0].interval, rel=0.03)
+
+
+@pytest.mark.parametrize(("cache", "short_call"), [("cold", 0.15), ("warm", 0.033)])
+def test_only_a_short_cold_call_has_room_for_its_context_in_the_interval(
+    monkeypatch, cache, short_call
+):
+    FakeWorkers().install(monkeypatch).reference_noise = 0
+    model = calibrate(**QUICK, cache=cache)
+    seconds, low, high, _ = model.estimate("dgemm", m=[21, 201], n=[21, 201], k=[21, 201])
+    for ratios in (seconds / low, high / seconds):
+        assert np.log(ratios) == pytest.approx([short_call, 0.033], abs=0.002)
 
 
 def test_a_model_that_no_hardware_could_follow_is_refused(monkeypatch):

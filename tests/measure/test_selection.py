@@ -1,4 +1,5 @@
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -113,8 +114,13 @@ def test_the_default_covers_what_linalg_calls_on_numpy_arrays(order, precision):
 
 
 @pytest.mark.parametrize(("precision", "update"), [("d", "dsyrk"), ("z", "zherk")])
-def test_the_default_gives_a_tiled_choleskys_kernels_the_most_time(precision, update):
-    choices = choose(None, precision)
-    most = max(choice.weight for choice in choices)
-    first = [choice.kernel.name for choice in choices if choice.weight == most]
-    assert first == [f"{precision}gemm", f"{precision}trsm", update, f"{precision}potrf"]
+def test_the_default_gives_more_time_to_choleskys_variants_and_to_more_dimensions(
+    precision, update
+):
+    weights = defaultdict(list)
+    for choice in choose(None, precision):
+        weights[choice.kernel.name].append(choice.weight)
+    names = f"{precision}gemm", f"{precision}trsm", update, f"{precision}potrf"
+    gemm, trsm, syrk, potrf = (weights[name] for name in names)
+    assert gemm[0] > trsm[0] == syrk[0] > potrf[0]
+    assert all(main > 2 * max(others) for main, *others in (gemm, trsm, syrk, potrf))
