@@ -3,8 +3,8 @@
 Each series is made of calibrations in memory, which go through the same code as users' do. A
 calibration times 60 shapes in 6 rounds with 3% noise, and as a whole is shifted by a random factor
 that its own samples cannot show. The step is at a random place with at least two calibrations on
-each side. A gradual change is even, from the first calibration to the last, and meets a gate at 10%. No
-timing is taken, so the machine need not be quiet.
+each side. A gradual change is even, from the first calibration to the last, and meets a
+gate at 10%. No timing is taken, so the machine need not be quiet.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ class Budget:
         full, quick = (
             fit_seconds(self._new_entries, shapes, quick=q) / cores for q in (False, True)
         )
-        return max(min(full, _FITTING_PART * self.seconds), quick) + self._for_choices
+        return max(min(full + self._for_choices, _FITTING_PART * self.seconds), quick)
 
     def _outputs(self, samples: int) -> float:
         return self._after_fitting + _PER_SAMPLE * samples

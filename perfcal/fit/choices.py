@@ -39,6 +39,8 @@ from perfcal_runtime.records import MAX_SIZE
 MOST_CELLS, _SEARCHED_CELLS = 900, 300
 #: From a vector register to the stride at which a second-level cache maps to one set.
 _ALIGNMENTS = (4, 16, 64, 128, 256, 512, 1024, 2048)
+#: Few sizes are multiples of this, and only they show what the caches do there, so they are kept.
+_RARE_ALIGNMENT = 512
 #: A cell that is slower than the quickest of its size by this logarithm may lie twice as far off
 #: the layers. Otherwise the large swings of poor choices would blur the close ones.
 _POOR = 0.25
@@ -101,13 +103,14 @@ class _Cells:
             _LEVEL_NOISE: self.level_noise * same_size,
         }
 
-    def thinned(self, most: int) -> _Cells:
+    def thinned(self, most: int, dims: Sequence[str]) -> _Cells:
         """At most so many: of whole sizes while ten sizes remain, and else their quickest cells."""
         if len(self) <= most:
             return self
         sizes = self.size_of.max() + 1
         rank = pd.Series(self.logs).groupby(self.size_of).rank(method="first").to_numpy()
         lots = np.random.default_rng(0).random(sizes)[self.size_of]
+        lots -= (self.table[list(dims)] % _RARE_ALIGNMENT == 0).any(axis=1).to_numpy()
         rows = np.sort(np.lexsort((lots, rank > most / min(sizes, 10)))[:most])
         logs, noise, level_noise = self.logs[rows], self.noise[rows], self.level_noise[rows]
         table = self.table.iloc[rows]
@@ -207,8 +210,8 @@ class ChoiceModel:
         self._values = {name: _listed(table[name]) for name in choices}
         flags = {flag: layout.flag_text(flag, rows[flag].iloc[0]) for flag in layout.flags}
         self._terms = _polynomial(cells, sizes, layout, flags)
-        self._cells = cells = cells.thinned(MOST_CELLS)
-        layers, some = _layers(cells.table, sizes, choices), cells.thinned(_SEARCHED_CELLS)
+        self._cells = cells = cells.thinned(MOST_CELLS, sizes)
+        layers, some = _layers(cells.table, sizes, choices), cells.thinned(_SEARCHED_CELLS, sizes)
         self._process = fit_process(layers, some.table, self._residuals(some), some.noises())
         parts = {each: self._process.given[each] ** 2 * x for each, x in cells.noises().items()}
         # The layers are all that holds at a size that was not timed.

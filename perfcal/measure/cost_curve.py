@@ -24,7 +24,9 @@ class _WorkCurve:
             octaves[round(math.log2(work))].append((math.log(work), math.log(seconds)))
         knots = [[*map(median, zip(*octaves[i], strict=True))] for i in sorted(octaves)]
         self._x, self._y = np.array(knots or [[0.0, math.log(CHEAP_SECONDS)]]).T
-        self._slope = 1.0 if knots else 0.0
+        # A first sample may also pay for loading code, but more work never takes less.
+        self._y = np.minimum.accumulate(self._y[::-1])[::-1]
+        self._slope = 1.0
         if knots and not linear:  # work is only the product of the dimensions
             rise = self._y[-1] - np.interp(self._x[-1] - 1, self._x, self._y)
             self._slope = min(max(float(rise), 1), 4)

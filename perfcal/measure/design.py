@@ -33,7 +33,7 @@ _FAR_SQUARE, _FAR_PANEL, _FAR_UPDATE = (2, 1), (16, 1 / 8), (2, 1 / 16)
 _LEAST_FAR = 1.25
 #: More combinations of choices are thinned at random, since no budget would reach a second size.
 MOST_COMBINATIONS = 400
-_FIRST_SQUARE = 16
+_FIRST_SQUARE, _NEAR_SQUARE = 16, 8
 _DRAWN_AT_ONCE = 256
 _SMALL_SIZE = 48
 #: The most elements in the operands of a thin shape that is checked.
@@ -166,10 +166,17 @@ def far_shape(target: Target, point: Point, is_affordable: Callable[[Shape], boo
     return shape if shape and max(shape) >= _LEAST_FAR * target.largest else None
 
 
-def growing_squares(target: Target) -> list[Point]:
-    """Squares that double until they reach the end of the range."""
+def growing_squares(target: Target, rng: random.Random) -> list[list[Point]]:
+    """Squares that double until they reach the end of the range.
+
+    Each is followed by points near it, for a kernel that refuses it or a validation that avoids it.
+    """
     steps = max(math.ceil(math.log2(max(target.largest, 1) / _FIRST_SQUARE)), 0)
-    return [[_FIRST_SQUARE << step] * len(target.axes) for step in range(steps + 1)]
+    squares = [[_FIRST_SQUARE << step] * len(target.axes) for step in range(steps + 1)]
+    return [
+        [square, *([x * rng.uniform(0.7, 1.3) for x in square] for _ in range(_NEAR_SQUARE))]
+        for square in squares
+    ]
 
 
 def combinations(listed: Sequence[Sequence[int]], rng: random.Random) -> list[Shape]:

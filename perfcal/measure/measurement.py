@@ -359,7 +359,7 @@ class _Dispatcher:
         """Once a sampler has spent its share, end it if its error is met, or double the share."""
         if sampler.finished or sampler.spent < sampler.share or self._options.trial_fit is None:
             return
-        running = (each for each in sampler.variants.values() if each.is_running)
+        running = (each for each in sampler.variants.values() if not each.fault)
         errors = (self._options.trial_fit(each.target, each.timings()) for each in running)
         sampler.finished = all(error is not None and error <= wanted for error in errors)
         sampler.share = 2 * sampler.spent

@@ -61,6 +61,8 @@ _DOUBT_REPEATS, _FOCUS_REPEATS = 4, 10
 _TILE_PART, _FOCUS_PART = 0.25, 0.85
 #: The part of the share that one round may take: of any size, and with choices or a focus.
 _SIZE_PART, _WANTED_SIZE_PART = 1 / 30, 0.3
+#: The part of the time not yet set aside that it may take, unless an application calls that size.
+_ROOM_PART = 0.15
 #: The part of the share that timing each shape far out once may take.
 _FAR_PART = 1 / 18
 #: The power of its cost by which a scattered size's chance falls. With equal noise the best would
@@ -115,7 +117,7 @@ class Sampler:
         design, part = Design(target, plan.seed), _FOCUS_PART if target.focus else _TILE_PART
         self._scattered = _Stream(design.scattered, 1 - part, is_thinned=True)
         self._important = _Stream(design.important, part, is_thinned=False)
-        self._squares = growing_squares(target)
+        self._squares = growing_squares(target, self._rng)
         self._far_points = list(far_points(target)) if target.far_bytes else []
         self._sizes: dict[Shape, SizeRecord] = {}
         self._planned = 0.0  # for all sizes
@@ -141,16 +143,17 @@ class Sampler:
         self, deadline: float, seconds_left: float
     ) -> Sequence[CheckRequest | TimingRequest]:
         """What one worker should do next, in order. There is nothing while a reply is awaited."""
+        if not self._curve.count:
+            self._fit_curve()
         is_owed = self._is_owed()
         is_over = self.finished or (seconds_left <= 0 and not is_owed)
-        is_over |= not any(each.is_running for each in self.variants.values())
         # The largest shape is checked halfway, and again at the end if a larger one has come.
         for variant in self.variants.values():
             if is_over or (not variant.checked_work and self.spent > self.share / 2):
                 share = self.share / len(self.variants)
                 if check := variant.largest_check(share, self._workers, _SIZE_PART * share):
                     return [check]
-        if is_over or (self._squares and self._open):
+        if is_over or (self._open and (self._squares or not self._curve.count)):
             return []
         if is_owed:
             overtime = max(-seconds_left, 0) + _OVERTIME if self.target.choices else math.inf
@@ -186,9 +189,9 @@ class Sampler:
         self.spent -= cost_of([cell for cell, _ in begun.values()])
         for timing in reply.timings:
             (cell, own), seconds, cost = begun[timing.shape], timing.own_seconds, timing.cost
-            if self._squares and self.target.is_built_in:
-                # The first samples also pay for loading code and filling memory.
-                cost = min(cost, 4 * seconds + CHEAP_SECONDS)
+            if self._squares and self._curve.count and self.target.is_built_in:
+                # The largest so far also pays for filling memory, which later samples do not.
+                cost = min(cost, self._curve.least_cost + 4 * seconds)
             variant.has_new_shapes |= not cell.times
             cell.add(seconds, cost)
             own.times[cell] = cell.times[-1]
@@ -265,6 +268,8 @@ class Sampler:
         return sum(len(each.cells) for each in self.variants.values())
 
     def _streams(self) -> list[_Stream]:
+        if not any(each.takes_new_shapes for each in self.variants.values()):
+            return []
         return [each for each in (self._scattered, self._important) if each.misses < _MOST_MISSES]
 
     def _is_owed(self) -> bool:
@@ -312,14 +317,16 @@ class Sampler:
     def _add_size(self, shape: Shape) -> SizeRecord:
         """Add the size of this shape, with a cell for every valid combination of choices."""
         shapes = [tuple(map(int, self._with(shape, values))) for values in self._values]
-        running = [each for each in self.variants.values() if each.is_running]
-        valid = [(each, s) for each in running for s in shapes if each.target.accepts(s)]
+        taking = [each for each in self.variants.values() if each.takes_new_shapes]
+        valid = [(each, s) for each in taking for s in shapes if each.target.accepts(s)]
         work = self.target.work(shape)
         size = SizeRecord(work, [], self.target.is_far_out(shape))
-        for variant, own in valid:
+        seconds = cost = CHEAP_SECONDS
+        if self._curve.count:
             seconds, cost = self._curve.seconds(work), self._curve.cost(work)
-            cost = max(cost / len(valid), self._span())
-            variant.cells[own] = Cell(variant.index, own, seconds / len(valid), cost)
+        for variant, own in valid:
+            own_cost = max(cost / len(valid), self._span())
+            variant.cells[own] = Cell(variant.index, own, seconds / len(valid), own_cost)
             size.cells.append(variant.cells[own])
         self._sizes[self._size_key(shape)] = size
         self._plan(size)
@@ -329,25 +336,28 @@ class Sampler:
         """The next of the growing squares, or one near it. They end at the first too costly."""
         while self._squares:
             self._fit_curve()
-            point = self._squares.pop(0)
-            shape = self._valid_shape(point, bool)
-            if shape and self._size_key(shape) in self._avoided:
-                shape = self._valid_shape([x * self._rng.uniform(0.7, 1.3) for x in point], bool)
-            if shape and self._cost(shape) > self._limit(seconds_left):
-                self._squares.clear()
-            elif shape and self._is_new(shape):
-                self._important.spent += self._cost(shape)
-                return [self._add_size(shape)]
+            for shape in filter(None, (self._valid_shape(each, bool) for each in self._squares[0])):
+                if (size := self._sizes.get(self._size_key(shape))) and size.cells:
+                    break
+                if not self._is_new(shape):
+                    continue
+                if self._curve.count and self._cost(shape) > self._limit(seconds_left):
+                    self._squares.clear()
+                    return []
+                size = self._add_size(shape)
+                self._important.spent += cost_of(size.cells)
+                return [size]
+            del self._squares[0]
         return []
 
     def _new_sizes(self, allowance: float, seconds_left: float) -> list[SizeRecord]:
-        if len(self._sizes) >= 2 * self._curve.count + FEWEST_SHAPES or self.target.choices:
+        if len(self._sizes) >= 1.5 * self._curve.count or self.target.choices:
             self._fit_curve()
         sizes: list[SizeRecord] = []
         while streams := self._streams():
             is_full = self._shapes() >= self._most_shapes and len(self._sizes) >= _ENOUGH_SIZES
             has_time = allowance > 0 and self._planned < self.share and not is_full
-            if not ((is_owed := self._is_owed()) or has_time):
+            if not ((is_owed := self._is_owed()) or has_time) or (sizes and not self._curve.count):
                 break
             # Until there are enough shapes for a fit, cheap ones are worth more than large ones.
             stream = min(streams, key=lambda each: each.spent / each.part)
@@ -362,6 +372,8 @@ class Sampler:
     def _draw(self, stream: _Stream, seconds_left: float) -> SizeRecord | None:
         """Add the size at the stream's next point, if it is new, affordable and kept."""
         is_wanted = bool(self.target.focus) and not stream.is_thinned
+        if not is_wanted:  # time must remain for other sizes, which are mostly cheaper
+            seconds_left = min(seconds_left, _ROOM_PART * (self.share - self._planned))
         limit = self._limit(seconds_left, is_wanted=is_wanted)
         shape = self._valid_shape(next(stream.points), lambda each: self._cost(each) <= limit)
         if shape is None or not self._is_new(shape):

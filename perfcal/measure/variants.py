@@ -15,7 +15,7 @@ _CHECK_SECONDS, _CHECK_PART = 0.5, 1 / 20
 #: The part of a GPU's time for a built-in kernel that one comparison on the host may take. All the
 #: smaller ones before it take about half as much again.
 _GPU_CHECK_PART = 1 / 18
-#: A target ends once it has raised at so many more shapes than it has accepted.
+#: A target gets no new shapes once it has raised at so many more shapes than it has accepted.
 _MOST_RAISED = 50
 
 
@@ -32,7 +32,7 @@ class SampledVariant:
     has_new_shapes: bool = False  # timed since the largest was last looked for
 
     @property
-    def is_running(self) -> bool:
+    def takes_new_shapes(self) -> bool:
         return self.fault is None and len(self.raised) <= _MOST_RAISED + len(self.cells)
 
     def timings(self) -> dict[Shape, list[float]]:

@@ -244,3 +244,8 @@ def test_tune_points_to_calibrate_for_a_name_that_is_no_workload(cli):
     result = cli("tune", "transpose")
     assert result.status == 2
     assert "--range bs=16,32,64" in result.err
+
+
+def test_a_slow_kernels_largest_size_leaves_time_for_others(tune):
+    _, samples = tune(lambda n, bs: 3e-10 * n**3 * valley(bs), RANGE | {"n": "256:4096"})
+    assert samples.n.nunique() >= 10

@@ -248,3 +248,42 @@ def test_many_workers_ask_no_more_of_the_dispatcher_than_a_few(run):
         return len(fake.spans) - workers  # each is also started
 
     assert requests(64) < 1.5 * requests(4)
+
+
+def _refuse(condition):
+    def seconds(target, shape):
+        if condition(*shape):
+            raise ValueError("not this shape")
+        return 1e-5 + 1e-8 * shape[0] ** 3
+
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("valid", "raises"),
+    [
+        (lambda m, n: m > n, lambda m, n: False),
+        (lambda m, n: m % 2 == 1, lambda m, n: False),
+        (None, lambda m, n: m <= n),
+        (None, lambda m, n: m % 16 == 0),
+    ],
+)
+def test_the_budget_is_kept_for_a_slow_kernel_that_takes_no_square(run, valid, raises):
+    @codelet(modes=(), dims=("m", "n"), inputs=lambda rng, m, n: [], valid=valid)
+    def tall(m, n): ...
+
+    samples, spent = run(make_plan([tall], max_size=4096), FakeWorkers(_refuse(raises)), 10)
+    assert spent < 11.5
+    assert len(shapes_of(samples)) >= 16
+
+
+def test_a_kernel_that_raises_at_most_sizes_has_the_others_repeated(run):
+    fake = FakeWorkers(_refuse(lambda n: n > 100))
+    samples, _ = run(make_plan("dpotrf", max_size=8192), fake, 10)
+    assert min(shapes_of(samples).values()) >= 3
+
+
+@pytest.mark.parametrize("kernel", ["daxpy", "dgemm"])
+def test_a_large_cost_of_each_sample_still_leaves_time_for_three(run, kernel):
+    samples, _ = run(make_plan(kernel), FakeWorkers(overhead=5e-4), 2)
+    assert min(shapes_of(samples).values()) == 3

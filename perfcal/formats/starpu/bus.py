@@ -83,6 +83,3 @@ def _read_matrix(path: Path, nodes: dict[str, int]) -> dict[tuple[str, str], flo
         if 0 <= value < 1e12:  # nan marks a node that was not in use
             values[source, target] = value
     return values
-
-
-ROOTS = (".", "sampling", ".starpu/sampling")

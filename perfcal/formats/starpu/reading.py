@@ -11,7 +11,7 @@ import msgspec
 
 from perfcal.fit.diagnostics import impossible_rate
 from perfcal.formats.base import ForeignModel
-from perfcal.formats.starpu.bus import MAX_GPUS, ROOTS, Bus, read_bus
+from perfcal.formats.starpu.bus import MAX_GPUS, Bus, read_bus
 from perfcal.formats.starpu.codelet_file import (
     CUDA,
     KIND_OF_TYPE,
@@ -30,6 +30,8 @@ from perfcal_runtime.models.classic import MICROSECOND, file_of_entries
 from perfcal_runtime.models.privacy import STARPU_HOST, host_digest
 from perfcal_runtime.models.schema import Device
 
+_ROOTS = (".", "sampling", ".starpu/sampling")
+
 # StarPU's examples add the name of their BLAS to some symbols.
 _BLAS_SUFFIX = re.compile(r"_(atlas|goto|openblas)$")
 
@@ -47,7 +49,7 @@ def codelet_files(path: Path) -> list[CodeletFile]:
     if path.is_file():
         paths = [path]
     else:
-        roots = [path / root / "codelets" for root in ROOTS]
+        roots = [path / root / "codelets" for root in _ROOTS]
         folders = [each for root in (*roots, path) for each in root.glob("[0-9][0-9]")]
         folders += [path] if path.resolve().parent.name == "codelets" else []
         paths = [each for folder in sorted(folders)[::-1] for each in sorted(folder.iterdir())]

@@ -215,11 +215,3 @@ def _earliest(
         if opens[gap] < found[0]:
             found = (opens[gap], timeline, gap)
     return found
-
-
-#: The effort of one search, and the size past which a graph is left to dmdas.
-PLACEMENTS, MAX_TASKS = 300_000, 12_000
-#: Tasks are held no longer than this for a program that does not wait.
-PATIENCE_SECONDS = 0.25
-#: The plan is dropped when the run is late by this share of its length.
-DEPARTURE = 0.25

@@ -20,16 +20,14 @@ from perfcal_runtime.core.platform import Worker
 from perfcal_runtime.core.task import Task
 from perfcal_runtime.devices.base import HOST
 from perfcal_runtime.policies.dmda import Dmdas, WorkerQueue
-from perfcal_runtime.policies.heft import (
-    DEPARTURE,
-    MAX_TASKS,
-    PATIENCE_SECONDS,
-    PLACEMENTS,
-    Edge,
-    Schedule,
-    TaskDag,
-    search,
-)
+from perfcal_runtime.policies.heft import Edge, Schedule, TaskDag, search
+
+#: The effort of one search, and the size past which a graph is left to dmdas.
+PLACEMENTS, MAX_TASKS = 300_000, 12_000
+#: Tasks are held no longer than this for a program that does not wait.
+PATIENCE_SECONDS = 0.25
+#: The plan is dropped when the run is late by this share of its length.
+DEPARTURE = 0.25
 
 
 class PlannedSlot(NamedTuple):

@@ -8,7 +8,6 @@ are as wide as the processor allows, and get no warning.
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -113,16 +112,3 @@ def find_outdated_core_type(
         supported=usable[-1],
         better=dispatch.core_types[usable[-1]].split()[0],
     )
-
-
-#: How builds decorate a Fortran name: plainly, for 64-bit integers, and in Python wheels.
-SYMBOL_FORMS = ("{}_", "{}", "{}_64_", "{}_64", "scipy_{}_", "scipy_{}_64_")
-#: A library's calls to its own routines must not land in another BLAS that the process has loaded.
-OWN_SYMBOLS_FIRST = os.RTLD_LOCAL | getattr(os, "RTLD_DEEPBIND", 0)
-
-capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)

@@ -9,15 +9,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from perfcal_runtime.devices.cpu.core_types import (
-    OWN_SYMBOLS_FIRST,
-    SYMBOL_FORMS,
-    OutdatedCoreType,
-    capsule_name,
-    capsule_pointer,
-    find_outdated_core_type,
-)
+from perfcal_runtime.devices.cpu.core_types import OutdatedCoreType, find_outdated_core_type
 from perfcal_runtime.errors import InputError
+
+#: How builds decorate a Fortran name: plainly, for 64-bit integers, and in Python wheels.
+_SYMBOL_FORMS = ("{}_", "{}", "{}_64_", "{}_64", "scipy_{}_", "scipy_{}_64_")
+#: A library's calls to its own routines must not land in another BLAS that the process has loaded.
+_OWN_SYMBOLS_FIRST = os.RTLD_LOCAL | getattr(os, "RTLD_DEEPBIND", 0)
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -113,7 +117,7 @@ class SciPyLibrary(Library):
 
     def address(self, routine: str) -> int | None:
         capsule = self._capsules.get(routine)
-        return None if capsule is None else capsule_pointer(capsule, capsule_name(capsule))
+        return None if capsule is None else _capsule_pointer(capsule, _capsule_name(capsule))
 
     def _build(self) -> str:
         import scipy
@@ -134,7 +138,7 @@ class SharedLibrary(Library):
         # With BLIS_ARCH_TYPE set, BLIS aborts if it is asked for its core type before this call.
         if hasattr(self.handle, "bli_init"):
             self.handle.bli_init()
-        for self._form in SYMBOL_FORMS:
+        for self._form in _SYMBOL_FORMS:
             if self.address("dgemm") and self.address("ddot"):
                 self._require_one_blas()
                 return
@@ -166,7 +170,7 @@ def name_and_size(file: Path) -> str:
 
 def _open_library(path: str) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(path, mode=OWN_SYMBOLS_FIRST)
+        return ctypes.CDLL(path, mode=_OWN_SYMBOLS_FIRST)
     except (OSError, ValueError) as error:
         cause = str(error).removeprefix(f"{path}: ")
         raise InputError(

@@ -12,9 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from perfcal_runtime.devices.cpu.backend import CPU
-from perfcal_runtime.devices.cuda.kind import CUDA
-
 #: A pivot under eps ** TINY, on the scale of its row, becomes eps ** REPLACEMENT.
 TINY, REPLACEMENT = 0.75, 0.5
 LDLT_BLOCK = 32
@@ -63,9 +60,3 @@ def _factorise_columns(block: Block, scales: Block, hermitian: bool) -> list[int
         column /= pivot
         block[j + 1 :, j + 1 :] -= column[:, None] * scaled
     return replaced
-
-
-#: Entries that a core scatters at once, so that their addresses stay in its cache.
-SCATTER_ENTRIES = 1 << 15
-#: The kinds of device whose arrays `beside` and `on_host` know.
-ARRAY_KINDS = (CPU.name, CUDA.name)

@@ -19,12 +19,19 @@ from numpy.typing import NDArray
 from perfcal_runtime import kernels
 from perfcal_runtime.codelets import RW, SCRATCH, Codelet, R, W, native_codelet
 from perfcal_runtime.devices.base import Array
+from perfcal_runtime.devices.cpu.backend import CPU
+from perfcal_runtime.devices.cuda.kind import CUDA
 from perfcal_runtime.devices.kinds import current_backend
 from perfcal_runtime.linalg.sparse.blocks import Panel, Update
-from perfcal_runtime.linalg.sparse.ldlt import ARRAY_KINDS, SCATTER_ENTRIES, factorise_block
+from perfcal_runtime.linalg.sparse.ldlt import factorise_block
 from perfcal_runtime.linalg.sparse.ordering import Indices
 from perfcal_runtime.linalg.sparse.tables import Entries, Form, Stage, Tables
 from perfcal_runtime.native.lowering import LibraryRoutine, Placeholder, call_c
+
+#: Entries that a core scatters at once, so that their addresses stay in its cache.
+_SCATTER_ENTRIES = 1 << 15
+#: The kinds of device whose arrays `beside` and `on_host` know.
+_ARRAY_KINDS = (CPU.name, CUDA.name)
 
 C_SOURCE = Path(__file__).with_suffix(".c")
 
@@ -131,7 +138,7 @@ def _scatter(columns: Array, positions: Indices, target: Panel, store: Array) ->
     count, length = columns.shape
     rows = beside(store, positions)
     starts = rows[:count, None] * len(target.rows) + target.offset
-    step = SCATTER_ENTRIES // length + 1 if rows is positions else count
+    step = _SCATTER_ENTRIES // length + 1 if rows is positions else count
     for first in range(0, count, step):
         part = slice(first, first + step)
         add_at(store, (starts[part] + rows).reshape(-1), columns[part].reshape(-1))
@@ -200,7 +207,7 @@ def _sweep_in_c(is_forward: bool, *operands: Placeholder, tables: Tables, **span
     _call_c("sparse_sweep", tables, values, "trsm gemm trsv gemv")
 
 
-_codelet = partial(native_codelet, devices=ARRAY_KINDS)
+_codelet = partial(native_codelet, devices=_ARRAY_KINDS)
 
 # Not decorators: the functions keep their names, so they can be pickled for other processes.
 ASSEMBLE = _codelet("sparse_assemble", (W,), _assemble, _assemble_in_c)
