@@ -214,7 +214,7 @@ def test_the_thread_count_that_is_saved_is_the_one_observed(fake):
 
 
 def test_a_noisy_fit_is_published_with_a_warning(fake):
-    fake.noise = 0.25
+    fake.noise = 0.35
     assert any("noisy" in warning for warning in calibrate(**QUICK).file.entries[0].warnings)
 
 

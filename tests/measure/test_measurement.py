@@ -254,7 +254,7 @@ def _refuse(condition):
     def seconds(target, shape):
         if condition(*shape):
             raise ValueError("not this shape")
-        return 1e-5 + 1e-8 * shape[0] ** 3
+        return 1e-5 + 1e-8 * math.prod(shape) ** (3 / len(shape))
 
     return seconds
 
