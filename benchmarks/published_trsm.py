@@ -35,7 +35,7 @@ def trial(seed: int, out: Path) -> tuple[float, float, float]:
     calibrate(options, out, seed)
     samples = read_samples(out)
     samples = samples[samples.at_s <= samples.at_s.min() + SAMPLING_SECONDS]
-    table = samples[["kernel", "m", "n", "raw_s"]].rename(columns={"raw_s": "time_s"})
+    table = samples[["kernel", "device", "m", "n", "raw_s"]].rename(columns={"raw_s": "time_s"})
     model = perfcal.fit_tables(table, best=True).model
     drawn = np.random.default_rng(seed).choice(SIZES, (SHAPES, 2))
     shapes = pd.DataFrame(drawn, columns=["m", "n"]).drop_duplicates()
