@@ -63,7 +63,7 @@ def show(name: str, rows: pd.DataFrame) -> None:
     """`rows` has a figure in each column, and is indexed by kernel and variant."""
     print(f"\n{name}, in percent:\n{(100 * rows).round(1).to_string()}")
     main, mean = rows.groupby(level=0).first().loc[list(MAIN)], rows.mean()
-    print(f"  The mean of all models as they are: {percentages(mean[['as is', 'as is, p95']])}")
+    print(f"  The mean of all models as they are: {percentages([*mean.iloc[:2]])}")
     for kernel, row in main.iterrows():
         print(verdict(f"{kernel}, median", row["median"], at_most=0.03))
         print(verdict(f"{kernel}, p95", row["p95"], at_most=0.1))

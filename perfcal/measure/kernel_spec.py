@@ -37,7 +37,7 @@ _LINALG_VARIANTS = (
     *("gemm:NN", "gemm:NN0", "trsm:LLNN", "trsm:RUNN"),  # products and triangular solves
     *("geqrt", "gemqrt", "tpqrt", "tpmqrt"),
 )
-_LINALG_WEIGHT = 0.4
+_LINALG_WEIGHT = 0.45
 DEFAULT_PRECISIONS = ("s", "d")
 
 

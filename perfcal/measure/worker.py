@@ -68,9 +68,9 @@ _WARM_UP_CALLS = 16
 #: What Python spends on each call, roughly. A cold one needs operands of its own.
 _CALL_OVERHEAD = {"cold": 1e-4, "warm": 25e-6}
 _MOST_CALLS = 1024
-#: A shorter call notices whether its code (cold) or its data (warm) is in the caches, and so
-#: follows a call that is not counted.
-_SHORT_CALL = {"cold": 2e-4, "warm": 1e-3}
+#: A shorter call notices whether its code, the library's buffers or (warm) its operands are in the
+#: caches, and so follows a call that is not counted.
+_SHORT_CALL = 3e-3
 #: A longer call brings its operands into the caches in a negligible part of its time.
 _LONGEST_REPEATED = 0.02
 #: Intel's OpenMP spins the longest after a call, for 0.2 s.
@@ -313,7 +313,7 @@ class MeasuringWorker:
     def _call_counts(self, target: Target, seconds: float, span: float) -> tuple[int, int]:
         """The calls of a sample that are not counted, and those that are."""
         # A GPU's libraries choose and load their code when they first meet a shape.
-        is_short = self._spec.is_accelerator or seconds < _SHORT_CALL[target.cache]
+        is_short = self._spec.is_accelerator or seconds < _SHORT_CALL
         counted = int(span / (seconds + _CALL_OVERHEAD[target.cache]))
         return int(is_short and bool(target.kernel.modes)), min(max(counted, 1), _MOST_CALLS)
 
@@ -385,7 +385,7 @@ class MeasuringWorker:
 
     def _time_warm(self, target: Target, call: StagedCall, expected: float) -> float:
         """The seconds of a call whose operands have just been used."""
-        for _ in range(2 if expected < _SHORT_CALL["warm"] else 1):
+        for _ in range(2 if expected < _SHORT_CALL else 1):
             if call.renew is not None:
                 call.renew()
             timed = self._timer.time_kernel(target, call.run, expected, may_loop=not call.renew)
