@@ -12,7 +12,6 @@ import math
 import os
 import random
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -51,9 +50,9 @@ class ReferenceLoops(NamedTuple):
 
         Interference may keep it slower, so it runs no longer than the vector units were idle.
         """
-        end = time.perf_counter() + min(idle_seconds, _RAMP_SECONDS)
-        while time.perf_counter() < end and self.arithmetic() > _AT_BASELINE * quickest:
-            pass
+        left = min(idle_seconds, _RAMP_SECONDS)
+        while left > 0 and (seconds := self.arithmetic()) > _AT_BASELINE * quickest:
+            left -= 2 * seconds  # a reading has two runs; time off the core must not count
 
 
 def reference_loops() -> ReferenceLoops | None:

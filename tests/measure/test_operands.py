@@ -3,12 +3,11 @@
 import dataclasses
 import itertools
 import mmap
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from perfcal import machine_speed
+from perfcal.machine_speed import ReferenceLoops
 from perfcal.measure import operands, timer, worker
 from perfcal.measure.design import nearest_valid, small_shape, square
 from perfcal.measure.operands import (
@@ -249,18 +248,14 @@ def test_a_sample_is_timed_again_on_the_same_operands_where_that_is_asked(answer
     assert timed == [[True, False], [True, False], [False, False]]
 
 
-def test_the_vector_units_are_ramped_up_for_no_longer_than_they_were_idle(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(machine_speed, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-
-    def seconds_of_ramp(slow_until, idle):
-        def arithmetic():
-            clock.now += 1e-5
-            return 6e-6 if clock.now < slow_until else 5e-6
-
-        clock.now = 0.0
-        machine_speed.ReferenceLoops(arithmetic, None).ramp_up(5e-6, idle)
-        return clock.now
-
-    found = [seconds_of_ramp(*each) for each in [(0, 1), (1e-3, 1), (9, 2e-4), (9, 1)]]
-    assert found == pytest.approx([1e-5, 1e-3, 2e-4, 6e-3], abs=1.1e-5)
+@pytest.mark.parametrize(
+    ("slow_readings", "idle", "expected"), [(0, 1, 1), (99, 1, 100), (999, 2e-4, 15), (999, 1, 429)]
+)
+def test_the_vector_units_are_ramped_up_for_no_longer_than_they_were_idle(
+    slow_readings, idle, expected
+):
+    """A slow reading takes 14 us, and no ramp over 6 ms."""
+    count = itertools.count()
+    loops = ReferenceLoops(lambda: 7e-6 if next(count) < slow_readings else 5e-6, None)
+    loops.ramp_up(5e-6, idle)
+    assert next(count) == expected
