@@ -16,6 +16,9 @@ from support.c_programs import evaluate
 from support.made_up import calibration, entry
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "calibrations" / "example"
+#: The sgemm and strsm of a real default calibration on a Zen 3. How closely a fixed formula can
+#: follow a model depends on the machine, so the bounds on that are for these two.
+ZEN3 = Path(__file__).with_name("zen3")
 INCLUDE = '#include "generated_model.h"'
 
 
@@ -38,15 +41,15 @@ def classic_trsm(folder):
 
 
 def errors(found, kernel, shapes):
-    """The median and 95th percentile against the example's full model."""
-    model = load_model(EXAMPLE)
+    """The median and 95th percentile against the full model."""
+    model = load_model(ZEN3)
     dims = model.find(kernel, "cpu", {}).dims
     expected = model.predict(kernel, **{dim: shapes[dim] for dim in dims})
     return np.quantile(np.abs(found / expected - 1), [0.5, 0.95])
 
 
 def test_the_gemm_macros_follow_the_model_on_tiles_and_panels(tmp_path):
-    export_model(EXAMPLE, format="c", out=tmp_path)
+    export_model(ZEN3, format="c", out=tmp_path)
     gemm = classic_gemm(tmp_path)
     assert errors(gemm(**TILES), "sgemm", TILES)[1] < 0.10
     # The formula has no term in m*k, so better panels would cost the tiles their accuracy.
@@ -64,7 +67,7 @@ def test_the_gemm_macros_have_no_bias_on_large_samples(letter, tmp_path):
 
 
 def test_trsm_fits_panels_with_the_triangle_first_and_the_header_reads_back(tmp_path, cli):
-    done = cli("export", EXAMPLE, "--format", "c", "--out", tmp_path)
+    done = cli("export", ZEN3, "--format", "c", "--out", tmp_path)
     assert (done.status, done.err) == (0, "")
     found = classic_trsm(tmp_path)(PANELS["n"], PANELS["m"])
     assert errors(found, "strsm", PANELS)[0] < 0.11
@@ -155,7 +158,7 @@ def test_pastix_formulas_follow_the_model_on_tiles_and_panels(tmp_path):
 
 def test_starpu_gets_the_whole_model_at_each_tile(tmp_path):
     tiles = np.array([128, 320, 960])
-    export_model(EXAMPLE, format="starpu", out=tmp_path, tiles=tiles.tolist())
+    export_model(ZEN3, format="starpu", out=tmp_path, tiles=tiles.tolist())
     found = import_model(tmp_path).model.predict("sgemm", m=tiles, n=tiles, k=tiles)
     assert errors(found, "sgemm", dict.fromkeys("mnk", tiles))[1] < 1e-3
     assert errors(classic_gemm(tmp_path)(**TILES), "sgemm", TILES)[1] < 0.10
