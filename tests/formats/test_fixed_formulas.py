@@ -40,9 +40,9 @@ def classic_trsm(folder):
     return lambda i, j: a * i * i * j + b * i + c
 
 
-def errors(found, kernel, shapes):
+def errors(found, kernel, shapes, source=ZEN3):
     """The median and 95th percentile against the full model."""
-    model = load_model(ZEN3)
+    model = load_model(source)
     dims = model.find(kernel, "cpu", {}).dims
     expected = model.predict(kernel, **{dim: shapes[dim] for dim in dims})
     return np.quantile(np.abs(found / expected - 1), [0.5, 0.95])
@@ -153,7 +153,7 @@ def test_pastix_formulas_follow_the_model_on_tiles_and_panels(tmp_path):
         for kernel, dims in ("dgemm", "mnk"), ("dtrsm", "mn"), ("dpotrf", "n"):
             for shapes in TILES, PANELS:
                 found = read.predict(kernel, **{dim: shapes[dim] for dim in dims})
-                assert errors(found, kernel, shapes)[0] < 0.12, (file, kernel)
+                assert errors(found, kernel, shapes, EXAMPLE)[0] < 0.12, (file, kernel)
 
 
 def test_starpu_gets_the_whole_model_at_each_tile(tmp_path):
